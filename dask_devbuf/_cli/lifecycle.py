@@ -1,0 +1,79 @@
+"""The probe and the preStop hook of a worker Pod.
+
+Both act on the workers that listen on the given ports at ``$POD_IP``, and both go through the
+scheduler. That proves that it can reach them, and spares the probe from starting UCX.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable
+
+import click
+import dask.config
+from distributed.core import rpc
+from distributed.security import Security
+
+# The scheduler may be gone for good, as in an uninstall, and the Pod should not linger for it.
+CONNECT_SECONDS = 5
+
+Action = Callable[[rpc, list[str]], Awaitable[None]]
+
+
+async def ready(scheduler: rpc, workers: list[str]) -> None:
+    """Raise unless all *workers* have joined the cluster and have the plugin."""
+    joined = await scheduler.ncores(workers=workers)
+    if missing := [worker for worker in workers if worker not in joined]:
+        raise click.ClickException(f"Not registered with the scheduler: {', '.join(missing)}")
+    answered = await scheduler.broadcast(
+        msg={"op": "devbuf_status"}, workers=workers, on_error="ignore"
+    )
+    if missing := [worker for worker in workers if worker not in answered]:
+        raise click.ClickException(f"No answer from the dask-devbuf plugin: {', '.join(missing)}")
+
+
+async def retire(scheduler: rpc, workers: list[str]) -> None:
+    """Move the data of *workers* to the rest of the cluster, then close them."""
+    # One call for them all, or each could hand its data to a neighbour that is about to stop.
+    await scheduler.retire_workers(workers=workers, close_workers=True)
+    if remaining := await scheduler.ncores(workers=workers):
+        raise click.ClickException(
+            f"Could not retire {', '.join(remaining)}: no other worker can take the data, "
+            "or an actor lives there"
+        )
+
+
+ACTIONS: dict[str, Action] = {"ready": ready, "retire": retire}
+
+
+async def perform(action: Action, address: str, workers: list[str], timeout: float) -> None:
+    """Run *action* against the scheduler at *address*, with a worker's credentials."""
+    credentials = Security().get_connection_args("worker")
+    try:
+        async with (
+            asyncio.timeout(timeout),
+            rpc(address, timeout=CONNECT_SECONDS, connection_args=credentials) as scheduler,
+        ):
+            await action(scheduler, workers)
+    except TimeoutError:
+        raise click.ClickException(f"Gave up waiting for {address} after {timeout:g} s") from None
+    except OSError as error:
+        raise click.ClickException(f"Cannot reach the scheduler: {error}") from None
+
+
+@click.command(help=__doc__)
+@click.argument("action", type=click.Choice(list(ACTIONS)))
+@click.argument("ports", type=int, nargs=-1, required=True)
+@click.option("--host", envvar="POD_IP", required=True, help="The address of this Pod.")
+@click.option("--protocol", required=True, help="The protocol that the workers listen with.")
+@click.option("--timeout", type=float, required=True, help="Seconds to wait for the cluster.")
+def main(action: str, ports: tuple[int, ...], host: str, protocol: str, timeout: float) -> None:
+    address = dask.config.get("scheduler-address", None)
+    if not address:
+        raise click.UsageError("DASK_SCHEDULER_ADDRESS is not set")
+    workers = [f"{protocol}://{host}:{port}" for port in ports]
+    asyncio.run(perform(ACTIONS[action], address, workers, timeout))
+
+
+if __name__ == "__main__":
+    main()
