@@ -25,10 +25,11 @@ async def ready(scheduler: rpc, workers: list[str]) -> None:
     joined = await scheduler.ncores(workers=workers)
     if missing := [worker for worker in workers if worker not in joined]:
         raise click.ClickException(f"Not registered with the scheduler: {', '.join(missing)}")
-    answered = await scheduler.broadcast(
+    statuses = await scheduler.broadcast(
         msg={"op": "devbuf_status"}, workers=workers, on_error="ignore"
     )
-    if missing := [worker for worker in workers if worker not in answered]:
+    # A worker answers an op that it has no handler for with None, not with an error.
+    if missing := [worker for worker in workers if not statuses.get(worker)]:
         raise click.ClickException(f"No answer from the dask-devbuf plugin: {', '.join(missing)}")
 
 
