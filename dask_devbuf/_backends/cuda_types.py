@@ -1,0 +1,37 @@
+"""The types of the GPU libraries that need serializers, imported only when asked for."""
+
+from __future__ import annotations
+
+from typing import Any
+
+
+def cupy_array_type() -> type:
+    import cupy
+
+    kind: type = cupy.ndarray
+    return kind
+
+
+def cupy_sparse_type() -> type:
+    from cupyx.scipy.sparse import spmatrix
+
+    kind: type = spmatrix
+    return kind
+
+
+def rmm_buffer_type() -> type:
+    import rmm
+
+    return rmm.DeviceBuffer
+
+
+def as_rmm_buffer(frame: Any) -> Any:
+    """*frame*, host bytes, a CuPy array or an RMM buffer, as an RMM buffer."""
+    import rmm
+
+    if isinstance(frame, rmm.DeviceBuffer):
+        return frame
+    if isinstance(frame, bytes | bytearray | memoryview):
+        return rmm.DeviceBuffer.to_device(memoryview(frame).cast("B"))
+    # The copy is on the default stream, so whatever reuses the frame is ordered after it.
+    return rmm.DeviceBuffer(ptr=frame.data.ptr, size=frame.nbytes)

@@ -1,0 +1,82 @@
+"""Finds out which backend this machine can run, without creating a CUDA context."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import importlib
+import warnings
+from typing import NamedTuple
+
+from dask_devbuf._backends.host import HostBackend
+from dask_devbuf._backends.protocol import Backend
+from dask_devbuf._backends.simulated import SimulatedBackend
+
+
+class Driver(NamedTuple):
+    #: The newest CUDA that the driver supports, as 1000 * major + 10 * minor.
+    version: int
+    #: How many GPUs this process may use.
+    gpus: int
+
+    @property
+    def extra(self) -> str:
+        return "cu13" if self.version >= 13000 else "cu12"
+
+
+@functools.cache
+def find_driver() -> Driver | None:
+    try:
+        library = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
+    version, count = ctypes.c_int(), ctypes.c_int()
+    library.cuDriverGetVersion(ctypes.byref(version))
+    if library.cuInit(0) == 0:
+        library.cuDeviceGetCount(ctypes.byref(count))
+    return Driver(version.value, count.value)
+
+
+def cuda_problem() -> str | None:
+    """Why the CUDA backend cannot run here, or None if it can."""
+    driver = find_driver()
+    if driver is None:
+        return "no NVIDIA driver is installed"
+    if not driver.gpus:
+        return "no GPU is visible"
+    try:
+        importlib.import_module("dask_devbuf._backends.cuda")
+    except ImportError as error:
+        return f"a GPU is visible, but {error}: install the extra dask-devbuf[{driver.extra}]"
+    return None
+
+
+def resolve_backend(name: str) -> str:
+    """The backend that *name* means on this machine."""
+    if name not in ("auto", "cuda"):
+        return name
+    problem = cuda_problem()
+    if problem is None:
+        return "cuda"
+    if name == "cuda":
+        raise ValueError(f"backend='cuda' cannot run: {problem}")
+    if (driver := find_driver()) and driver.gpus:
+        warnings.warn(f"Using the host backend: {problem}", RuntimeWarning, stacklevel=2)
+    return "host"
+
+
+def create_backend(name: str, device_id: int) -> Backend:
+    if name == "cuda":
+        # Importing CuPy takes a second, and most clients do not have it.
+        from dask_devbuf._backends.cuda import CudaBackend
+
+        return CudaBackend(device_id)
+    return {"host": HostBackend, "simulated": SimulatedBackend}[name](device_id)
+
+
+def backend_of(array: object) -> str | None:
+    """The backend whose separate memory holds *array*; None for anything else."""
+    if isinstance(array, SimulatedBackend.array_type):
+        return "simulated"
+    kind = type(array)
+    return "cuda" if (kind.__module__, kind.__name__) == ("cupy", "ndarray") else None

@@ -1,0 +1,115 @@
+"""NumPy in ordinary memory. Work runs at once, so streams and events do nothing."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dask_devbuf._backends import malloc
+from dask_devbuf._backends.hostmem import BYTE, Pages, address, copy_bytes, host_owner, host_view
+from dask_devbuf._backends.launch import Launch
+from dask_devbuf._backends.protocol import Array, Marker, Owner, Shape, Stream
+
+
+class _Stream(NamedTuple):
+    ptr: int
+
+
+_DEFAULT_STREAM = _Stream(0)
+_stream_ids = itertools.count(1)
+
+
+class HostBackend:
+    name = "host"
+    unified = True
+    array_type: type = np.ndarray
+    #: A few float64 temporaries of this length stay in a core's own cache.
+    tile_size = 2**15
+    poison: Callable[[int, int, Stream | None], None] | None = None
+
+    def __init__(self, device_id: int) -> None:
+        if device_id != 0:
+            raise ValueError(f"device_id={device_id}: the {self.name} backend has only device 0")
+        self.device_id = device_id
+        self._pages = Pages()
+
+    def describe(self) -> str:
+        return "cpu"
+
+    def identity(self) -> str | None:
+        return None
+
+    def capacity(self) -> tuple[int, int] | None:
+        return None
+
+    def connect(self, allocate: Callable[[int], Owner], make_room: Callable[[int], bool]) -> None:
+        """NumPy's results come from malloc, which `install` makes recycle them."""
+
+    def install(self, limit: int) -> None:
+        malloc.keep_temporaries()
+
+    def uninstall(self) -> None:
+        malloc.restore()
+
+    def allocate(self, nbytes: int) -> int:
+        return self._pages.allocate(nbytes)
+
+    def free(self, ptr: int, nbytes: int) -> None:
+        self._pages.free(ptr)
+
+    def allocate_pinned(self, nbytes: int) -> int:
+        return self.allocate(nbytes)
+
+    def free_pinned(self, ptr: int, nbytes: int) -> None:
+        self.free(ptr, nbytes)
+
+    def foreign_bytes(self) -> int:
+        return 0
+
+    def trim_host(self) -> None:
+        malloc.trim()
+
+    def new_stream(self) -> Stream:
+        return _Stream(next(_stream_ids))
+
+    def current_stream(self) -> Stream:
+        return _DEFAULT_STREAM
+
+    def activate(self, stream: Stream) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def record(self, stream: Stream) -> Marker:
+        return None
+
+    def order(self, stream: Stream, marker: Marker) -> None:
+        pass
+
+    def passed(self, marker: Marker) -> bool:
+        return True
+
+    def wait(self, marker: Marker) -> None:
+        pass
+
+    def copy(self, target: int, source: int, nbytes: int, stream: Stream) -> None:
+        copy_bytes(target, source, nbytes)
+
+    def view(
+        self, ptr: int, owner: object, shape: Shape, dtype: np.dtype[Any], strides: Shape | None
+    ) -> Array:
+        return host_view(ptr, owner, shape, dtype, strides)
+
+    def locate(self, array: Array) -> tuple[int, object]:
+        return address(array), host_owner(array)
+
+    def export_frame(self, array: Array) -> Any:
+        return array.data
+
+    def import_frame(self, frame: Any) -> Array | None:
+        return np.frombuffer(frame, BYTE)
+
+    def run_kernel(self, launch: Launch) -> None:
+        launch.run_with_numpy(launch.inputs, launch.out)

@@ -1,0 +1,121 @@
+"""What the layers above may ask of a device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+import numpy as np
+
+from dask_devbuf._backends.launch import Launch
+
+#: The backend's own array type.
+Array = Any
+#: An opaque mark in a stream.
+Marker = Any
+Shape = tuple[int, ...]
+
+
+class Stream(Protocol):
+    @property
+    def ptr(self) -> int:
+        """The stream's identity; 0 is the default stream."""
+
+
+class Owner(Protocol):
+    """Keeps a block of memory alive for as long as it is referenced."""
+
+    ptr: int
+
+
+class Backend(Protocol):
+    """One device. Every method is safe from any thread, and none from a finalizer.
+
+    Streams are blocking, as CUDA uses the word: work on the default stream is ordered
+    against the work of every other stream, with no event.
+    """
+
+    name: str
+    device_id: int
+    #: Device memory is ordinary memory, and queued work is done when the call returns.
+    unified: bool
+    array_type: type
+    #: How many elements a NumPy-style function should be given at a time.
+    tile_size: int
+    #: Overwrites a block that nobody may read, in order with a stream if one is given.
+    poison: Callable[[int, int, Stream | None], None] | None
+
+    def describe(self) -> str:
+        """The device's name, for people."""
+
+    def identity(self) -> str | None:
+        """A name that is the same for all processes on this GPU; None if it is no GPU."""
+
+    def capacity(self) -> tuple[int, int] | None:
+        """The bytes that this process could get, and the total; None if it is no GPU."""
+
+    def connect(self, allocate: Callable[[int], Owner], make_room: Callable[[int], bool]) -> None:
+        """Say where arrays get memory, and whom to ask when another library runs out."""
+
+    def install(self, limit: int) -> None:
+        """Make all the process's device allocations draw on one budget of *limit* bytes."""
+
+    def uninstall(self) -> None:
+        """Undo `install`. Blocks that are still out can be freed later."""
+
+    def allocate(self, nbytes: int) -> int:
+        """An idle block of device memory, or MemoryError."""
+
+    def free(self, ptr: int, nbytes: int) -> None:
+        """Give back an idle block."""
+
+    def allocate_pinned(self, nbytes: int) -> int:
+        """A block of pinned host memory, or MemoryError."""
+
+    def free_pinned(self, ptr: int, nbytes: int) -> None:
+        """Give back an idle pinned block."""
+
+    def foreign_bytes(self) -> int:
+        """What other libraries hold of the budget."""
+
+    def trim_host(self) -> None:
+        """Return idle host memory that the backend caches to the system."""
+
+    def new_stream(self) -> Stream: ...
+
+    def current_stream(self) -> Stream: ...
+
+    def activate(self, stream: Stream) -> AbstractContextManager[object]:
+        """Make *stream* this thread's current one for the length of a ``with`` block."""
+
+    def record(self, stream: Stream) -> Marker:
+        """Mark the end of the work that is now on *stream*."""
+
+    def order(self, stream: Stream, marker: Marker) -> None:
+        """Make later work on *stream* wait for *marker*."""
+
+    def passed(self, marker: Marker) -> bool: ...
+
+    def wait(self, marker: Marker) -> None:
+        """Block until *marker* is passed. Raises if the work before it failed."""
+
+    def copy(self, target: int, source: int, nbytes: int, stream: Stream) -> None:
+        """Queue a copy between any two kinds of memory. The caller keeps both alive."""
+
+    def view(
+        self, ptr: int, owner: object, shape: Shape, dtype: np.dtype[Any], strides: Shape | None
+    ) -> Array:
+        """An array over gapless memory at *ptr*. It and its views keep *owner* alive."""
+
+    def locate(self, array: Array) -> tuple[int, object]:
+        """The address of *array*'s first element, and the object that keeps it valid."""
+
+    def export_frame(self, array: Array) -> Any:
+        """A 1-D byte array in the form in which a comm sends it or receives into it."""
+
+    def import_frame(self, frame: Any) -> Array | None:
+        """An array over *frame* if that is device memory, else None."""
+
+    def run_kernel(self, launch: Launch) -> None:
+        """Queue a fused kernel on the current stream."""

@@ -1,0 +1,150 @@
+"""An array that follows CuPy's rules, with its work deferred on the current stream."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dask_devbuf._backends.hostmem import host_owner, host_view
+from dask_devbuf._backends.protocol import Owner
+from dask_devbuf._backends.simulated.engine import engine
+from dask_devbuf._backends.wrapped import WrappedArray, leaves, map_nested, unwrap
+
+#: These never read elements when they give a view, so they need not wait for the stream.
+_VIEWS = {"transpose", "swapaxes", "moveaxis", "reshape", "ravel", "squeeze", "view"}
+_VIEWS |= {"expand_dims", "broadcast_to", "__getitem__"}
+_WRITES = {"__setitem__", "fill", "copyto"}
+#: CuPy refuses to mix NumPy arrays into these, and into ufuncs.
+_DEVICE_ONLY = {"concatenate", "stack", "hstack", "vstack", "where", "dot", "tensordot", "copyto"}
+
+
+class SimulatedArray(WrappedArray):
+    """Queued work holds the raw memory but not its owner, just as a kernel would."""
+
+    __array_priority__ = 100
+
+    def __init__(self, data: NDArray[Any], owner: object, allocate: Callable[[int], Owner]) -> None:
+        self._data = data
+        self._owner = owner
+        self._allocate = allocate
+
+    def get(self) -> NDArray[Any]:
+        """Wait for the current stream, and copy to the host."""
+        engine.synchronize()
+        return self._data.copy()
+
+    def item(self) -> Any:
+        return self.get().item()
+
+    def tolist(self) -> Any:
+        return self.get().tolist()
+
+    def __bool__(self) -> bool:
+        return bool(self.get())
+
+    def __int__(self) -> int:
+        return int(self.get())
+
+    def __float__(self) -> float:
+        return float(self.get())
+
+    def __complex__(self) -> complex:
+        return complex(self.get())
+
+    def __array__(self, dtype: object = None, copy: object = None) -> NDArray[Any]:
+        raise TypeError(
+            "a device array is not converted to NumPy implicitly: "
+            "use dask_devbuf.array.to_host, or .get()"
+        )
+
+    def _call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        operands = leaves((args, kwargs))
+        if any(_outranks_us(operand) for operand in operands):
+            return NotImplemented
+        name = func.__name__
+        on_host = any(isinstance(operand, np.ndarray) for operand in operands)
+        if on_host and (isinstance(func, np.ufunc) or name in _DEVICE_ONLY):
+            raise TypeError(f"{name}: a NumPy array cannot be mixed with device arrays")
+        arrays = [operand for operand in operands if isinstance(operand, SimulatedArray)]
+        if isinstance(func, np.ufunc) and func.signature is None and func.nout == 1:
+            return self._queue_ufunc(func, args, kwargs)
+
+        raw_args, raw_kwargs = unwrap((args, kwargs))
+        indexed = name.endswith("item__") and any(np.ndim(i) for i in leaves(raw_args[1]))
+        if name in _WRITES and not (on_host or indexed):
+            _check_write(name, raw_args)
+            engine.enqueue(engine.current, lambda: func(*raw_args, **raw_kwargs))
+            return None
+        if name in _VIEWS and not indexed:
+            if name == "__getitem__" and not any(i is ... for i in leaves(raw_args[1])):
+                # Without this NumPy gives a scalar where CuPy gives a 0-d view.
+                index = raw_args[1] if isinstance(raw_args[1], tuple) else (raw_args[1],)
+                if not isinstance(raw_args[1], str | list):
+                    raw_args = (raw_args[0], (*index, ...))
+            if len(arrays) == 1:
+                view = self._as_view(func(*raw_args, **raw_kwargs), arrays)
+                if view is not None:
+                    return view
+
+        # The result's shape may depend on the data, so read now and defer only the write.
+        engine.synchronize()
+        with np.errstate(all="ignore"):
+            result = func(*raw_args, **raw_kwargs)
+        return map_nested(lambda part: self._wrap(part, arrays), result)
+
+    def _queue_ufunc(self, ufunc: np.ufunc, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        (out,) = kwargs.pop("out", (None,))
+        raw_args, raw_kwargs = unwrap((args, kwargs))
+        shape = np.broadcast_shapes(*map(np.shape, raw_args))
+        samples = [np.empty(0, a.dtype) if isinstance(a, np.ndarray) else a for a in raw_args]
+        options = {key: value for key, value in raw_kwargs.items() if key != "where"}
+        if out is None:
+            out = self._empty(shape, ufunc(*samples, **options).dtype)
+        else:
+            ufunc(*samples, out=np.empty(0, out.dtype), **options)
+            np.broadcast_to(np.broadcast_to(0, shape), out.shape)
+        target = out._data
+        engine.enqueue(engine.current, lambda: ufunc(*raw_args, out=target, **raw_kwargs))
+        return out
+
+    def _empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> SimulatedArray:
+        nbytes = int(np.prod(shape)) * dtype.itemsize
+        owner = self._allocate(nbytes) if nbytes else None
+        data = host_view(owner.ptr if owner else 0, object(), shape, dtype, None)
+        return SimulatedArray(data, owner, self._allocate)
+
+    def _as_view(self, part: Any, arrays: list[SimulatedArray]) -> SimulatedArray | None:
+        if isinstance(part, np.ndarray):
+            for array in arrays:
+                if part is array._data:
+                    return array
+                if host_owner(part) is host_owner(array._data):
+                    return SimulatedArray(part, array._owner, self._allocate)
+        return None
+
+    def _wrap(self, part: Any, arrays: list[SimulatedArray]) -> Any:
+        if not isinstance(part, np.ndarray | np.generic) or part.dtype.kind in "OUS":
+            return part
+        out = self._as_view(part, arrays)
+        if out is None:
+            out = self._empty(part.shape, part.dtype)
+            target, values = out._data, np.array(part)
+            engine.enqueue(engine.current, lambda: np.copyto(target, values))
+        return out
+
+
+def _outranks_us(operand: object) -> bool:
+    return (
+        getattr(type(operand), "__array_ufunc__", None) is not None
+        or hasattr(type(operand), "__array_function__")
+    ) and not isinstance(operand, np.ndarray | SimulatedArray)
+
+
+def _check_write(name: str, args: tuple[Any, ...]) -> None:
+    """Raise now, as CuPy would, for a bad index or shape."""
+    region, values = (args[0][args[1]], args[2]) if name == "__setitem__" else args[:2]
+    if np.ndim(values) <= np.ndim(region):
+        np.broadcast_to(np.broadcast_to(0, np.shape(values)), np.shape(region))

@@ -1,0 +1,20 @@
+"""Registers the simulated array with dask.array, as Dask itself registers CuPy's."""
+
+from typing import Any
+
+import dask.array as da
+import numpy as np
+from dask.array import dispatch
+
+from dask_devbuf._backends.simulated.array import SimulatedArray
+
+
+def _numel(x: SimulatedArray, **options: Any) -> Any:
+    """Dask counts the elements of an unknown type into a NumPy array."""
+    counts = dispatch.numel_lookup(np.broadcast_to(0, x.shape), **options)
+    return np.array(counts, like=x) if isinstance(counts, np.ndarray) else counts
+
+
+da.register_chunk_type(SimulatedArray)
+dispatch.numel_lookup.register(SimulatedArray, _numel)
+dispatch.to_numpy_dispatch.register(SimulatedArray, SimulatedArray.get)

@@ -1,0 +1,121 @@
+"""The plugin's options: their spellings, their config keys and their checks."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import dask.config
+from dask.utils import format_bytes, parse_bytes
+
+Size = int | float | str
+
+BACKENDS = ("auto", "cuda", "host", "simulated")
+ROUTES = ("auto", "direct", "staged")
+DEFAULTS = {
+    "backend": "auto",
+    "pool-limit": "auto",
+    "staging-limit": "auto",
+    "route": "auto",
+    "spill": True,
+}
+NAMES = tuple(key.replace("-", "_") for key in DEFAULTS)
+
+#: A smaller pool is almost surely a percentage or a size that lacks its unit.
+SMALLEST_POOL = 1024
+
+_SWITCH = {
+    **dict.fromkeys(("true", "yes", "on", "1"), True),
+    **dict.fromkeys(("false", "no", "off", "0"), False),
+}
+
+dask.config.update_defaults({"devbuf": DEFAULTS})
+
+
+@dataclass(frozen=True)
+class Options:
+    """Checked options. A limit is bytes (int), a share (float) or ``None`` for auto."""
+
+    backend: str
+    pool_limit: int | float | None
+    staging_limit: int | float | None
+    route: str
+    spill: bool
+
+    @classmethod
+    def load(cls, given: Mapping[str, Any] | None = None) -> Options:
+        """Check the *given* options, taking the others from Dask's config."""
+        values = {**configured(), **(given or {})}
+        return cls(
+            backend=choose("backend", values.get("backend", "auto"), BACKENDS),
+            pool_limit=_limit("pool_limit", values.get("pool_limit", "auto"), SMALLEST_POOL),
+            staging_limit=_limit("staging_limit", values.get("staging_limit", "auto"), 0),
+            route=choose("route", values.get("route", "auto"), ROUTES),
+            spill=_SWITCH[choose("spill", values.get("spill", True), tuple(_SWITCH))],
+        )
+
+
+def configured() -> dict[str, Any]:
+    """The options that this process's Dask config moves from their defaults."""
+    section = dask.config.get("devbuf", {}) or {}
+    if not isinstance(section, Mapping):
+        raise ValueError(f"the config key devbuf must hold a mapping, got {section!r}")
+    found = {}
+    for key, value in section.items():
+        name = key.replace("-", "_")
+        if name not in NAMES:
+            raise ValueError(f"unknown config key devbuf.{key}; the keys are {', '.join(DEFAULTS)}")
+        if value not in (None, "", DEFAULTS[name.replace("_", "-")]):
+            found[name] = value
+    return found
+
+
+def choose(option: str, value: object, choices: tuple[str, ...]) -> str:
+    """The one of *choices* that *value* spells, whatever its case."""
+    word = str(value).strip().lower()
+    if word not in choices:
+        raise ValueError(f"{option}={value!r} is not one of {', '.join(choices)}")
+    return word
+
+
+def _limit(option: str, value: object, least: int) -> int | float | None:
+    text = str(value).strip().lower()
+    if text == "auto":
+        return None
+    problem = ValueError(
+        f"{option}={value!r} is not a size: give bytes, a size such as '8 GiB', "
+        "a share of at most '100%', a fraction such as 0.8, or 'auto'"
+    )
+    if isinstance(value, bool) or not isinstance(value, str | Real) or not text:
+        raise problem
+    try:
+        if text.endswith("%"):
+            number, share = float(text[:-1]) / 100, True
+        elif text[-1].isalpha() and any(map(str.isdigit, text)):
+            number, share = parse_bytes(text), False
+        else:
+            number = float(text)
+            share = number <= 1
+    except (ValueError, OverflowError):
+        raise problem from None
+    if not math.isfinite(number) or number < 0 or (share and number > 1):
+        raise problem
+    if share and number > 0:
+        return number
+    if number < least or 0 < number <= 100:
+        raise ValueError(f"{option}={value!r} is only {number:g} bytes: add a unit or a '%'")
+    return int(number)
+
+
+def to_bytes(option: str, limit: int | float, total: int, whole: str) -> int:
+    """Resolve *limit* against the *total* bytes of what *whole* names."""
+    if isinstance(limit, float):
+        return int(limit * total)
+    if limit > total:
+        raise ValueError(
+            f"{option} is {format_bytes(limit)}, above {whole} of {format_bytes(total)}"
+        )
+    return limit
