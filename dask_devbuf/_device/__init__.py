@@ -1,0 +1,1 @@
+"""One device: its queues, its pools and the buffers in them."""
