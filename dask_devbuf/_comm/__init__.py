@@ -1,0 +1,1 @@
+"""Device data made ready to travel: buffers, parcels and their serializers."""

@@ -1,0 +1,188 @@
+"""Teaches Dask and pickle to move our buffers, device arrays and parcels.
+
+Transfers between workers choose their route in `_cluster.transfers`. What is registered
+here serves everything else: scatter, gather, disk, and arrays nested in other objects.
+"""
+
+from __future__ import annotations
+
+import copyreg
+import importlib
+import pickle
+import sys
+import uuid
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from dask.sizeof import sizeof
+from dask.tokenize import normalize_token
+from distributed.protocol.cuda import cuda_deserialize, cuda_serialize
+from distributed.protocol.serialize import (
+    Serialized,
+    dask_deserialize,
+    dask_serialize,
+    register_generic,
+)
+
+from dask_devbuf._backends import cuda_types
+from dask_devbuf._backends.discovery import backend_of
+from dask_devbuf._backends.simulated import SimulatedArray
+from dask_devbuf._comm.buffer import CommunicationBuffer
+from dask_devbuf._comm.parcel import FORMAT_VERSION, Parcel, parceling
+from dask_devbuf._device.block import BlockOwner
+from dask_devbuf._device.buffer import DeviceBuffer
+from dask_devbuf._device.queue import this_thread
+from dask_devbuf._device.scheduler import DeviceScheduler, scheduler_for, worker_schedulers
+
+Message = tuple[dict[str, Any], list[Any]]
+
+_REGISTRIES = (cuda_serialize, cuda_deserialize, dask_serialize, dask_deserialize)
+
+
+def _scheduler_of(value: Any) -> DeviceScheduler:
+    return value._scheduler if isinstance(value, BlockOwner) else scheduler_for(backend_of(value))
+
+
+def _staged(value: Any) -> Parcel:
+    scheduler = _scheduler_of(value)
+    return Parcel.of(value, scheduler).gapless(scheduler).to_host(scheduler)
+
+
+def _direct(value: Any) -> Parcel:
+    """*value* with its own memory as frames. Declining makes Dask use the `dask` family."""
+    scheduler = _scheduler_of(value)
+    # A worker's loop writes to peers that may have no GPU, and cannot tell us which.
+    unknown_peer = scheduler in worker_schedulers and not this_thread.scheduler
+    safe = scheduler._backend.unified or not unknown_peer
+    if not (parceling.get() or (safe and scheduler.use_direct_comm())):
+        raise NotImplementedError("this transfer is staged")
+    if not getattr(value, "_direct", True):
+        raise NotImplementedError("this buffer is staged")
+    return exported(Parcel.of(value, scheduler).gapless(scheduler), scheduler)
+
+
+def exported(parcel: Parcel, scheduler: DeviceScheduler) -> Parcel:
+    """The gapless *parcel*, with its device frames in the form that a comm takes."""
+    export = scheduler._backend.export_frame
+    frames = [
+        frame if isinstance(frame, memoryview) else export(frame) if frame.size else memoryview(b"")
+        for frame in parcel.frames
+    ]
+    return Parcel(parcel.backend, parcel.skeleton, parcel.layouts, frames, parcel.extras)
+
+
+def _dump_parcel(parcel: Parcel) -> Message:
+    # TCP receives the first frame that is not `bytes` into one buffer with the headers.
+    # As a bytearray, the description takes that place, and the data stays apart.
+    return {}, [bytearray(pickle.dumps(parcel.describe())), *parcel.frames, *parcel.extras]
+
+
+def _load_parcel(header: dict[str, Any], frames: Sequence[Any]) -> Any:
+    parcel = Parcel.assemble(pickle.loads(frames[0]), frames[1:])
+    return parcel.deliver() if header.get("deliver") else parcel
+
+
+def _dump_buffer(parcel: Parcel) -> Message:
+    return {"deliver": True}, _dump_parcel(parcel)[1]
+
+
+def _dump_array(parcel: Parcel) -> Message:
+    """The format of Dask's own CuPy serializer, so that any receiver can read it."""
+    ((shape, dtype, strides),) = parcel.layouts
+    if strides is None:
+        strides = tuple(dtype.itemsize * int(np.prod(shape[i + 1 :])) for i in range(len(shape)))
+    header = {"shape": shape, "typestr": dtype.str, "strides": strides}
+    if dtype.fields:
+        header["dtype"] = pickle.dumps(dtype)
+    return header, list(parcel.frames)
+
+
+def serialized(parcel: Parcel, family: str, *, deliver: bool = False) -> Serialized:
+    """*parcel* in a form that comms neither split nor compress.
+
+    It is received as a parcel, or with *deliver* as its value.
+    """
+    kind: type = Parcel
+    header, frames = (_dump_buffer if deliver else _dump_parcel)(parcel)
+    if deliver and parcel.skeleton is None:
+        kind = scheduler_for(parcel.backend)._backend.array_type
+        header, frames = _dump_array(parcel)
+    outer = {"serializer": family, "type-serialized": pickle.dumps(kind), "sub-header": header}
+    return Serialized({**outer, "compression": (False,) * len(frames)}, frames)
+
+
+def _reduce(value: Any) -> Any:
+    return _staged(value).__reduce_ex__(5)
+
+
+def _tokenize_array(array: Any) -> object:
+    """Equal tokens must mean equal contents, and reading the contents would copy them."""
+    return ("device array", array.shape, str(array.dtype), uuid.uuid4().hex if array.size else "")
+
+
+def _register_array(kind: type, backend: str) -> None:
+    def load(header: dict[str, Any], frames: Sequence[Any]) -> Any:
+        dtype = pickle.loads(header["dtype"]) if "dtype" in header else np.dtype(header["typestr"])
+        layout = (tuple(header["shape"]), dtype, tuple(header["strides"]))
+        return Parcel.assemble((FORMAT_VERSION, backend, None, [layout]), frames).deliver()
+
+    cuda_serialize.register(kind, lambda array: _dump_array(_direct(array)))
+    dask_serialize.register(kind, lambda array: _dump_array(_staged(array)))
+    cuda_deserialize.register(kind, load)
+    dask_deserialize.register(kind, load)
+    normalize_token.register(kind, _tokenize_array)
+    copyreg.pickle(kind, _reduce)
+
+
+def register_cupy() -> None:
+    """Take over CuPy arrays from Dask's serializers, which need numba."""
+    # If Dask's module were imported later, it would replace ours.
+    with suppress(ImportError):
+        importlib.import_module("distributed.protocol.cupy")
+    _register_array(cuda_types.cupy_array_type(), "cuda")
+    _register_rmm()
+
+
+def _register_cupyx() -> None:
+    register_cupy()
+    sparse = cuda_types.cupy_sparse_type()
+    register_generic(sparse, "cuda", cuda_serialize, cuda_deserialize)
+    register_generic(sparse, "dask", dask_serialize, dask_deserialize)
+
+
+def _register_rmm() -> None:
+    def dump_direct(buffer: Any) -> Message:
+        return {"shape": (buffer.size,), "typestr": "|u1", "strides": (1,)}, [buffer]
+
+    def dump_staged(buffer: Any) -> Message:
+        return dump_direct(buffer)[0], [buffer.copy_to_host().data]
+
+    with suppress(ImportError):
+        kind = cuda_types.rmm_buffer_type()
+        cuda_serialize.register(kind, dump_direct)
+        dask_serialize.register(kind, dump_staged)
+        for registry in (cuda_deserialize, dask_deserialize):
+            registry.register(kind, lambda header, frames: cuda_types.as_rmm_buffer(frames[0]))
+
+
+def register() -> None:
+    for kind in (DeviceBuffer, CommunicationBuffer):
+        cuda_serialize.register(kind, lambda buffer: _dump_buffer(_direct(buffer)))
+        dask_serialize.register(kind, lambda buffer: _dump_buffer(_staged(buffer)))
+        copyreg.pickle(kind, _reduce)
+    dask_serialize.register(Parcel, _dump_parcel)
+    for registry in (cuda_deserialize, dask_deserialize):
+        registry.register((DeviceBuffer, CommunicationBuffer, Parcel), _load_parcel)
+    sizeof.register((BlockOwner, Parcel), lambda value: value.__sizeof__())
+
+    _register_array(SimulatedArray, "simulated")
+    sizeof.register(SimulatedArray, lambda array: array.nbytes)
+    for registry in _REGISTRIES:
+        registry.register_lazy("cupy", register_cupy)
+        registry.register_lazy("cupyx", _register_cupyx)
+        registry.register_lazy("rmm", _register_rmm)
+    normalize_token.register_lazy("cupy", register_cupy)
+    if "cupy" in sys.modules:
+        register_cupy()
