@@ -1,0 +1,106 @@
+"""Every use of a private name of Dask's. tests/cluster/test_internals.py pins each."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import distributed.comm.tcp
+import distributed.worker
+from dask._task_spec import Task
+from dask.typing import Key
+from distributed import Scheduler, Worker, WorkerPlugin
+from distributed.core import Status
+from distributed.scheduler import TaskState
+from distributed.spill import HandledError, SpillBuffer
+
+_ABSENT = object()
+
+
+class UnfusedTask(Task):
+    """A task that optimisation leaves under its own key, where `placement` looks for it."""
+
+    __slots__ = ()
+
+    @property
+    def block_fusion(self) -> bool:
+        return True
+
+
+def wrap(undo: ExitStack, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
+    """Until *undo* closes, make ``owner.name(...)`` call ``wrapper(original, ...)``."""
+    original, own = getattr(owner, name), vars(owner).get(name, _ABSENT)
+    setattr(owner, name, lambda *args, **kwargs: wrapper(original, *args, **kwargs))
+    if own is _ABSENT:
+        undo.callback(delattr, owner, name)
+    else:
+        undo.callback(setattr, owner, name, own)
+
+
+def put(undo: ExitStack, mapping: dict[str, Any], key: str, value: object) -> None:
+    """Set an entry, such as a handler, until *undo* closes."""
+    if key in mapping:
+        undo.callback(mapping.__setitem__, key, mapping[key])
+    else:
+        undo.callback(mapping.pop, key, None)
+    mapping[key] = value
+
+
+def wrap_fetch(undo: ExitStack, wrapper: Callable[..., Any]) -> None:
+    """Intercept every request for data that this process makes of a worker."""
+    wrap(undo, distributed.worker, "get_data_from_worker", wrapper)
+
+
+def wrap_tcp_allocator(undo: ExitStack, wrapper: Callable[..., Any]) -> None:
+    wrap(undo, distributed.comm.tcp, "host_array", wrapper)
+
+
+def replace_data(worker: Worker, data: Any) -> None:
+    worker.memory_manager.data = worker.state.data = data
+
+
+def evict_to_disk(data: SpillBuffer, key: Key) -> bool:
+    """Move *key* to disk. If that fails, Dask logs why and keeps it in memory."""
+    with suppress(HandledError), data._capture_metrics(), data._handle_errors(None):
+        data.fast.evict(key)
+        return True
+    return False
+
+
+def add_startup_plugin(worker: Worker, plugin: WorkerPlugin) -> None:
+    """From a preload: set *plugin* up after dask-cuda's own, and abort the start if it fails."""
+    worker._pending_plugins = (*worker._pending_plugins, plugin)
+
+
+def is_starting(worker: Worker) -> bool:
+    """Whether the worker has yet to take its first message from the scheduler."""
+    return not worker.periodic_callbacks["heartbeat"].is_running()
+
+
+def hold_paused(undo: ExitStack, worker: Worker) -> None:
+    """Keep the worker from starting tasks until *undo* closes."""
+
+    def resume() -> None:
+        if worker.status == Status.paused:
+            worker.status = Status.running
+
+    worker.status = Status.paused
+    # The memory monitor resumes any paused worker that has room.
+    wrap(undo, worker.memory_manager, "_maybe_pause_or_unpause", lambda *args: None)
+    undo.callback(resume)
+
+
+@contextmanager
+def as_worker(worker: Worker) -> Iterator[None]:
+    """Make ``get_worker()`` give *worker*."""
+    token = distributed.worker._worker_cvar.set(worker)
+    try:
+        yield
+    finally:
+        distributed.worker._worker_cvar.reset(token)
+
+
+def forbid_stealing(scheduler: Scheduler, task: TaskState) -> None:
+    if stealing := scheduler.extensions.get("stealing"):
+        stealing.remove_key_from_stealable(task)

@@ -1,0 +1,57 @@
+"""A cluster on this machine, with the plugin installed."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import os
+from typing import Any
+
+from distributed import Client, LocalCluster
+
+from dask_devbuf._backends.discovery import resolve_backend
+from dask_devbuf._cluster import ucxx_internals
+from dask_devbuf._cluster.plugin import DevbufPlugin
+from dask_devbuf._options import NAMES, Options
+
+PRELOAD = "dask_devbuf.preload"
+
+
+def local_cluster(**options: Any) -> LocalCluster:
+    """Start dask-cuda's LocalCUDACluster on GPUs, else a LocalCluster, with the plugin.
+
+    The options of `DevbufPlugin` go to the plugin, and the rest to the cluster.
+    ``protocol="ucx"`` sets the environment variables that tune UCX, unless they are set.
+    """
+    ours = {name: value for name in NAMES if (value := options.pop(name, None)) is not None}
+    plugin = DevbufPlugin(**ours)
+    if options.get("asynchronous"):
+        raise ValueError("local_cluster is synchronous: await a cluster and register the plugin")
+    if str(options.get("protocol")).removesuffix("://") in ucxx_internals.SCHEMES:
+        _tune_ucx(loopback=not any(map(options.get, ("host", "interface", "enable_infiniband"))))
+    options.setdefault("dashboard_address", "127.0.0.1:8787")
+    scheduler = options["scheduler_kwargs"] = dict(options.get("scheduler_kwargs") or {})
+    preload = scheduler.get("preload") or []
+    scheduler["preload"] = [*([preload] if isinstance(preload, str) else preload), PRELOAD]
+
+    kind: Any = LocalCluster
+    if resolve_backend(Options.load(ours).backend) == "cuda" and options.get("processes", True):
+        kind = importlib.import_module("dask_cuda").LocalCUDACluster
+    cluster: LocalCluster = kind(**options)
+    try:
+        with Client(cluster, set_as_default=False) as client:
+            client.register_plugin(plugin)
+    except BaseException:
+        cluster.close()
+        raise
+    return cluster
+
+
+def _tune_ucx(*, loopback: bool) -> None:
+    """The scheduler and the client read these here; the workers inherit them."""
+    if importlib.util.find_spec("distributed_ucxx") is None:
+        raise ValueError("protocol='ucx' needs distributed-ucxx: install the extra cu12 or cu13")
+    for name, value in ucxx_internals.TUNING.items():
+        os.environ.setdefault(name, value)
+    if loopback:
+        os.environ.setdefault("UCX_NET_DEVICES", "lo")

@@ -1,0 +1,99 @@
+"""Keeps the tasks of `stencil` and `rechunk` beside their data.
+
+The graphs are right wherever they run. These hints only stop Dask from moving whole
+chunks to even out the load; they are not annotations, which optimisation drops.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from dask.typing import Key
+from distributed import Client, Scheduler, SchedulerPlugin, Worker
+from distributed.scheduler import TaskState
+
+from dask_devbuf._cluster.agent import agents
+from dask_devbuf._cluster.dask_internals import forbid_stealing
+
+#: Keys ``(HALO + token, ...)``: a task that reads both this and its chunk runs beside them.
+HALO = "devbuf-halo-"
+#: Keys ``(ADDRESSED + token, slot, ...)``: tasks that read this run on the worker in that slot.
+ADDRESSED = "devbuf-pack-"
+
+
+class Placement(SchedulerPlugin):
+    name = "devbuf-placement"
+    idempotent = True
+
+    async def start(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+
+    def transition(self, key: Key, start: str, finish: str, *args: Any, **kwargs: Any) -> None:
+        if finish not in ("waiting", "processing", "memory"):
+            return
+        task = self._scheduler.tasks[key]
+        if finish == "waiting":
+            for source in task.dependencies:
+                if _is(ADDRESSED, source.key) and (workers := self._slots()):
+                    _pin(task, {workers[source.key[1] % len(workers)]})  # type: ignore[index,operator]
+                    break
+        elif finish == "processing":
+            if task.loose_restrictions or _is(HALO, key) or _is(ADDRESSED, key):
+                self._keep_in_place(task)
+        elif _is(HALO, key):
+            for sweep in task.dependents:
+                if task.dependencies <= sweep.dependencies:
+                    _pin(sweep, {worker.address for worker in task.who_has or ()})
+
+    def _slots(self) -> list[str]:
+        return sorted(self._scheduler.workers)
+
+    def _keep_in_place(self, task: TaskState) -> None:
+        ours = (task, *task.dependencies)
+        if any(_is(HALO, each.key) or _is(ADDRESSED, each.key) for each in ours):
+            forbid_stealing(self._scheduler, task)
+
+
+def _is(prefix: str, key: Key) -> bool:
+    return type(key) is tuple and str(key[0]).startswith(prefix)
+
+
+def _pin(task: TaskState, workers: set[str]) -> None:
+    """Prefer *workers*, unless the user has said where the task must run."""
+    if task.loose_restrictions or not (
+        task.worker_restrictions or task.host_restrictions or task.resource_restrictions
+    ):
+        task.worker_restrictions = workers
+        task.loose_restrictions = True
+
+
+class Workers(NamedTuple):
+    """What a graph's builder may know of the cluster."""
+
+    #: In the order of the slots.
+    addresses: list[str]
+    #: The smallest pool_limit, if the workers have the plugin.
+    pool_limit: int | None
+
+
+def current_client() -> Client | None:
+    """The client that would compute a collection, if it can be asked things from here."""
+    try:
+        client: Client = Client.current()
+    except ValueError:
+        return None
+    return client if client.status == "running" and not client.asynchronous else None
+
+
+def use_placement(client: Client) -> None:
+    client.register_plugin(Placement())
+
+
+def describe_workers(client: Client) -> Workers:
+    limits = client.run(_pool_limit, on_error="ignore")
+    return Workers(sorted(limits), min(filter(None, limits.values()), default=None))
+
+
+def _pool_limit(dask_worker: Worker) -> int | None:
+    agent = agents.get(dask_worker.address)
+    return agent.scheduler.pool.limit if agent else None

@@ -1,0 +1,40 @@
+"""Every use of a private name of UCXX's. tests/cluster/test_internals.py pins each."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from dask_devbuf._cluster.dask_internals import wrap
+
+SCHEMES = ("ucx", "ucxx")
+
+#: Shared memory between processes, and progress on a thread in place of a spinning loop.
+TUNING = {
+    "UCX_MM_ERROR_HANDLING": "y",
+    "UCXPY_PROGRESS_MODE": "thread",
+    "UCXPY_ENABLE_PYTHON_FUTURE": "1",
+}
+
+
+def _comm_module() -> Any:
+    return importlib.import_module("distributed_ucxx.ucxx")
+
+
+def wrap_allocators(undo: ExitStack, host: Callable[..., Any], device: Callable[..., Any]) -> None:
+    """Intercept the allocation of received frames. UCX must be running."""
+    wrap(undo, _comm_module(), "host_array", host)
+    wrap(undo, _comm_module(), "device_array", device)
+
+
+def direct_problem(*, needs_cuda: bool) -> str | None:
+    """Why the running UCX cannot carry device frames, or None if it may."""
+    module = _comm_module()
+    if module.multi_buffer:
+        return "distributed-ucxx.multi-buffer allocates received frames outside the budget"
+    # Without this check a send fails after its header has gone out, with no way back.
+    if needs_cuda and not module.ucxx.core._get_ctx().context.cuda_support:
+        return "UCX has no CUDA transport: add cuda_copy to UCX_TLS"
+    return None
