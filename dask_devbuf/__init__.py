@@ -1,0 +1,35 @@
+"""Pooled device buffers, spilling and fast array operations for Dask on GPUs."""
+
+from dask_devbuf._accounting import MemAlloc
+from dask_devbuf._cluster.local import local_cluster
+from dask_devbuf._cluster.plugin import DevbufPlugin
+from dask_devbuf._cluster.report import report
+from dask_devbuf._comm import serializers as _serializers
+from dask_devbuf._comm.buffer import CommunicationBuffer
+from dask_devbuf._device.buffer import DeviceBuffer
+from dask_devbuf._device.context import DeviceContext
+from dask_devbuf._device.pool import RecyclingPool
+from dask_devbuf._device.queue import DeviceQueue, Event
+from dask_devbuf._device.scheduler import DeviceScheduler, get_device_scheduler
+from dask_devbuf._errors import OutOfDeviceMemory
+from dask_devbuf._stretched.buffer import StretchedBuffer
+
+__all__ = [
+    "CommunicationBuffer",
+    "DevbufPlugin",
+    "DeviceBuffer",
+    "DeviceContext",
+    "DeviceQueue",
+    "DeviceScheduler",
+    "Event",
+    "MemAlloc",
+    "OutOfDeviceMemory",
+    "RecyclingPool",
+    "StretchedBuffer",
+    "get_device_scheduler",
+    "local_cluster",
+    "report",
+]
+
+# A message names the type of what it carries, so receiving one imports this package.
+_serializers.register()

@@ -1,0 +1,275 @@
+"""One worker's copy of a StretchedBuffer, and the exchange of ranges between copies."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import cloudpickle
+import numpy as np
+from distributed import Worker
+from distributed.comm import Comm
+from distributed.core import Status
+from numpy.typing import NDArray
+
+from dask_devbuf._backends.hostmem import BYTE, address
+from dask_devbuf._backends.protocol import Array
+from dask_devbuf._cluster.agent import Agent, agents
+from dask_devbuf._cluster.dask_internals import put
+from dask_devbuf._cluster.landing import landing
+from dask_devbuf._cluster.reply import run_copy
+from dask_devbuf._comm.parcel import Parcel
+from dask_devbuf._comm.serializers import exported, serialized
+from dask_devbuf._device.buffer import DeviceBuffer
+from dask_devbuf._device.copies import (
+    Layout,
+    download,
+    download_into,
+    flat_bytes,
+    order_read,
+    upload_into,
+)
+from dask_devbuf._stretched.ranges import Ranges
+
+#: How often a copy asks the scheduler whether its client is still there.
+WATCH_SECONDS = 1.0
+
+#: By worker address and buffer name.
+replicas: dict[tuple[str, str], Replica] = {}
+
+
+def find_replica(worker: Worker, name: str) -> Replica:
+    try:
+        return replicas[worker.address, name]
+    except KeyError:
+        raise RuntimeError(
+            f"worker {worker.address} has no copy of this StretchedBuffer: "
+            "it is closed, or the worker joined or restarted after it was made"
+        ) from None
+
+
+class Replica:
+    """Its plain methods run on a task's thread, and its coroutines on the event loop."""
+
+    def __init__(self, agent: Agent, size: int, dtype: np.dtype[Any], ranges: Ranges) -> None:
+        self.agent = agent
+        self.ranges = ranges
+        self._scheduler = agent.scheduler
+        self._own = agent.worker.address
+        self._device = DeviceBuffer(size, dtype, scheduler=agent.scheduler)
+        self._mirror = agent.scheduler._memory.host_block(self._device.nbytes)
+        self.whole = slice(0, self._device.nbytes)
+        #: `allgather` may pass the mirror by, which then catches up at its next use.
+        self._mirror_is_behind = False
+        self._lock = threading.Lock()
+        self._mirror[...] = 0
+        self.write_to_device()
+
+    def device_array(self) -> Array:
+        return self._device.array()
+
+    def host_array(self) -> NDArray[Any]:
+        self.catch_up()
+        return self._mirror.view(self._device.dtype)
+
+    def set(self, values: NDArray[Any]) -> None:
+        self._mirror_is_behind = False
+        self._mirror[...] = flat_bytes(values)
+        self.write_to_device()
+
+    def run(self, call: bytes) -> object:
+        # Loaded here, so that device arrays among the arguments can wait for room.
+        func, args = cloudpickle.loads(call)
+        return func(self.device_array(), *self.ranges[self._own], *args)
+
+    def get(self, first: str) -> NDArray[Any]:
+        """This worker's range; from the worker *first* everything, for what nobody owns."""
+        span = self.whole if self._own == first else self._span(self._own)
+        _, data = download(self._scheduler, self._device_bytes(span), pinned=False)
+        return data.view(self._device.dtype)
+
+    def catch_up(self) -> None:
+        with self._lock:
+            if self._mirror_is_behind:
+                self._download(self.whole)
+                self._mirror_is_behind = False
+
+    def write_to_device(self) -> None:
+        self.catch_up()
+        self._upload(self.whole)
+
+    def read_from_device(self) -> None:
+        self.catch_up()
+        self._download(self._span(self._own))
+
+    def _span(self, worker: str) -> slice:
+        start, stop = self.ranges[worker]
+        return slice(start * self._device.dtype.itemsize, stop * self._device.dtype.itemsize)
+
+    def _device_bytes(self, span: slice) -> Array:
+        return self._device._peek((span.stop - span.start,), BYTE, span.start)
+
+    def _download(self, span: slice) -> None:
+        order_read(self._scheduler, self._device_bytes(span), self._scheduler._downloads)
+        download_into(self._scheduler, self._mirror[span], self._device.ptr + span.start)
+
+    def _upload(self, span: slice) -> None:
+        self._device._live_lease().order(self._scheduler._uploads, write=True)
+        upload_into(self._scheduler, self._device.ptr + span.start, self._mirror[span])
+
+    async def hold(self, name: str, token: str) -> None:
+        """Be findable until closed, or until the client that holds the key *token* is gone."""
+        worker = self.agent.worker
+        replicas[self._own, name] = self
+        if "devbuf_range" not in worker.handlers:
+            put(self.agent.undo, worker.handlers, "devbuf_range", _range_handler(worker))
+        self._watcher = asyncio.create_task(self._watch(name, token))
+
+    async def _watch(self, name: str, token: str) -> None:
+        try:
+            while agents.get(self._own) is self.agent:
+                await asyncio.sleep(WATCH_SECONDS)
+                with suppress(OSError):
+                    if not (await self.agent.worker.scheduler.who_has(keys=[token]))[token]:
+                        break
+        finally:
+            self._drop(name)
+
+    def _drop(self, name: str) -> None:
+        replicas.pop((self._own, name), None)
+        self._device.close()
+        self._mirror = np.empty(0, BYTE)
+
+    async def close(self, name: str) -> None:
+        self._drop(name)
+        self._watcher.cancel()
+
+    async def send(self, comm: Comm, span: slice, *, on_device: bool, direct: bool) -> None:
+        """Write the bytes *span*, from the device copy or from the mirror."""
+        scheduler, start = self._scheduler, time.perf_counter()
+        nbytes = span.stop - span.start
+        direct = direct and scheduler.use_direct_comm()
+        if direct:
+            parcel = Parcel.of(self._device_bytes(span), scheduler).gapless(scheduler)
+        else:
+            if on_device:
+                await run_copy(nbytes, lambda: self._download(span))
+            elif self._mirror_is_behind:
+                await run_copy(self._device.nbytes, self.catch_up)
+            parcel = Parcel(None, None, [Layout((nbytes,), BYTE)], [self._mirror[span].data])
+        frames = serialized(exported(parcel, scheduler), "cuda" if direct else "dask")
+        await comm.write({"status": "OK", "data": frames})
+        # TCP still reads the memory after `write` returns.
+        await comm.read()
+        route = "direct" if direct else "staged"
+        self.agent.transfers.count({route: nbytes}, time.perf_counter() - start)
+
+    def foreign_spans(self) -> dict[str, slice]:
+        return {worker: self._span(worker) for worker in self.ranges if worker != self._own}
+
+    async def receive(self, name: str, spans: dict[str, slice], *, on_device: bool) -> None:
+        """Fetch a span of bytes from each of some workers, into the device copy or the mirror."""
+        if on_device:
+            self._device._live_lease().settle()
+        elif self._mirror_is_behind:
+            await run_copy(self._device.nbytes, self.catch_up)
+        others = [owner for owner, span in spans.items() if span.start < span.stop]
+        fetches = [self._receive_from(name, owner, spans[owner], on_device) for owner in others]
+        # Every fetch ends before an error is raised, so none writes behind the caller's back.
+        outcomes = await asyncio.gather(*fetches, return_exceptions=True)
+        self._mirror_is_behind |= on_device
+        for owner, outcome in zip(others, outcomes, strict=True):
+            if isinstance(outcome, BaseException):
+                raise RuntimeError(f"the range of worker {owner} is lost: {outcome}") from outcome
+
+    async def _receive_from(self, name: str, owner: str, span: slice, on_device: bool) -> None:
+        scheduler, backend = self._scheduler, self._scheduler._backend
+        direct = on_device and scheduler.use_direct_comm()
+        device, mirror = self._device_bytes(span), self._mirror[span]
+        rpc = self.agent.worker.rpc
+        comm = await rpc.connect(owner)
+        try:
+            request = {"name": name, "span": (span.start, span.stop), "on_device": on_device}
+            await comm.write({"op": "devbuf_range", "reply": True, "direct": direct, **request})
+            # A staged answer to a direct request takes the second of these.
+            with landing([backend.export_frame(device), mirror.data] if direct else [mirror.data]):
+                response = await comm.read()
+            if response["status"] != "OK":
+                raise RuntimeError(response["exception_text"])
+            (frame,) = response["data"].frames
+            await run_copy(
+                mirror.nbytes * (not direct), lambda: self._place(frame, span, on_device)
+            )
+            await comm.write("OK")
+        except BaseException:
+            comm.abort()
+            raise
+        finally:
+            rpc.reuse(owner, comm)
+
+    def _place(self, frame: Any, span: slice, on_device: bool) -> None:
+        """Move a received *frame* to where it belongs, unless it has landed there."""
+        backend, target = self._scheduler._backend, self._device.ptr + span.start
+        there = backend.import_frame(frame) if on_device else None
+        if there is not None:
+            source, queue = backend.locate(there)[0], self._scheduler._uploads
+            if source != target:
+                backend.copy(target, source, there.nbytes, queue._stream)
+                queue.synchronize()
+            return
+        arrived = np.frombuffer(frame, BYTE)
+        if address(arrived) != address(self._mirror[span]):
+            self._mirror[span] = arrived
+        if on_device:
+            self._upload(span)
+
+
+def _range_handler(worker: Worker) -> Callable[..., Any]:
+    async def send_range(comm: Comm, name: str, span: Any, on_device: bool, direct: bool) -> Status:
+        await find_replica(worker, name).send(
+            comm, slice(*span), on_device=on_device, direct=direct
+        )
+        return Status.dont_reply
+
+    return send_range
+
+
+async def create(
+    name: str, token: str, size: int, dtype: np.dtype[Any], ranges: Ranges, dask_worker: Worker
+) -> None:
+    agent = agents.get(dask_worker.address)
+    if agent is None:
+        raise RuntimeError(f"worker {dask_worker.address} does not have the DevbufPlugin")
+    replica = await agent.tasks.call(Replica, agent, size, dtype, ranges)
+    await replica.hold(name, token)
+
+
+async def call(name: str, method: str, *args: Any, dask_worker: Worker) -> Any:
+    """Run one of the plain methods."""
+    replica = find_replica(dask_worker, name)
+    return await replica.agent.tasks.call(getattr(replica, method), *args)
+
+
+async def allgather(name: str, dask_worker: Worker) -> None:
+    replica = find_replica(dask_worker, name)
+    await replica.receive(name, replica.foreign_spans(), on_device=True)
+
+
+async def combine(name: str, dask_worker: Worker) -> None:
+    replica = find_replica(dask_worker, name)
+    await replica.receive(name, replica.foreign_spans(), on_device=False)
+
+
+async def copy_mirror(name: str, source: str, dask_worker: Worker) -> None:
+    replica = find_replica(dask_worker, name)
+    if source != dask_worker.address:
+        await replica.receive(name, {source: replica.whole}, on_device=False)
+
+
+async def close(name: str, dask_worker: Worker) -> None:
+    if replica := replicas.get((dask_worker.address, name)):
+        await replica.close(name)

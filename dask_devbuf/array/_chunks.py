@@ -1,0 +1,152 @@
+"""What the operations share: boxes, tiles, and moving one chunk to or from the device."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import dask.array as da
+import numpy as np
+from dask.highlevelgraph import HighLevelGraph
+from numpy.typing import NDArray
+
+from dask_devbuf._backends.discovery import backend_of
+from dask_devbuf._backends.protocol import Array
+from dask_devbuf._device.copies import device_dtype, download, upload
+from dask_devbuf._device.scheduler import DeviceScheduler, get_device_scheduler, scheduler_for
+from dask_devbuf.array._meta import Placeholder, placeholder
+
+#: A half-open range on each axis.
+Box = tuple[tuple[int, int], ...]
+Chunks = tuple[tuple[int, ...], ...]
+Graph = dict[Any, Any]
+
+
+def on_device(chunk: Any, scheduler: DeviceScheduler) -> Array:
+    """*chunk* as the backend's array, with no copy if it is one."""
+    is_array = type(chunk) is scheduler._backend.array_type
+    if is_array and chunk.dtype.isnative:
+        return chunk
+    return upload(scheduler, on_host(chunk))
+
+
+def pooled(chunk: Any) -> Array:
+    """*chunk* in the worker's pool."""
+    scheduler = get_device_scheduler()
+    memory = scheduler._memory
+    if type(chunk) is memory.backend.array_type and (
+        not memory.backend.unified or memory.owns(memory.lease(chunk))
+    ):
+        return chunk
+    return upload(scheduler, on_host(chunk))
+
+
+def on_host(chunk: Any) -> NDArray[Any]:
+    """*chunk* as a NumPy array, whatever it turns out to be."""
+    if backend := backend_of(chunk):
+        layout, data = download(scheduler_for(backend), chunk, pinned=False)
+        return layout.on_host(data)
+    if isinstance(chunk, np.ma.MaskedArray):
+        raise TypeError("device arrays cannot hold a mask: call .filled() first")
+    return chunk._data if isinstance(chunk, Placeholder) else np.asarray(chunk)
+
+
+def require_known_chunks(x: da.Array, operation: str) -> None:
+    if any(math.isnan(length) for length in x.shape):
+        raise ValueError(
+            f"{operation} needs known chunk sizes, but the shape is {x.shape}: "
+            "call .compute_chunk_sizes() first"
+        )
+
+
+def edges(lengths: Sequence[int]) -> list[int]:
+    return [0, *itertools.accumulate(lengths)]
+
+
+def chunk_boxes(chunks: Chunks) -> Iterator[tuple[tuple[int, ...], Box]]:
+    """Each chunk's index and box."""
+    indices = itertools.product(*(range(len(lengths)) for lengths in chunks))
+    boxes = itertools.product(*(itertools.pairwise(edges(lengths)) for lengths in chunks))
+    return zip(indices, boxes, strict=True)
+
+
+def shape_of(box: Box) -> tuple[int, ...]:
+    return tuple(stop - start for start, stop in box)
+
+
+def overlap(one: Box, other: Box) -> Box | None:
+    """The common part of two boxes, if it has elements."""
+    common = []
+    for (a, b), (c, d) in zip(one, other, strict=True):
+        start, stop = max(a, c), min(b, d)
+        if start >= stop:
+            return None
+        common.append((start, stop))
+    return tuple(common)
+
+
+def within(box: Box, outer: Box) -> tuple[Any, ...]:
+    """The index of *box* in an array that covers *outer*. It gives an array, even in 0-d."""
+    pairs = zip(box, outer, strict=True)
+    return (*(slice(start - base, stop - base) for (start, stop), (base, _) in pairs), ...)
+
+
+def split(box: Box, tile: Sequence[int]) -> Iterator[Box]:
+    """Cover *box* with nearly equal boxes that are no larger than *tile*."""
+    cuts = []
+    for (start, stop), most in zip(box, tile, strict=True):
+        count = -(-(stop - start) // most)
+        cuts.append(
+            [start + (stop - start) * i // count for i in range(count + 1)] if count else []
+        )
+    return itertools.product(*map(itertools.pairwise, cuts))
+
+
+def row_tile(shape: Sequence[int], size: int) -> list[int]:
+    """A tile of at most *size* elements that is contiguous in C order."""
+    tile = []
+    for length in reversed(shape):
+        tile.append(max(1, min(length, size)))
+        size //= tile[-1]
+    return tile[::-1]
+
+
+def make_array(
+    name: str,
+    tasks: Graph,
+    chunks: Chunks,
+    dtype: np.dtype[Any],
+    inputs: Sequence[Any] = (),
+) -> da.Array:
+    graph = HighLevelGraph.from_collections(name, tasks, dependencies=inputs)
+    return da.Array(graph, name, chunks, meta=placeholder(len(chunks), dtype))
+
+
+def checked(result: Any, shape: tuple[int, ...]) -> Array:
+    """What a user's function gave for a tile of *shape*."""
+    if getattr(result, "shape", None) != shape:
+        found = (
+            f"shape {result.shape}" if hasattr(result, "shape") else f"a {type(result).__name__}"
+        )
+        raise ValueError(
+            f"func must return an array of the shape that it is given: it was given {shape}, "
+            f"and returned {found}"
+        )
+    return result
+
+
+def infer_dtype(
+    func: Callable[..., Any], samples: Sequence[Any], shape: tuple[int, ...]
+) -> np.dtype[Any]:
+    """The dtype that *func* gives for NumPy *samples*, which need no GPU."""
+    try:
+        with np.errstate(all="ignore"):
+            result = func(*samples)
+    except Exception as error:
+        raise ValueError(
+            f"func raised {error!r} on a small NumPy sample. If it needs device arrays or "
+            "real data, pass dtype= and it will not be tried."
+        ) from error
+    return device_dtype(checked(result, shape).dtype)

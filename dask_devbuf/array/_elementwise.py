@@ -1,0 +1,168 @@
+"""The graph of `elementwise`."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import dask.array as da
+import numpy as np
+from dask._task_spec import List, Task, TaskRef
+from dask.base import tokenize
+from dask.blockwise import Blockwise
+from dask.utils import funcname
+from numpy.lib.array_utils import normalize_axis_tuple
+from numpy.typing import DTypeLike
+
+from dask_devbuf._backends.launch import FOLDS
+from dask_devbuf._backends.protocol import Array
+from dask_devbuf._device.copies import device_dtype
+from dask_devbuf.array._chunks import Chunks, Graph, infer_dtype, make_array, require_known_chunks
+from dask_devbuf.array._convert import as_dask
+from dask_devbuf.array._exchange import exchange
+from dask_devbuf.array._fused import FusedPass
+from dask_devbuf.array._meta import placeholder
+
+REDUCTIONS = ("sum", "mean", "min", "max")
+#: The least and the most partial results that one task combines.
+FAN_IN = (4, 64)
+
+
+def elementwise(
+    func: Callable[..., Any],
+    *arrays: Any,
+    dtype: DTypeLike | None = None,
+    reduce: str | None = None,
+    axis: int | Sequence[int] | None = None,
+) -> da.Array:
+    """``func(*arrays)`` in one pass over each chunk, with no chunk-sized temporaries.
+
+    Parameters
+    ----------
+    func
+        Maps elements to elements with NumPy's operators and ufuncs. It may be given any tile.
+    arrays
+        Arrays, which are broadcast and aligned, and scalars.
+    dtype
+        What to cast the result of *func* to. By default *func* is tried on a NumPy sample.
+    reduce, axis
+        ``"sum"``, ``"mean"``, ``"min"`` or ``"max"``, in the same pass, over these axes or all.
+    """
+    if reduce not in (None, *REDUCTIONS):
+        raise ValueError(f"reduce={reduce!r} is not one of {', '.join(REDUCTIONS)}")
+    if reduce is None and axis is not None:
+        raise ValueError("axis means nothing without reduce")
+    scalars = {i: value for i, value in enumerate(arrays) if np.isscalar(value)}
+    if len(scalars) == len(arrays):
+        raise TypeError("elementwise needs at least one array")
+    inputs = [as_dask(x) for x in arrays if not np.isscalar(x)]
+    for x in inputs:
+        require_known_chunks(x, "elementwise")
+    shape = np.broadcast_shapes(*(x.shape for x in inputs))
+    everything = tuple(range(len(shape)))
+    axes = normalize_axis_tuple(everything if axis is None else axis, len(shape)) if reduce else ()
+
+    if dtype is None:
+        samples = [np.ones((2,) * len(shape), device_dtype(x.dtype)) for x in inputs]
+        dtype = infer_dtype(func, FusedPass.merge(scalars, samples), samples[0].shape)
+    dtype = device_dtype(dtype)
+    count = math.prod(shape[i] for i in axes)
+    if reduce in ("min", "max") and not count:
+        raise ValueError(f"there is no {reduce} of zero elements")
+    fold = "sum" if reduce == "mean" else reduce
+    final = getattr(np, reduce)(np.ones(1, dtype)).dtype if reduce else dtype
+    total = np.dtype("f4") if fold == "sum" and final == np.float16 else final
+
+    chunks = _common_chunks(inputs, shape, axes)
+    inputs = [_aligned(x, chunks) for x in inputs]
+    work = FusedPass(func, scalars, dtype, fold, axes, total)
+    label = f"elementwise-{funcname(func)}"
+    whole = reduce and len(axes) == len(shape)
+    if whole and (partial := _pair_mirrors(label, work, inputs, chunks)) is not None:
+        axes = (0,)
+    else:
+        indexed = [item for x in inputs for item in (x, everything[len(shape) - x.ndim :])]
+        partial = da.blockwise(
+            work,
+            everything,
+            *indexed,
+            token=label,
+            meta=placeholder(len(shape), total),
+            align_arrays=False,
+            adjust_chunks={i: (1,) * len(c) if i in axes else c for i, c in enumerate(chunks)},
+        )
+    if fold is None:
+        return partial
+
+    shrinkage = math.prod(max(chunks[i], default=1) for i in work.axes)
+    options = {"dtype": total} if fold == "sum" else {}
+    fan_in = min(max(shrinkage, FAN_IN[0]), FAN_IN[1])
+    result = getattr(partial, fold)(axis=axes, split_every=fan_in, **options)
+    reduced: da.Array = (result / count if reduce == "mean" else result).astype(final)
+    return reduced
+
+
+def _common_chunks(inputs: list[da.Array], shape: tuple[int, ...], axes: Sequence[int]) -> Chunks:
+    """On each axis, the chunks of the largest input that spans it."""
+    chunks = []
+    for axis, length in enumerate(shape):
+        back = axis - len(shape)
+        spanning = (x for x in inputs if x.ndim >= -back and x.shape[back] == length)
+        lengths = max(spanning, key=lambda x: (x.size, x.npartitions)).chunks[back]
+        # An empty chunk has no minimum to contribute.
+        chunks.append((tuple(filter(None, lengths)) or (0,)) if axis in axes else lengths)
+    return tuple(chunks)
+
+
+def _aligned(x: da.Array, chunks: Chunks) -> da.Array:
+    own = zip(x.shape, chunks[len(chunks) - x.ndim :], strict=True)
+    wanted = tuple(lengths if length == sum(lengths) else (1,) for length, lengths in own)
+    return x if wanted == x.chunks else exchange(x, wanted)
+
+
+def _untransposed(x: da.Array) -> tuple[str, tuple[int, ...]]:
+    """The name of the array that *x* is a transpose of, and the order of its axes in *x*."""
+    layer = x.dask.layers[x.name]
+    if isinstance(layer, Blockwise) and getattr(layer.task, "func", None) is np.transpose:
+        sources = [name for name, indices in layer.indices if indices is not None]
+        order = layer.task.kwargs.get("axes")
+        if len(sources) == 1 and isinstance(order, tuple):
+            return str(sources[0]), order
+    return x.name, tuple(range(x.ndim))
+
+
+def _pair_mirrors(
+    label: str, work: FusedPass, inputs: list[da.Array], chunks: Chunks
+) -> da.Array | None:
+    """Partial results of a full reduction over an array and its transposes; else None.
+
+    Blocks that read the same chunks share one task, so those chunks meet only once.
+    """
+    origins = [_untransposed(x) for x in inputs]
+    if len({name for name, _ in origins}) == len(set(origins)):
+        return None
+    if any(x.chunks != chunks for x in inputs):
+        return None
+    groups = defaultdict(list)
+    for index in np.ndindex(*map(len, chunks)):
+        keys = [
+            (name, *(index[order.index(i)] for i in range(len(order)))) for name, order in origins
+        ]
+        groups[frozenset(keys)].append(keys)
+    name = f"{label}-{tokenize(work, *inputs)}"
+    orders = [order for _, order in origins]
+    tasks: Graph = {}
+    for i, blocks in enumerate(groups.values()):
+        operands = (List(*map(TaskRef, keys)) for keys in blocks)
+        tasks[name, i] = Task((name, i), _fold_blocks, work, orders, *operands)
+    return make_array(name, tasks, ((1,) * len(tasks),), work.total, inputs)
+
+
+def _fold_blocks(work: FusedPass, orders: list[tuple[int, ...]], *blocks: list[Array]) -> Array:
+    assert work.fold is not None
+    parts = [work(*map(np.transpose, block, orders)).reshape(1) for block in blocks]
+    for part in parts[1:]:
+        parts[0] = FOLDS[work.fold](parts[0], part)
+    return parts[0]

@@ -1,0 +1,73 @@
+"""The tasks that cut pieces out of chunks for the journey, and put pieces together."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from distributed import get_worker
+
+from dask_devbuf._backends.protocol import Array
+from dask_devbuf._comm.buffer import CommunicationBuffer
+from dask_devbuf._device.scheduler import get_device_scheduler
+from dask_devbuf.array._chunks import Box, on_device, overlap, shape_of, within
+
+#: A buffer of packed pieces, and where each lies in the whole array.
+Pack = tuple[CommunicationBuffer, "Boxes"]
+
+
+class Boxes:
+    """A list that Dask's `sizeof` and serializers take whole, rather than item by item."""
+
+    def __init__(self, boxes: list[Box]) -> None:
+        self.boxes = boxes
+
+
+def pack(destination: str | None, cuts: Sequence[tuple[Box, list[Box]]], *chunks: Any) -> Pack:
+    """Pack pieces of *chunks*. *cuts* has each chunk's box and the boxes of its pieces."""
+    scheduler = get_device_scheduler()
+    arrays, boxes = [], []
+    for chunk, (outer, pieces) in zip(chunks, cuts, strict=True):
+        chunk = source_chunk(chunk, outer)
+        arrays += [chunk[within(piece, outer)] for piece in pieces]
+        boxes += pieces
+    buffer = CommunicationBuffer._pack(arrays, scheduler, stays_here=_is_here(destination))
+    return buffer, Boxes(boxes)
+
+
+def _is_here(address: str | None) -> bool:
+    try:
+        return bool(get_worker().address == address)
+    except ValueError:
+        return True
+
+
+def source_chunk(chunk: Any, box: Box) -> Array:
+    """An input chunk on the device."""
+    if np.shape(chunk) != shape_of(box):
+        raise ValueError(
+            f"a chunk has shape {np.shape(chunk)}, but its array's chunks say {shape_of(box)}"
+        )
+    return on_device(chunk, get_device_scheduler())
+
+
+def unpack(packed: Pack, wanted: Box) -> Iterator[tuple[Box, Array]]:
+    """The parts of *packed* that lie in *wanted*. Of a staged pack, only those are uploaded."""
+    buffer, contents = packed
+    scheduler = get_device_scheduler()
+    for index, box in enumerate(contents.boxes):
+        if common := overlap(box, wanted):
+            yield common, on_device(buffer._unpack(index)[within(common, box)], scheduler)
+
+
+def assemble(box: Box, dtype: np.dtype[Any], boxes: Sequence[Box], *sources: Any) -> Array:
+    """The chunk at *box*, from chunks that lie at *boxes* and then from packs."""
+    out = get_device_scheduler()._memory.empty(shape_of(box), dtype)
+    for outer, chunk in zip(boxes, sources, strict=False):
+        if (common := overlap(outer, box)) is not None:
+            out[within(common, box)] = source_chunk(chunk, outer)[within(common, outer)]
+    for packed in sources[len(boxes) :]:
+        for common, piece in unpack(packed, box):
+            out[within(common, box)] = piece
+    return out
