@@ -1,0 +1,57 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+# cu12 or cu13 where nvidia-smi shows a card, by the newest CUDA that its driver supports.
+GPU_EXTRA ?= $(shell nvidia-smi -L 2>/dev/null | grep -q GPU && \
+	(nvidia-smi | grep -Eq 'CUDA (UMD )?Version: 12' && echo cu12 || echo cu13))
+# Further requirements for the tests.
+ALSO ?=
+
+comma := ,
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+WITH_GPU := $(if $(GPU_EXTRA),$(comma)$(GPU_EXTRA))
+# UCX listens on every interface, so give it none but loopback where that is allowed.
+ISOLATED := scripts/loopback-only
+
+.PHONY: demo test lint gpu-test gpu-check bench soak
+
+demo: $(VENV)/.demo
+	$(BIN)/dask devbuf demo $(ARGS)
+
+test: $(VENV)/.test
+	$(ISOLATED) $(BIN)/python -m pytest -n 2 --dist loadfile --timeout 240 $(ARGS)
+
+lint: $(VENV)/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+gpu-test: $(VENV)/.test
+	DEVBUF_REQUIRE=gpu,ucx $(ISOLATED) $(BIN)/python -m pytest -m gpu $(ARGS)
+
+# With OFFLINE=1 it installs nothing, and uses the packages that $(PYTHON) has.
+gpu-check: $(if $(OFFLINE),,$(VENV)/.test)
+	$(ISOLATED) $(if $(OFFLINE),$(PYTHON),$(BIN)/python) -m benchmarks.gpu_check $(ARGS)
+
+bench: $(VENV)/.test
+	$(ISOLATED) $(BIN)/python -m benchmarks $(ARGS)
+
+soak: $(VENV)/.test
+	$(ISOLATED) $(BIN)/python -m benchmarks.soak $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.demo: pyproject.toml | $(BIN)/python
+	$(INSTALL) --editable '.[zarr$(WITH_GPU)]'
+	touch $@
+
+$(VENV)/.test: pyproject.toml | $(BIN)/python
+	$(INSTALL) --editable '.[test$(WITH_GPU)]' $(ALSO)
+	touch $@
+
+$(VENV)/.lint: $(VENV)/.test
+	$(INSTALL) ruff mypy import-linter
+	touch $@
