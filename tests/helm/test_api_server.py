@@ -1,0 +1,215 @@
+import base64
+import itertools
+import json
+import re
+
+import pytest
+import yaml
+
+from tests.helm import control_plane
+from tests.helm.chart import CHART, DASK_CLUSTER, VALUES_FILES, container, render, template
+from tests.helm.programs import run, wait_until
+
+pytestmark = pytest.mark.timeout(240)
+
+NUMBERS = itertools.count()
+
+
+def fields(**properties):
+    return {"type": "object", "properties": properties}
+
+
+# The part of the Prometheus operator's PodMonitor that the chart uses.
+POD_MONITOR_SPEC = fields(
+    selector=fields(matchLabels={"type": "object", "additionalProperties": {"type": "string"}}),
+    podMetricsEndpoints={"type": "array", "items": fields(port={"type": "string"})},
+)
+POD_MONITOR = {
+    "apiVersion": "apiextensions.k8s.io/v1",
+    "kind": "CustomResourceDefinition",
+    "metadata": {"name": "podmonitors.monitoring.coreos.com"},
+    "spec": {
+        "group": "monitoring.coreos.com",
+        "scope": "Namespaced",
+        "names": {"kind": "PodMonitor", "plural": "podmonitors"},
+        "versions": [
+            {
+                "name": "v1",
+                "served": True,
+                "storage": True,
+                "schema": {"openAPIV3Schema": fields(spec=POD_MONITOR_SPEC)},
+            }
+        ],
+    },
+}
+
+
+@pytest.fixture(scope="module")
+def plane(tmp_path_factory):
+    with control_plane.start(tmp_path_factory.mktemp("control-plane")) as plane:
+        plane.create(POD_MONITOR)
+        plane.kubectl("wait", "--for=condition=Established", "customresourcedefinitions", "--all")
+        yield plane
+
+
+@pytest.fixture
+def namespace(plane):
+    """A new namespace under the `restricted` Pod Security Standard."""
+    name = f"lab-{next(NUMBERS)}"
+    labels = {f"pod-security.kubernetes.io/{mode}": "restricted" for mode in ("enforce", "warn")}
+    metadata = {"name": name, "labels": labels}
+    plane.create({"apiVersion": "v1", "kind": "Namespace", "metadata": metadata})
+    wait_until(lambda: plane.get("serviceaccounts", name), "the default ServiceAccount")
+    return name
+
+
+@pytest.fixture
+def deploy(plane, namespace):
+    def deploy(verb, *arguments):
+        return plane.helm(verb, "trial", CHART, "--namespace", namespace, *arguments).stdout
+
+    return deploy
+
+
+@pytest.fixture
+def pods(plane, namespace):
+    def pods(component, count):
+        def created():
+            found = plane.get("pods", namespace, f"-l=app.kubernetes.io/component={component}")
+            return {pod["metadata"]["uid"] for pod in found} if len(found) == count else None
+
+        return wait_until(created, f"{count} {component} Pods")
+
+    return pods
+
+
+@pytest.fixture
+def certificates(plane, namespace):
+    def certificates():
+        [secret] = plane.get("secrets", namespace, "-l=app.kubernetes.io/component=tls")
+        return secret["data"]
+
+    return certificates
+
+
+@pytest.mark.parametrize("file", VALUES_FILES)
+def test_values_file_is_accepted_under_restricted(plane, namespace, file):
+    result = plane.dry_run(template(file, namespace=namespace).stdout, namespace)
+    assert result.returncode == 0, result.stderr
+    assert "deployment.apps/trial-worker created" in result.stdout
+    assert "pod/trial-demo created" in result.stdout
+
+
+def test_values_that_no_file_sets_are_accepted_under_restricted(plane, namespace):
+    plane.kubectl("create", "serviceaccount", "reader", "--namespace", namespace)
+    term = {"matchExpressions": [{"key": "zone", "operator": "Exists"}]}
+    required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}
+    placement = {
+        "podAnnotations": {"team": "1"},
+        "nodeSelector": {"pool": "true"},
+        "tolerations": [{"key": "spot", "operator": "Exists"}],
+        "affinity": {"nodeAffinity": required},
+    }
+    manifests = template(
+        release="r" * 53,
+        namespace=namespace,
+        image={"repository": "example.com/devbuf", "tag": "1.10", "pullSecrets": ["pull"]},
+        scheduler={"service": {"type": "LoadBalancer", "annotations": {"a": "b"}}, **placement},
+        worker={
+            "gpus": 16,
+            "gpuResource": "nvidia.com/mig-1g.10gb",
+            "cpu": 1.5,
+            "runtimeClassName": "nvidia",
+            "volumes": [{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}],
+            "volumeMounts": [{"name": "data", "mountPath": "/data"}],
+            **placement,
+        },
+        env=[{"name": "HOME", "valueFrom": {"secretKeyRef": {"name": "a", "key": "b"}}}],
+        serviceAccountName="reader",
+        tls={"existingSecret": "mine"},
+        networkPolicy={
+            "clients": [{"ipBlock": {"cidr": "192.0.2.0/24"}}],
+            "monitors": [{"namespaceSelector": {}}],
+        },
+        podMonitor={"enabled": True, "labels": {"release": "prometheus"}},
+    ).stdout
+    result = plane.dry_run(manifests, namespace)
+    assert result.returncode == 0, result.stderr
+
+
+def test_dry_run_catches_a_pod_that_breaks_restricted(plane, namespace):
+    worker = render(namespace=namespace)["Deployment/worker"]
+    container(worker)["securityContext"]["capabilities"]["add"] = ["IPC_LOCK"]
+    result = plane.dry_run(json.dumps(worker), namespace)
+    assert result.returncode != 0
+    assert "PodSecurity" in result.stderr
+
+
+@pytest.mark.parametrize("file", VALUES_FILES)
+def test_install_creates_the_pods_and_uninstall_leaves_nothing(
+    plane, namespace, deploy, pods, file
+):
+    notes = deploy("install", "--values", CHART / file)
+    assert pods("scheduler", 1)
+    assert pods("worker", 2)
+    assert ("does not cover UCX" in notes) == (file == "values-opt-ins.yaml")
+
+    plane.helm("uninstall", "trial", "--namespace", namespace)
+    kinds = "pods,deployments,replicasets,services,secrets,networkpolicies,podmonitors"
+    wait_until(lambda: not plane.get(kinds, namespace), "the release to go")
+
+
+def test_upgrade_keeps_the_certificates_and_the_running_pods(deploy, pods, certificates):
+    deploy("install")
+    issued, scheduler, workers = certificates(), pods("scheduler", 1), pods("worker", 2)
+    deploy("upgrade", "--set=worker.replicas=3")
+    assert pods("worker", 3) > workers
+    assert pods("scheduler", 1) == scheduler
+    assert certificates() == issued
+
+
+def test_new_plugin_option_replaces_one_worker_at_a_time_and_not_the_scheduler(deploy, pods):
+    deploy("install")
+    scheduler, workers = pods("scheduler", 1), pods("worker", 2)
+    deploy("upgrade", "--set=plugin.poolLimit=50%")
+    # No Pod here ever becomes ready, so the rollout stops after its first step.
+    wait_until(lambda: pods("worker", 2) != workers, "a new worker Pod")
+    assert len(pods("worker", 2) & workers) == 1
+    assert pods("scheduler", 1) == scheduler
+
+
+def test_deleting_the_secret_and_upgrading_renews_the_certificates(
+    plane, namespace, deploy, pods, certificates
+):
+    deploy("install")
+    issued, scheduler, workers = certificates(), pods("scheduler", 1), pods("worker", 2)
+    plane.kubectl("delete", "secret", "trial-tls", "--namespace", namespace)
+    deploy("upgrade")
+    assert certificates()["ca.crt"] != issued["ca.crt"]
+    wait_until(lambda: pods("scheduler", 1) != scheduler, "a new scheduler Pod")
+    wait_until(lambda: pods("worker", 2) != workers, "a new worker Pod")
+
+
+def test_commands_in_the_notes_fetch_the_certificates(plane, deploy, certificates, tmp_path):
+    script = re.search(r"mkdir .*export [^\n]*", deploy("install"), re.DOTALL)[0]
+    for name in ("CA_FILE", "CLIENT__CERT", "CLIENT__KEY"):
+        script += f'\ncat "$DASK_DISTRIBUTED__COMM__TLS__{name}"'
+    fetched = run("bash", "-euc", script, env=plane.environment, cwd=tmp_path).stdout
+    data = certificates()
+    expected = (base64.b64decode(data[key]) for key in ("ca.crt", "tls.crt", "tls.key"))
+    assert fetched.encode() == b"".join(expected)
+
+
+def test_pods_and_service_of_the_operator_example_are_accepted_under_restricted(plane, namespace):
+    cluster = yaml.safe_load(DASK_CLUSTER.read_text())["spec"]
+    parts = [
+        ("Pod", "scheduler", cluster["scheduler"]["spec"]),
+        ("Pod", "worker", cluster["worker"]["spec"]),
+        ("Service", "scheduler", cluster["scheduler"]["service"]),
+    ]
+    manifests = yaml.safe_dump_all(
+        {"apiVersion": "v1", "kind": kind, "metadata": {"name": name}, "spec": spec}
+        for kind, name, spec in parts
+    )
+    result = plane.dry_run(manifests, namespace)
+    assert result.returncode == 0, result.stderr

@@ -1,0 +1,66 @@
+"""How the probe and the preStop hook fail. test_processes.py runs them as the chart does."""
+
+import asyncio
+
+import dask.config
+import pytest
+from click.testing import CliRunner
+from distributed import Client
+
+from dask_devbuf._cli import lifecycle
+from tests.helm.programs import free_ports
+
+
+@pytest.fixture(scope="module")
+def client():
+    options = {"protocol": "tcp", "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    with Client(n_workers=1, processes=False, set_as_default=False, **options) as client:
+        yield client
+
+
+def invoke(action, scheduler, port, timeout=30):
+    arguments = [action, "--protocol=tcp", f"--timeout={timeout}", str(port)]
+    with dask.config.set({"scheduler-address": scheduler}):
+        return CliRunner().invoke(lifecycle.main, arguments, env={"POD_IP": "127.0.0.1"})
+
+
+def test_worker_that_has_not_registered_is_not_ready(client):
+    result = invoke("ready", client.scheduler.address, *free_ports(1))
+    assert result.exit_code == 1
+    assert "Not registered" in result.output
+
+
+def test_worker_that_has_already_left_counts_as_retired(client):
+    assert invoke("retire", client.scheduler.address, *free_ports(1)).exit_code == 0
+
+
+def test_last_worker_says_that_its_data_has_nowhere_to_go(client):
+    future = client.scatter(123)
+    result = invoke("retire", client.scheduler.address, client.cluster.workers[0].port)
+    assert result.exit_code == 1
+    assert "no other worker can take the data" in result.output
+    assert future.result() == 123
+
+
+def test_hook_does_not_wait_out_its_timeout_for_a_scheduler_that_is_gone(monkeypatch):
+    monkeypatch.setattr(lifecycle, "CONNECT_SECONDS", 0.2)
+    scheduler, worker = free_ports(2)
+    result = invoke("retire", f"tcp://127.0.0.1:{scheduler}", worker)
+    assert result.exit_code == 1
+    assert "Cannot reach the scheduler" in result.output
+
+
+def test_hook_gives_up_on_a_scheduler_that_does_not_answer(client, monkeypatch):
+    async def stall(**message):
+        await asyncio.sleep(2)
+
+    monkeypatch.setitem(client.cluster.scheduler.handlers, "retire_workers", stall)
+    result = invoke("retire", client.scheduler.address, *free_ports(1), timeout=0.3)
+    assert result.exit_code == 1
+    assert "Gave up waiting" in result.output
+
+
+def test_missing_scheduler_address_is_named():
+    result = invoke("ready", None, *free_ports(1))
+    assert result.exit_code == 2
+    assert "DASK_SCHEDULER_ADDRESS" in result.output
