@@ -1,0 +1,177 @@
+"""The chunked operations, beside the best ways to write them with stock Dask."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import dask.array as da
+import numpy as np
+from distributed import Client, wait
+
+from benchmarks.harness import Case, Settings, Side, Trial
+
+STEPS = 10
+CHAIN = "(x*2+1)*x - x*.3"
+
+
+def chain(x: Any) -> Any:
+    return (x * 2 + 1) * x - x * 0.3
+
+
+def exp_sin(x: Any) -> Any:
+    return np.exp(np.sin(x))
+
+
+def five_point(a: Any) -> Any:
+    out = a.copy()
+    out[1:-1, 1:-1] = 0.2 * (
+        a[1:-1, 1:-1] + a[:-2, 1:-1] + a[2:, 1:-1] + a[1:-1, :-2] + a[1:-1, 2:]
+    )
+    return out
+
+
+def five_point_steps(a: Any) -> Any:
+    for _ in range(STEPS):
+        a = five_point(a)
+    return a
+
+
+def chain_with_numexpr(x: Any) -> Any:
+    return importlib.import_module("numexpr").evaluate(CHAIN, {"x": x})
+
+
+def ops() -> Any:
+    """Imported late, so that a stock turn never loads it."""
+    return importlib.import_module("dask_devbuf.array")
+
+
+def _to_cupy(chunk: Any) -> Any:
+    return importlib.import_module("cupy").asarray(chunk)
+
+
+def _synchronize() -> None:
+    importlib.import_module("cupy").cuda.Device().synchronize()
+
+
+def _fingerprint(chunk: Any, block_info: Any = None) -> np.ndarray:
+    """A sum in which every element's value and place count."""
+    values = chunk.get() if hasattr(chunk, "get") else chunk
+    rows, columns = (np.cos(np.arange(*bounds)) + 2 for bounds in block_info[0]["array-location"])
+    return np.full((1, 1), rows @ values @ columns)
+
+
+def _check(result: Any) -> float:
+    if not isinstance(result, da.Array):
+        return float(result)
+    ones = tuple((1,) * count for count in result.numblocks)
+    return float(result.map_blocks(_fingerprint, chunks=ones, meta=np.empty((0, 0))).sum())
+
+
+def _prepare(
+    build: Callable[[da.Array, Settings], da.Array],
+    chunks: Callable[[Settings], Any],
+    stock: bool,
+    client: Client,
+    settings: Settings,
+) -> Trial:
+    x = da.random.default_rng(0).random((settings.size,) * 2, chunks=chunks(settings))
+    stock_cuda = stock and settings.backend == "cuda"
+    if stock_cuda:
+        x = x.map_blocks(_to_cupy, meta=_to_cupy(x._meta))
+    x = (x if stock else ops().asarray(x)).persist()
+    wait(x)
+
+    def run() -> Any:
+        """Building the graph is part of the work."""
+        result = build(x, settings)
+        if not result.ndim:
+            return float((result if stock else ops().to_host(result)).compute())
+        result = result.persist()
+        wait(result)
+        if stock_cuda:
+            client.run(_synchronize)
+        return result
+
+    return Trial(run, _check)
+
+
+def _square(settings: Settings) -> int:
+    return settings.chunk
+
+
+def _rows(settings: Settings) -> tuple[int, int]:
+    return settings.chunk // 5, -1
+
+
+def _columns(settings: Settings) -> tuple[int, int]:
+    return -1, settings.chunk // 5
+
+
+def _side(label: str, build: Any, chunks: Any = _square, **options: Any) -> Side:
+    stock = label != "dask-devbuf"
+    return Side(label, partial(_prepare, build, chunks, stock), stock, **options)
+
+
+def _overlap_each_step(x: da.Array, settings: Settings) -> da.Array:
+    for _ in range(STEPS):
+        x = x.map_overlap(five_point, depth=1, boundary="reflect", meta=x._meta)
+    return x
+
+
+def _one_overlap(x: da.Array, settings: Settings) -> da.Array:
+    return x.map_overlap(five_point_steps, depth=STEPS, boundary="reflect", meta=x._meta)
+
+
+CASES = [
+    Case(
+        "chain",
+        f"({CHAIN}).sum()",
+        _side("dask-devbuf", lambda x, s: ops().elementwise(chain, x, reduce="sum")),
+        [
+            _side("the same expression", lambda x, s: chain(x).sum(), target=(3, 5)),
+            _side(
+                "numexpr under map_blocks",
+                lambda x, s: x.map_blocks(chain_with_numexpr, meta=x._meta).sum(),
+                backends=("host",),
+            ),
+        ],
+    ),
+    Case(
+        "stencil",
+        f"5-point stencil, {STEPS} steps",
+        _side("dask-devbuf", lambda x, s: ops().stencil(five_point, x, 1, steps=STEPS)),
+        [
+            _side("map_overlap each step", _overlap_each_step, target=(5, 9)),
+            _side(f"one map_overlap of depth {STEPS}", _one_overlap, target=(1.5,)),
+        ],
+    ),
+    Case(
+        "rechunk",
+        "rows to columns",
+        _side("dask-devbuf", lambda x, s: ops().rechunk(x, _columns(s)), _rows),
+        [
+            _side(
+                f"rechunk, {method}",
+                lambda x, s, method=method: x.rechunk(_columns(s), method=method),
+                _rows,
+                target=(2.5, 4),
+            )
+            for method in ("tasks", "p2p")
+        ],
+    ),
+    Case(
+        "transpose",
+        "(x + x.T).sum()",
+        _side("dask-devbuf", lambda x, s: ops().elementwise(np.add, x, x.T, reduce="sum")),
+        [_side("the same expression", lambda x, s: (x + x.T).sum(), target=(1.4, 2))],
+    ),
+    Case(
+        "exp-sin",
+        "exp(sin(x)).sum()",
+        _side("dask-devbuf", lambda x, s: ops().elementwise(exp_sin, x, reduce="sum")),
+        [_side("the same expression", lambda x, s: exp_sin(x).sum(), target=(1, 1.2))],
+    ),
+]
