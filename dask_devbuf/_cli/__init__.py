@@ -1,8 +1,36 @@
-"""The ``dask devbuf`` commands."""
+"""The ``dask devbuf`` commands.
+
+Every ``dask`` command loads this module, so each command imports its own code when it runs.
+"""
+
+from __future__ import annotations
+
+from pathlib import Path
 
 import click
+
+from dask_devbuf._options import BACKENDS, ROUTES
 
 
 @click.group()
 def devbuf() -> None:
     """Try and check dask-devbuf."""
+
+
+@devbuf.command("demo")
+@click.argument("file", required=False, type=click.Path(path_type=Path, readable=False))
+@click.option("--scheduler", metavar="ADDRESS", help="Join this cluster instead of starting one.")
+@click.option("--backend", type=click.Choice(BACKENDS), help="Where the buffers live.")
+@click.option("--protocol", type=click.Choice(["tcp", "ucx"]), help="How local workers talk.")
+@click.option("--route", type=click.Choice(ROUTES), help="How buffers reach the network.")
+def _demo(file: Path | None, scheduler: str | None, protocol: str | None, **options: str) -> None:
+    """Standardise an array's columns on a cluster.
+
+    FILE is a .npy file or a Zarr array; without one, the demo makes its own data. The result
+    is rechunked across the workers and checked against NumPy.
+    """
+    from dask_devbuf._cli import demo
+
+    if scheduler is not None and protocol:
+        raise click.UsageError("--protocol is for a local cluster: --scheduler names its own")
+    demo.run(file, scheduler, protocol, {name: value for name, value in options.items() if value})

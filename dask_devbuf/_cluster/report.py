@@ -26,6 +26,11 @@ _HEADINGS = (
 )
 
 
+def printable(text: str) -> str:
+    """*text* with control characters spelled out, so that a name cannot steer a terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
 class Report:
     """A snapshot of the workers. Print it, show it in a notebook, or call `to_dict`."""
 
@@ -62,11 +67,10 @@ class Report:
 
     def __repr__(self) -> str:
         rows = [_HEADINGS, *self._rows()]
-        # A worker's name is the user's text, and must not steer the terminal.
-        rows = [tuple(c if c.isprintable() else repr(c) for c in row) for row in rows]
+        rows = [tuple(map(printable, row)) for row in rows]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        return "\n".join([*lines, *self._notes()])
+        return "\n".join([*lines, *map(printable, self._notes())])
 
     def _repr_html_(self) -> str:
         def row(cells: tuple[str, ...], tag: str) -> str:

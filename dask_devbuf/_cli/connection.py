@@ -1,0 +1,100 @@
+"""Joins a running cluster, and lends its workers the plugin."""
+
+from __future__ import annotations
+
+import logging
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import dask.config
+from distributed import Client, Worker
+from distributed.versions import VersionMismatchWarning
+
+from dask_devbuf._cli.terminal import failure
+from dask_devbuf._cluster.plugin import DevbufPlugin
+from dask_devbuf._cluster.report import report
+from dask_devbuf._options import configured
+
+CONNECT_SECONDS = 5
+
+#: A plugin as a worker holds it: its name there, and itself.
+Installed = tuple[str, DevbufPlugin]
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Keep Dask's log off the terminal: the commands explain each failure themselves."""
+    # distributed-ucxx sets a variable that UCX reads only with a GPU, and UCX says so on stdout.
+    os.environ.setdefault("UCX_WARN_UNUSED_ENV_VARS", "n")
+    level = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        logging.disable(level)
+
+
+def connect(address: str) -> Client:
+    """A client with the credentials of Dask's config, or an error within seconds."""
+    if not address.strip():
+        # Client would start a cluster of its own.
+        raise ValueError("the address is empty")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", VersionMismatchWarning)
+        with dask.config.set({"distributed.comm.timeouts.connect": CONNECT_SECONDS}):
+            return Client(address, timeout=CONNECT_SECONDS)
+
+
+@contextmanager
+def plugin_on_workers(client: Client, options: dict[str, str]) -> Iterator[None]:
+    """Give every worker the plugin, with *options*, and afterwards what it had before.
+
+    The scheduler is not told, because it could not bring back a plugin that came from a
+    worker's preload. A worker that has the plugin is left alone unless *options* change it.
+    """
+    before: dict[str, Installed | None] = client.run(_installed)
+    working = report(client).to_dict()
+    usual = next((found[1]._options for a, found in before.items() if found and a in working), None)
+    wanted: dict[str, Installed] = {}
+    for address, found in before.items():
+        name = found[0] if found else DevbufPlugin.name
+        base = found[1]._options if found and address in working else usual or configured()
+        if address not in working or base | options != base:
+            wanted[address] = name, DevbufPlugin(**base | options)
+    with ExitStack() as undo:
+        if wanted:
+            undo.callback(client.run, _restore, wanted, before, on_error="ignore")
+            for _, problem in sorted(client.run(_install, wanted).items()):
+                if problem:
+                    raise failure(problem)
+        yield
+
+
+def _installed(dask_worker: Worker) -> Installed | None:
+    plugins = dask_worker.plugins.items()
+    return next(((name, p) for name, p in plugins if isinstance(p, DevbufPlugin)), None)
+
+
+async def _install(wanted: dict[str, Installed], dask_worker: Worker) -> str | None:
+    if dask_worker.address not in wanted:
+        return None
+    name, plugin = wanted[dask_worker.address]
+    answer: Any = await dask_worker.plugin_add(plugin, name)
+    if answer["status"] == "OK":
+        return None
+    # The outer error says that the worker takes no tasks, which holds only until `_restore`.
+    error = answer["exception"].data
+    return f"the plugin cannot start on worker {dask_worker.name}: {error.__cause__ or error}"
+
+
+async def _restore(
+    wanted: dict[str, Installed], before: dict[str, Installed | None], dask_worker: Worker
+) -> None:
+    if found := before.get(dask_worker.address):
+        if dask_worker.address in wanted:
+            await dask_worker.plugin_add(found[1], found[0])
+    elif dask_worker.address in wanted:
+        await dask_worker.plugin_remove(DevbufPlugin.name)

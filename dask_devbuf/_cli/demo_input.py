@@ -1,0 +1,117 @@
+"""The demo's array: where it comes from, and how it reaches the workers."""
+
+from __future__ import annotations
+
+import importlib.util
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+import dask.array as da
+import numpy as np
+from dask.utils import format_bytes
+from distributed import Client
+from numpy.lib import format as npy
+from numpy.typing import NDArray
+
+import dask_devbuf.array as dba
+from dask_devbuf._cli.terminal import explained, failure
+
+
+class MadeUp:
+    """A table of which any process can work out any part, so that none of it is in the graph."""
+
+    shape = (4096, 2048)
+    dtype = np.dtype("f8")
+
+    def __getitem__(self, index: slice | tuple[slice, slice]) -> NDArray[np.float64]:
+        index = index if isinstance(index, tuple) else (index, slice(None))
+        rows, columns = (np.arange(n)[part] for n, part in zip(self.shape, index, strict=True))
+        noise = (rows[:, None] * 2654435761 ^ columns * 40503) & 0xFFF
+        values: NDArray[np.float64] = noise * (1 + columns / 100) + columns
+        return values
+
+
+def open_array(path: Path) -> Any:
+    """The array at *path*, unread. Raises one line if the demo cannot use it."""
+    with explained(f"cannot read {path}"):
+        if not path.exists():
+            raise ValueError("no such file or directory")
+        array = _open_zarr(path) if path.is_dir() else _open_npy(path)
+    if array.dtype.kind not in "biuf" or array.dtype.itemsize > 8:
+        raise failure(
+            f"{path} has dtype {array.dtype}; the demo needs real numbers of 64 bits or less"
+        )
+    if not array.shape:
+        raise failure(f"{path} holds a single value, so it has no columns to standardise")
+    if not math.prod(array.shape):
+        raise failure(f"{path} is empty: its shape is {array.shape}")
+    return array
+
+
+def _open_npy(path: Path) -> Any:
+    if not path.is_file():
+        raise ValueError("it is not a regular file")
+    with path.open("rb") as stream:
+        if not npy.MAGIC_PREFIX.startswith(stream.read(len(npy.MAGIC_PREFIX))):
+            raise ValueError("it is neither a .npy file nor a Zarr array")
+        stream.seek(0)
+        try:
+            old = npy.read_magic(stream) == (1, 0)
+            shape, _, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(
+                stream
+            )
+        except ValueError as error:
+            raise ValueError(f"its .npy header is truncated or damaged ({error})") from error
+        held = path.stat().st_size - stream.tell()
+    if dtype.hasobject:
+        raise ValueError("it has the object dtype, and the demo needs numbers")
+    if held < (needed := math.prod(shape) * dtype.itemsize):
+        raise ValueError(
+            f"it is truncated: shape {shape} needs {format_bytes(needed)}, "
+            f"and {format_bytes(needed - held)} of that is missing"
+        )
+    return np.load(path, mmap_mode="r")
+
+
+def _open_zarr(path: Path) -> Any:
+    if not any((path / name).exists() for name in ("zarr.json", ".zarray", ".zgroup")):
+        raise ValueError("it is a directory that holds no Zarr array")
+    if importlib.util.find_spec("zarr") is None:
+        raise ValueError("Zarr is not installed: install the extra dask-devbuf[zarr]")
+    import zarr
+
+    # Workers have working directories of their own.
+    found = zarr.open(os.path.abspath(path), mode="r")
+    if isinstance(found, zarr.Group):
+        names = ", ".join(sorted(found.array_keys())) or "none"
+        raise ValueError(f"it is a Zarr group: give the path of an array in it (it has {names})")
+    return found
+
+
+def to_workers(client: Client, array: Any, path: Path | None, rows: int) -> da.Array:
+    """*array* in the workers' pools, in chunks of so many whole *rows*."""
+    if path and path.is_dir():
+        # asarray takes a Zarr array to be within every worker's reach.
+        seen = client.run(_zarr_shape, os.path.abspath(path), on_error="return")
+        if any(shape != array.shape for shape in seen.values()):
+            return dba.asarray(_scatter(client, array, rows))
+    return dba.asarray(array, chunks=(rows, *array.shape[1:]))
+
+
+def _zarr_shape(path: str) -> tuple[int, ...] | None:
+    try:
+        return tuple(_open_zarr(Path(path)).shape)
+    except (OSError, ValueError):
+        return None
+
+
+def _scatter(client: Client, array: Any, rows: int) -> da.Array:
+    workers, chunks = sorted(client.nthreads()), []
+    for turn, start in enumerate(range(0, array.shape[0], rows)):
+        piece = array[start : start + rows]
+        (future,) = client.scatter([piece], workers=workers[turn % len(workers)], hash=False)
+        chunks.append(da.from_delayed(future, piece.shape, piece.dtype))
+    whole: da.Array = da.concatenate(chunks)
+    return whole

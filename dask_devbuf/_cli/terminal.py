@@ -1,0 +1,65 @@
+"""What the commands print."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+import click
+
+from dask_devbuf._cluster.report import printable
+
+T = TypeVar("T")
+
+LABEL_WIDTH = 13
+BAR_WIDTH = 20
+
+
+def say(label: str, text: str) -> None:
+    click.echo(f"{label:<{LABEL_WIDTH}}{printable(text)}")
+
+
+def cause(error: BaseException) -> str:
+    """*error* on one line."""
+    return " ".join(str(error).split()) or type(error).__name__
+
+
+def failure(message: str) -> click.ClickException:
+    """An error that click prints as one line, before it exits with status 1."""
+    return click.ClickException(printable(message))
+
+
+@contextmanager
+def explained(doing: str) -> Iterator[None]:
+    """Turn any error into one line that starts with *doing*."""
+    try:
+        yield
+    except click.ClickException:
+        raise
+    except Exception as error:
+        raise failure(f"{doing}: {cause(error)}") from error
+
+
+def progress(label: str, items: Iterable[T], total: int) -> Generator[T]:
+    """Yield *items* behind a bar. A terminal sees it move, and a log gets its last state."""
+    start, live, done = time.perf_counter(), sys.stdout.isatty(), 0
+
+    def draw() -> None:
+        bar = "#" * (BAR_WIDTH * done // total)
+        state = f"[{bar:<{BAR_WIDTH}}] {done}/{total} chunks, {time.perf_counter() - start:.1f} s"
+        click.echo("\r" * live + f"{label:<{LABEL_WIDTH}}{state}", nl=False)
+
+    try:
+        if live:
+            draw()
+        for item in items:
+            yield item
+            done += 1
+            if live:
+                draw()
+    finally:
+        draw()
+        click.echo()
