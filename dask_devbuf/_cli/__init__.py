@@ -34,3 +34,17 @@ def _demo(file: Path | None, scheduler: str | None, protocol: str | None, **opti
     if scheduler is not None and protocol:
         raise click.UsageError("--protocol is for a local cluster: --scheduler names its own")
     demo.run(file, scheduler, protocol, {name: value for name, value in options.items() if value})
+
+
+@devbuf.command("doctor")
+@click.argument("address", required=False)
+@click.option("--json", "as_json", is_flag=True, help="Print the findings as one JSON object.")
+def _doctor(address: str | None, as_json: bool) -> None:
+    """Check this machine, and the cluster at ADDRESS.
+
+    Each problem comes with its fix. The exit status is 0 unless one of them is an error.
+    """
+    from dask_devbuf._cli import doctor
+
+    if not doctor.run(address, as_json=as_json):
+        raise click.exceptions.Exit(1)

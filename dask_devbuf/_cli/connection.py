@@ -7,13 +7,12 @@ import os
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import dask.config
 from distributed import Client, Worker
 from distributed.versions import VersionMismatchWarning
 
-from dask_devbuf._cli.terminal import failure
+from dask_devbuf._cli.terminal import cause, failure
 from dask_devbuf._cluster.plugin import DevbufPlugin
 from dask_devbuf._cluster.report import report
 from dask_devbuf._options import configured
@@ -79,22 +78,25 @@ def _installed(dask_worker: Worker) -> Installed | None:
 
 
 async def _install(wanted: dict[str, Installed], dask_worker: Worker) -> str | None:
+    """Why the plugin could not start, if it could not."""
     if dask_worker.address not in wanted:
         return None
     name, plugin = wanted[dask_worker.address]
-    answer: Any = await dask_worker.plugin_add(plugin, name)
-    if answer["status"] == "OK":
-        return None
-    # The outer error says that the worker takes no tasks, which holds only until `_restore`.
-    error = answer["exception"].data
-    return f"the plugin cannot start on worker {dask_worker.name}: {error.__cause__ or error}"
+    try:
+        await dask_worker.plugin_add(plugin, name, catch_errors=False)
+    except Exception as error:
+        # The outer error says that the worker takes no tasks, which holds only until `_restore`.
+        reason = cause(error.__cause__ or error)
+        return f"the plugin cannot start on worker {dask_worker.name}: {reason}"
+    return None
 
 
 async def _restore(
     wanted: dict[str, Installed], before: dict[str, Installed | None], dask_worker: Worker
 ) -> None:
-    if found := before.get(dask_worker.address):
-        if dask_worker.address in wanted:
-            await dask_worker.plugin_add(found[1], found[0])
-    elif dask_worker.address in wanted:
+    if dask_worker.address not in wanted:
+        return
+    if found := before[dask_worker.address]:
+        await dask_worker.plugin_add(found[1], found[0])
+    else:
         await dask_worker.plugin_remove(DevbufPlugin.name)
