@@ -1,28 +1,22 @@
-"""RMM, CuPy, CUDA streams and events. Each line of logic here is one that CI cannot run."""
+"""RMM, CuPy, CUDA streams and events. What needs none of them is in `cuda_rules`."""
 
 from __future__ import annotations
 
 import functools
 import math
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import cupy
 import numpy as np
-import rmm.mr
 from cupy.cuda import runtime
 from rmm.pylibrmm.stream import Stream as RmmStream
 
-from dask_devbuf._backends import malloc
+from dask_devbuf._backends import cuda_rules, malloc
 from dask_devbuf._backends.launch import BLOCK_THREADS, KERNEL_NAME, NVRTC_OPTIONS, Launch
 from dask_devbuf._backends.protocol import Array, Marker, Owner, Shape, Stream
-from dask_devbuf._backends.rmm_budget import Budget, idle_pool_bytes
-
-CUDA_SUCCESS = 0
-CUDA_ERROR_MEMORY_ALLOCATION = 2
-CUDA_ERROR_NOT_READY = 600
+from dask_devbuf._backends.rmm_budget import Budget
 
 
 class _OwnedMemory(cupy.cuda.UnownedMemory):  # type: ignore[misc]
@@ -40,62 +34,43 @@ class CudaBackend:
     poison: Callable[[int, int, Stream | None], None] | None = None
 
     def __init__(self, device_id: int) -> None:
-        if os.environ.get("CUPY_CUDA_PER_THREAD_DEFAULT_STREAM", "0") not in ("", "0"):
-            raise ValueError(
-                "backend='cuda' relies on the ordering of CUDA's legacy default stream: "
-                "unset CUPY_CUDA_PER_THREAD_DEFAULT_STREAM"
-            )
-        count = runtime.getDeviceCount()
-        if not 0 <= device_id < count:
-            raise ValueError(f"device_id={device_id}, but this process sees {count} GPUs")
+        cuda_rules.check_settings(device_id, runtime.getDeviceCount())
         self.device_id = device_id
-        self._budget: Budget | None = None
-        #: The resource that each block came from. It must outlive the block.
-        self._sources: dict[int, rmm.mr.DeviceMemoryResource] = {}
+        self._card: str = runtime.getDeviceProperties(device_id)["name"].decode()
         with self._device():
             # Only RMM's own reuse events are queued here, so waiting for it is cheap.
-            self._allocation_stream = RmmStream(cupy.cuda.Stream(non_blocking=True))
+            self._allocation_stream = cupy.cuda.Stream(non_blocking=True)
+        self._budget = Budget(device_id, RmmStream(self._allocation_stream))
 
     def _device(self) -> Any:
         return cupy.cuda.Device(self.device_id)
 
     def describe(self) -> str:
-        name = runtime.getDeviceProperties(self.device_id)["name"].decode()
-        return f"cuda:{self.device_id} {name}"
+        return f"cuda:{self.device_id} {self._card}"
 
     def identity(self) -> str | None:
-        # The slices of a MIG card share a bus, so add their own name.
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")[0].strip()
-        bus: str = runtime.deviceGetPCIBusId(self.device_id)
-        return f"{bus} {visible}" if visible.startswith("MIG-") else bus
+        return cuda_rules.gpu_identity(runtime.deviceGetPCIBusId(self.device_id), self.device_id)
 
     def capacity(self) -> tuple[int, int] | None:
         with self._device():
             cupy.get_default_memory_pool().free_all_blocks()
             free, total = runtime.memGetInfo()
-            resource = self._budget.pool if self._budget else self._current_resource()
-        return free + idle_pool_bytes(resource), total
-
-    def _current_resource(self) -> rmm.mr.DeviceMemoryResource:
-        return rmm.mr.get_per_device_resource(self.device_id)
+        return free + self._budget.pooled_bytes(), total
 
     def connect(self, allocate: Callable[[int], Owner], make_room: Callable[[int], bool]) -> None:
         self._allocate_array = allocate
         self._make_room = make_room
 
     def install(self, limit: int) -> None:
-        self._previous_resource = self._current_resource()
-        self._previous_allocator = cupy.cuda.get_allocator()
         with self._device():
-            free, _ = runtime.memGetInfo()
-            self._budget = Budget(self._previous_resource, limit, free, self._make_room)
-        rmm.mr.set_per_device_resource(self.device_id, self._budget.resource)
+            self._budget.install(limit, runtime.memGetInfo()[0], self._make_room)
+        self._previous_allocator = cupy.cuda.get_allocator()
         cupy.cuda.set_allocator(self._cupy_allocator)
 
     def uninstall(self) -> None:
         cupy.cuda.set_allocator(self._previous_allocator)
-        rmm.mr.set_per_device_resource(self.device_id, self._previous_resource)
-        self._budget = None
+        with self._device():
+            self._budget.uninstall()
 
     def _cupy_allocator(self, nbytes: int) -> Any:
         if runtime.getDevice() != self.device_id:
@@ -111,37 +86,32 @@ class CudaBackend:
         return cupy.cuda.MemoryPointer(memory, 0)
 
     def allocate(self, nbytes: int) -> int:
-        source = self._budget.limited if self._budget else self._current_resource()
         with self._device():
-            ptr = source.allocate(nbytes, self._allocation_stream)
-            self._sources[ptr] = source
-            if self._budget:
-                self._budget.own_bytes += nbytes
+            ptr = self._budget.allocate(nbytes)
             # The last owner's work may be pending; RMM has ordered this stream behind it.
+            # Wait through CuPy: on a CUDA error, RMM's synchronize aborts the process.
             self._allocation_stream.synchronize()
         return ptr
 
     def free(self, ptr: int, nbytes: int) -> None:
-        source = self._sources.pop(ptr)
         with self._device():
-            source.deallocate(ptr, nbytes, self._allocation_stream)
-        if self._budget and source is self._budget.limited:
-            self._budget.own_bytes -= nbytes
+            self._budget.free(ptr, nbytes)
 
     def allocate_pinned(self, nbytes: int) -> int:
         try:
             with self._device():
                 return int(runtime.hostAlloc(nbytes, runtime.hostAllocPortable))
         except runtime.CUDARuntimeError as error:
-            if error.status == CUDA_ERROR_MEMORY_ALLOCATION:
+            if error.status == cuda_rules.OUT_OF_MEMORY:
                 raise MemoryError(str(error)) from error
             raise
 
     def free_pinned(self, ptr: int, nbytes: int) -> None:
-        runtime.freeHost(ptr)
+        with self._device():
+            runtime.freeHost(ptr)
 
     def foreign_bytes(self) -> int:
-        return self._budget.foreign_bytes() if self._budget else 0
+        return self._budget.foreign_bytes()
 
     def trim_host(self) -> None:
         cupy.get_default_pinned_memory_pool().free_all_blocks()
@@ -172,9 +142,9 @@ class CudaBackend:
     def passed(self, marker: Marker) -> bool:
         # Event.done is False after an error too, so polling it could spin for ever.
         status = runtime.eventQuery(marker.ptr)
-        if status not in (CUDA_SUCCESS, CUDA_ERROR_NOT_READY):
+        if status not in (cuda_rules.SUCCESS, cuda_rules.NOT_READY):
             raise runtime.CUDARuntimeError(status)
-        return bool(status == CUDA_SUCCESS)
+        return bool(status == cuda_rules.SUCCESS)
 
     def wait(self, marker: Marker) -> None:
         marker.synchronize()
@@ -205,7 +175,9 @@ class CudaBackend:
 
     def run_kernel(self, launch: Launch) -> None:
         addresses = [array.data.ptr for array in (*launch.inputs, launch.out)]
-        _compile(launch.source())((launch.blocks,), (BLOCK_THREADS,), launch.arguments(addresses))
+        kernel = _compile(launch.source())
+        with self._device():
+            kernel((launch.blocks,), (BLOCK_THREADS,), launch.arguments(addresses))
 
 
 @functools.lru_cache(maxsize=256)

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from dask_devbuf._backends.tracing import C_TYPES, EXPRESSIONS, Program, Step
+from dask_devbuf._backends.tracing import C_TYPES, Program, Step, expression_of
 
 KERNEL_NAME = "devbuf_fused"
 #: NumPy rounds after every step, so the compiler may not merge a product into a sum.
@@ -40,7 +40,7 @@ template <typename T> __device__ T int_remainder(T a, T b) {
 }
 template <typename T> __device__ T int_floor_divide(T a, T b) {
     if (b == 0) return 0;
-    if (b < 0 && b == T(-1)) return -a;
+    if (b < 0 && b == T(-1)) return -(unsigned long long)a;
     return a / b - (a % b != 0 && (a < 0) != (b < 0));
 }
 """
@@ -151,7 +151,8 @@ def _source(
             compute.append(f"const {kind} v{i} = ({kind})({expression});")
 
     total = C_TYPES[dtype]
-    folded = EXPRESSIONS[FOLDS[fold].__name__].format("total", "value") if fold else "value"
+    folding = expression_of(FOLDS[fold].__name__, [dtype]) if fold else "{1}"
+    folded = folding.format("total", "value")
     # Neighbouring threads should read neighbouring elements.
     split = "k = t / lanes, lane = t % lanes" if lanes_inner else "k = t % kept, lane = t / kept"
     lines = [

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import rmm.mr
+from rmm.mr import DeviceMemoryResource
+from rmm.pylibrmm.stream import Stream
 
 RMM_ALIGNMENT = 256
 #: Of the GPU's free memory, the most that a new pool takes at the start.
@@ -13,44 +17,107 @@ FIRST_SLAB_SHARE = 0.95
 _RECYCLERS = (rmm.mr.PoolMemoryResource, rmm.mr.ArenaMemoryResource, rmm.mr.CudaAsyncMemoryResource)
 
 
-class Budget:
-    """Failure callback over limit over pool. A pool that is there already is adopted."""
+class _OwnPool:
+    """A pool that we made. RMM gives its memory back only once its last block is free."""
 
-    #: For other libraries: when it runs out, *make_room* is asked until it says False.
+    def __init__(self, upstream: DeviceMemoryResource, limit: int, free: int) -> None:
+        self.limit = limit
+        # One slab, because RMM never joins free blocks across slabs, and because
+        # CUDA IPC maps each slab separately.
+        first = min(limit, int(free * FIRST_SLAB_SHARE))
+        self.resource = rmm.mr.PoolMemoryResource(upstream, _aligned(first), _aligned(limit))
+
+
+class _Callback(NamedTuple):
+    """Other libraries' buffers hold the resource, which holds this, which holds the pool."""
+
+    make_room: Callable[[int], bool]
+    pool: _OwnPool | None
+
+    def __call__(self, nbytes: int) -> bool:
+        return self.make_room(nbytes)
+
+
+class _Stack:
+    """Failure callback over limit over pool."""
+
+    #: For other libraries: when it runs out, the callback is asked until it says False.
     resource: rmm.mr.FailureCallbackResourceAdaptor
     #: For the RecyclingPool, which makes room by itself.
     limited: rmm.mr.LimitingResourceAdaptor
-    #: What the RecyclingPool holds. It changes under that pool's lock.
-    own_bytes: int
 
-    def __init__(
-        self,
-        current: rmm.mr.DeviceMemoryResource,
-        limit: int,
-        free: int,
-        make_room: Callable[[int], bool],
-    ) -> None:
-        self.pool = current
-        if not any(isinstance(resource, _RECYCLERS) for resource in _chain(current)):
-            # One slab, because RMM never joins free blocks across slabs, and because
-            # CUDA IPC maps each slab separately.
-            first = min(limit, int(free * FIRST_SLAB_SHARE))
-            self.pool = rmm.mr.PoolMemoryResource(current, _aligned(first), _aligned(limit))
-        self.limited = rmm.mr.LimitingResourceAdaptor(self.pool, limit)
-        # The callback sits above the pool: beneath it, freeing a block would deadlock.
-        self.resource = rmm.mr.FailureCallbackResourceAdaptor(self.limited, make_room)
+    def __init__(self, previous: DeviceMemoryResource, limit: int, callback: _Callback) -> None:
+        self.previous = previous
         self.own_bytes = 0
+        pool = callback.pool.resource if callback.pool else previous
+        self.limited = rmm.mr.LimitingResourceAdaptor(pool, limit)
+        # The callback sits above the pool: beneath it, freeing a block would deadlock.
+        self.resource = rmm.mr.FailureCallbackResourceAdaptor(self.limited, callback)
+
+
+class Budget:
+    """One device's memory, from RMM. `allocate` and `free` need the RecyclingPool's lock."""
+
+    def __init__(self, device_id: int, stream: Stream) -> None:
+        self._device_id = device_id
+        self._stream = stream
+        self._stack: _Stack | None = None
+        self._own_pool: Callable[[], _OwnPool | None] = lambda: None
+        #: Where each block came from, which must outlive it.
+        self._sources: dict[int, _Stack | DeviceMemoryResource] = {}
+
+    def _current(self) -> DeviceMemoryResource:
+        return rmm.mr.get_per_device_resource(self._device_id)
+
+    def install(self, limit: int, free: int, make_room: Callable[[int], bool]) -> None:
+        """Become RMM's current resource. A pool that is there already is adopted."""
+        previous, pool = self._current(), None
+        if not any(isinstance(resource, _RECYCLERS) for resource in _chain(previous)):
+            # Results that outlived an earlier plugin keep its whole pool from the driver.
+            pool = self._own_pool()
+            if pool is None or pool.limit < limit:
+                pool = _OwnPool(previous, limit, free)
+                self._own_pool = weakref.ref(pool)
+        self._stack = _Stack(previous, limit, _Callback(make_room, pool))
+        rmm.mr.set_per_device_resource(self._device_id, self._stack.resource)
+
+    def uninstall(self) -> None:
+        if self._stack is not None:
+            rmm.mr.set_per_device_resource(self._device_id, self._stack.previous)
+            self._stack = None
+
+    def allocate(self, nbytes: int) -> int:
+        """A block that is idle once the stream has caught up."""
+        source = self._stack or self._current()
+        if isinstance(source, _Stack):
+            ptr = source.limited.allocate(nbytes, self._stream)
+            source.own_bytes += nbytes
+        else:
+            ptr = source.allocate(nbytes, self._stream)
+        self._sources[ptr] = source
+        return ptr
+
+    def free(self, ptr: int, nbytes: int) -> None:
+        source = self._sources.pop(ptr)
+        if isinstance(source, _Stack):
+            source.limited.deallocate(ptr, nbytes, self._stream)
+            source.own_bytes -= nbytes
+        else:
+            source.deallocate(ptr, nbytes, self._stream)
 
     def foreign_bytes(self) -> int:
-        return max(0, self.limited.get_allocated_bytes() - self.own_bytes)
+        stack = self._stack
+        return max(0, stack.limited.get_allocated_bytes() - stack.own_bytes) if stack else 0
+
+    def pooled_bytes(self) -> int:
+        """What the pools that `install` would use have taken from the driver."""
+        pools = {r for r in _chain(self._current()) if isinstance(r, rmm.mr.PoolMemoryResource)}
+        if own := self._own_pool():
+            pools.add(own.resource)
+        return sum(pool.pool_size() for pool in pools)
 
 
-def idle_pool_bytes(resource: rmm.mr.DeviceMemoryResource) -> int:
-    """What the pools under *resource* have taken from the driver."""
-    return sum(r.pool_size() for r in _chain(resource) if isinstance(r, rmm.mr.PoolMemoryResource))
-
-
-def _chain(resource: rmm.mr.DeviceMemoryResource) -> Iterator[rmm.mr.DeviceMemoryResource]:
+def _chain(resource: DeviceMemoryResource) -> Iterator[DeviceMemoryResource]:
     yield resource
     if isinstance(resource, rmm.mr.UpstreamResourceAdaptor):
         yield from _chain(resource.get_upstream())

@@ -45,8 +45,15 @@ _INFIX = {
     "bitwise_xor": "^",
 }
 
+#: NumPy's integers wrap round. In C only unsigned ones do, and a compiler may rely on that.
+_WRAPPING = "(unsigned long long){0}"
+
 #: C for each ufunc. A key ``name:kinds`` applies to operands of those dtype kinds only.
 EXPRESSIONS = {
+    **{f"{n}:iu": f"{_WRAPPING} {_INFIX[n]} {{1}}" for n in ("add", "subtract", "multiply")},
+    "square:iu": f"{_WRAPPING} * {{0}}",
+    "negative:iu": f"-{_WRAPPING}",
+    **{f"{name}:iub": "{0}" for name in ("floor", "ceil", "trunc")},
     **{name: f"{name}({{0}})" for name in _SAME_NAME.split()},
     **{f"arc{n}": f"a{n}({{0}})" for n in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
     **{name: f"{{0}} {sign} {{1}}" for name, sign in _INFIX.items()},
@@ -60,7 +67,7 @@ EXPRESSIONS = {
     "square": "{0} * {0}",
     "reciprocal:f": "1 / {0}",
     "absolute:f": "fabs({0})",
-    "absolute:i": "{0} < 0 ? -{0} : {0}",
+    "absolute:i": f"{{0}} < 0 ? -{_WRAPPING} : {{0}}",
     "absolute:ub": "{0}",
     "sign": "{0} != {0} ? {0} : ({0} > 0) - ({0} < 0)",
     "power:f": "pow({0}, {1})",
@@ -129,8 +136,10 @@ class _Trace:
     def cast(self, operand: Any, dtype: np.dtype[Any]) -> Value:
         if isinstance(operand, Value):
             if operand.dtype == dtype:
-                return operand
+                # A new stand-in, so that changing one in place leaves the other alone.
+                return Value(self, operand.index, dtype)
             return self.add(Step("cast", (operand.index,), dtype, "{0}"))
+        _kind_of(operand)
         self.constants.append(dtype.type(operand))
         return self.add(Step("constant", (), dtype))
 
@@ -138,6 +147,9 @@ class _Trace:
 def _kind_of(operand: object) -> Any:
     """What NumPy's promotion sees: Python's numbers are weak, and stay types."""
     if isinstance(operand, Value | np.generic):
+        return operand.dtype
+    if type(operand) is np.ndarray and not operand.ndim:
+        # NumPy's scalars turn into these when they are compared.
         return operand.dtype
     if type(operand) is bool:
         return np.dtype(bool)
@@ -155,10 +167,14 @@ class Value(NDArrayOperatorsMixin):
         self.dtype = dtype
 
     def astype(self, dtype: Any, copy: bool = True) -> Value:
-        return self._trace.cast(self, np.dtype(dtype))
+        same = not copy and self.dtype == np.dtype(dtype)
+        return self if same else self._trace.cast(self, np.dtype(dtype))
+
+    def copy(self) -> Value:
+        return self.astype(self.dtype)
 
     def clip(self, low: Any = None, high: Any = None) -> Any:
-        raised = self if low is None else np.maximum(self, low)
+        raised = self.copy() if low is None else np.maximum(self, low)
         return raised if high is None else np.minimum(raised, high)
 
     def __bool__(self) -> bool:
@@ -177,9 +193,11 @@ class Value(NDArrayOperatorsMixin):
             result: Value = self._trace.cast(args[0], dtype)
             for _ in range(args[1] - 1):
                 result = np.multiply(result, args[0])
+        elif name == "power" and type(args[1]) is float and args[1] == 0.5:
+            result = np.sqrt(self._trace.cast(args[0], dtype))
         else:
             operands = tuple(self._trace.cast(a, t).index for a, t in zip(args, loop, strict=True))
-            result = self._trace.add(Step(name, operands, dtype, _expression(name, loop)))
+            result = self._trace.add(Step(name, operands, dtype, expression_of(name, loop)))
         if out is None:
             return result
         out.index = self._trace.cast(result, out.dtype).index
@@ -197,10 +215,13 @@ class Value(NDArrayOperatorsMixin):
 
     def __cupy_override_elementwise_kernel__(self, kernel: Any, *args: Any, **kwargs: Any) -> Any:
         """CuPy's hook, through which ``cupy.exp`` and its like are traced too."""
+        if not kernel.name.startswith("cupy_"):
+            raise CannotFuse(f"it calls the kernel {kernel.name}")
         return getattr(np, kernel.name.removeprefix("cupy_"))(*args, **kwargs)
 
 
-def _expression(name: str, loop: list[np.dtype[Any]]) -> str:
+def expression_of(name: str, loop: list[np.dtype[Any]]) -> str:
+    """C for the ufunc *name*, on operands of the dtypes *loop*."""
     if len(set(loop)) == 1:
         for key, expression in EXPRESSIONS.items():
             ufunc, _, kinds = key.partition(":")

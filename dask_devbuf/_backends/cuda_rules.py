@@ -1,0 +1,44 @@
+"""The CUDA backend's decisions that need no CUDA."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import numpy as np
+
+SUCCESS = 0
+OUT_OF_MEMORY = 2
+NOT_READY = 600
+
+
+def check_settings(device_id: int, gpus: int) -> None:
+    """Raise ValueError if the backend cannot work on *device_id* in this process."""
+    if os.environ.get("CUPY_CUDA_PER_THREAD_DEFAULT_STREAM", "0") not in ("", "0"):
+        raise ValueError(
+            "backend='cuda' relies on the ordering of CUDA's legacy default stream: "
+            "unset CUPY_CUDA_PER_THREAD_DEFAULT_STREAM"
+        )
+    if not 0 <= device_id < gpus:
+        raise ValueError(f"device_id={device_id}, but this process sees {gpus} GPUs")
+
+
+def has_kernels(dtype: np.dtype[Any]) -> bool:
+    """Whether CuPy computes with *dtype*. It can hold any other, as bytes."""
+    return dtype.char in "?bBhHiIlLqQefdFD"
+
+
+def assign(target: Any, source: Any) -> None:
+    """``target[...] = source`` for arrays of any backend, even in a dtype that has no kernels."""
+    dtype = target.dtype
+    if not has_kernels(dtype) and dtype == source.dtype and not dtype.hasobject:
+        raw = np.dtype((np.void, dtype.itemsize))
+        target, source = target.view(raw), source.view(raw)
+    target[...] = source
+
+
+def gpu_identity(bus: str, device_id: int) -> str:
+    """The slices of a MIG card share a *bus*, so theirs includes the slice's name."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    name = visible[device_id].strip() if device_id < len(visible) else ""
+    return f"{bus} {name}" if name.startswith("MIG-") else bus
