@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import importlib.util
 import os
 from typing import Any
@@ -22,6 +21,7 @@ def local_cluster(**options: Any) -> LocalCluster:
 
     The options of `DevbufPlugin` go to the plugin, and the rest to the cluster.
     ``protocol="ucx"`` sets the environment variables that tune UCX, unless they are set.
+    Where there are more workers than GPUs, they share the GPUs evenly.
     """
     ours = {name: value for name in NAMES if (value := options.pop(name, None)) is not None}
     plugin = DevbufPlugin(**ours)
@@ -34,17 +34,28 @@ def local_cluster(**options: Any) -> LocalCluster:
     preload = scheduler.get("preload") or []
     scheduler["preload"] = [*([preload] if isinstance(preload, str) else preload), PRELOAD]
 
-    kind: Any = LocalCluster
-    if resolve_backend(Options.load(ours).backend) == "cuda" and options.get("processes", True):
-        kind = importlib.import_module("dask_cuda").LocalCUDACluster
-    cluster: LocalCluster = kind(**options)
+    backend = resolve_backend(Options.load(ours).backend)
+    on_gpus = backend == "cuda" and options.get("processes", True) is not False
+    cluster = _cuda_cluster(options) if on_gpus else LocalCluster(**options)
     try:
         with Client(cluster, set_as_default=False) as client:
+            if on_gpus:
+                # Importing CuPy is slow. Workers that share a GPU must count each other.
+                client.run(resolve_backend, backend)
             client.register_plugin(plugin)
     except BaseException:
         cluster.close()
         raise
     return cluster
+
+
+def _cuda_cluster(options: dict[str, Any]) -> LocalCluster:
+    if importlib.util.find_spec("dask_cuda") is None:
+        raise ValueError("a cluster on GPUs needs dask-cuda: install the extra cu12 or cu13")
+    # Importing dask-cuda is slow, and changes Dask's registries.
+    from dask_devbuf._cluster.cuda_cluster import SharingCUDACluster
+
+    return SharingCUDACluster(**options)
 
 
 def _tune_ucx(*, loopback: bool) -> None:

@@ -6,6 +6,7 @@ import asyncio
 import hashlib
 import os
 import tempfile
+import uuid
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -20,12 +21,13 @@ async def count_sharers(undo: ExitStack, gpu: str) -> int:
     folder = Path(tempfile.gettempdir(), f"dask-devbuf-{os.getuid()}")
     folder.mkdir(mode=0o700, exist_ok=True)
     name = hashlib.sha256(gpu.encode()).hexdigest()[:16]
-    mine = folder / f"{name}.{os.getpid()}"
+    mine = folder / f"{name}.{uuid.uuid4().hex}.{os.getpid()}"
     mine.touch()
     undo.callback(mine.unlink, missing_ok=True)
 
     known = 0
-    while (count := sum(map(_alive, folder.glob(f"{name}.*")))) > known:
+    # Workers of one process have an entry each, and one pool between them.
+    while (count := len({e.suffix for e in folder.glob(f"{name}.*") if _alive(e)})) > known:
         known = count
         await asyncio.sleep(QUIET_SECONDS)
     return max(count, 1)
