@@ -1,0 +1,39 @@
+"""A stand-in for CUDA itself, beneath the real CuPy, RMM and dask-cuda.
+
+Device memory is host memory, streams are the simulated backend's hostile engine, and kernels,
+CuPy's own included, are compiled with g++. It shows that our calls into those libraries are
+right. It shows nothing about a driver, a card or speed.
+
+It must be in place before CuPy is imported, so it works only in new processes:
+
+    python -m tests.backends.stand_in -m pytest -m gpu tests/device
+"""
+
+import importlib.util
+import os
+import shutil
+from pathlib import Path
+
+HERE = Path(__file__).parent
+#: Names the folder of compiled kernels, in the processes that use the stand-in.
+VARIABLE = "DEVBUF_STAND_IN"
+ACTIVE = VARIABLE in os.environ
+
+
+def problem():
+    """Why the stand-in cannot run here, or None."""
+    missing = [name for name in ("cupy", "rmm", "dask_cuda") if not importlib.util.find_spec(name)]
+    missing += [] if shutil.which("g++") else ["g++"]
+    return f"{', '.join(missing)} not installed" if missing else None
+
+
+def environment(kernels):
+    """The environment in which a Python process, and its children, use the stand-in."""
+    path = [str(HERE / "site"), *filter(None, [os.environ.get("PYTHONPATH")])]
+    return os.environ | {
+        VARIABLE: str(kernels),
+        "PYTHONPATH": os.pathsep.join(path),
+        "CUPY_ACCELERATORS": "",
+        "DASK_DISTRIBUTED__DIAGNOSTICS__NVML": "False",
+        "DEVBUF_REQUIRE": "gpu",
+    }

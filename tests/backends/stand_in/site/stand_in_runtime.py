@@ -1,0 +1,253 @@
+"""The functions of CUDA's runtime, as CuPy spells them, over host memory."""
+
+import ctypes
+import importlib.util
+import itertools
+import mmap
+import os
+import sys
+import threading
+from pathlib import Path
+
+TOTAL_BYTES = 2**31
+#: The values of cudaMemoryType.
+PAGEABLE, PINNED, DEVICE = 0, 1, 2
+OUT_OF_MEMORY, NOT_READY = 2, 600
+ATTRIBUTES = {"ComputeCapabilityMajor": 9, "MaxThreadsPerBlock": 1024, "WarpSize": 32}
+
+
+def _load_engine():
+    """By its path: importing the package would change the order of imports under test."""
+    package = Path(importlib.util.find_spec("dask_devbuf").origin).parent
+    spec = importlib.util.spec_from_file_location(
+        "stand_in_engine", package / "_backends/simulated/engine.py"
+    )
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module.engine
+
+
+engine = _load_engine()
+#: CuPy's module, which has the error and result types.
+real = None
+FAKES = {}
+#: What every later query of an event or a stream gives, as after a kernel's fault.
+sticky_error = 0
+
+#: By address: the kind, the size and the mapping.
+blocks = {}
+streams = {0: engine.default, 1: engine.default}
+flags = {}
+events = {}
+handles = itertools.count(0x1000, 16)
+thread = threading.local()
+
+
+def fake(func):
+    FAKES[func.__name__] = func
+    return func
+
+
+def held(kind):
+    return sum(size for found, size, _ in list(blocks.values()) if found == kind)
+
+
+def kind_at(ptr):
+    found = (kind for start, (kind, size, _) in list(blocks.items()) if 0 <= ptr - start < size)
+    return next(found, PAGEABLE)
+
+
+def allocate(nbytes, kind):
+    if held(kind) + nbytes > TOTAL_BYTES:
+        raise MemoryError("out of memory")
+    mapping = mmap.mmap(-1, max(nbytes, 1), flags=mmap.MAP_PRIVATE)
+    ptr = ctypes.addressof(ctypes.c_char.from_buffer(mapping))
+    blocks[ptr] = kind, nbytes, mapping
+    return ptr
+
+
+@fake
+def malloc(size):
+    return allocate(size, DEVICE)
+
+
+@fake
+def hostAlloc(size, options):
+    try:
+        return allocate(size, PINNED)
+    except MemoryError:
+        raise real.CUDARuntimeError(OUT_OF_MEMORY) from None
+
+
+@fake
+def free(ptr):
+    engine.wait(engine.enqueue(engine.default, None))
+    del blocks[ptr]
+
+
+@fake
+def freeHost(ptr):
+    free(ptr)
+
+
+@fake
+def memGetInfo():
+    return TOTAL_BYTES - held(DEVICE), TOTAL_BYTES
+
+
+@fake
+def pointerGetMemoryType(ptr):
+    return kind_at(ptr)
+
+
+@fake
+def pointerGetAttributes(ptr):
+    return real.PointerAttributes(getDevice(), ptr, ptr, kind_at(ptr))
+
+
+@fake
+def memcpyAsync(target, source, size, direction, stream):
+    """Pageable memory is read or written before the call returns; any other, late."""
+    if kind_at(source) == PAGEABLE:
+        source = ctypes.string_at(source, size)
+    engine.enqueue(streams[stream], lambda: ctypes.memmove(target, source, size))
+    if kind_at(target) == PAGEABLE:
+        streamSynchronize(stream)
+
+
+@fake
+def memcpy(target, source, size, direction):
+    memcpyAsync(target, source, size, direction, 0)
+    streamSynchronize(0)
+
+
+@fake
+def memsetAsync(ptr, value, size, stream):
+    engine.enqueue(streams[stream], lambda: ctypes.memset(ptr, value, size))
+
+
+@fake
+def memset(ptr, value, size):
+    memsetAsync(ptr, value, size, 0)
+
+
+@fake
+def getDeviceCount():
+    return len(os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(","))
+
+
+@fake
+def getDevice():
+    return getattr(thread, "device", 0)
+
+
+@fake
+def setDevice(device):
+    thread.device = device
+
+
+@fake
+def getDeviceProperties(device):
+    return {"name": b"stand-in (no GPU)", "totalGlobalMem": TOTAL_BYTES, "warpSize": 32}
+
+
+@fake
+def deviceGetPCIBusId(device):
+    card = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[device]
+    return f"stand-in:{os.getppid()}:{card}"
+
+
+@fake
+def deviceGetAttribute(attribute, device):
+    names = (name for name in ATTRIBUTES if getattr(real, f"cudaDevAttr{name}") == attribute)
+    return ATTRIBUTES.get(next(names, None), 0)
+
+
+@fake
+def runtimeGetVersion():
+    return 13000
+
+
+@fake
+def driverGetVersion():
+    return 13000
+
+
+@fake
+def _ensure_context():
+    pass
+
+
+@fake
+def deviceSynchronize():
+    streamSynchronize(0)
+
+
+@fake
+def streamCreateWithFlags(options):
+    handle = next(handles)
+    streams[handle], flags[handle] = engine.new_stream(), options
+    return handle
+
+
+@fake
+def streamCreateWithPriority(options, priority):
+    return streamCreateWithFlags(options)
+
+
+@fake
+def streamGetFlags(stream):
+    return flags.get(stream, 0)
+
+
+@fake
+def streamIsCapturing(stream):
+    return 0
+
+
+@fake
+def streamDestroy(stream):
+    del streams[stream]
+
+
+@fake
+def streamSynchronize(stream):
+    found = streams[stream]
+    engine.wait(engine.enqueue(found, None) if found is engine.default else found.end())
+
+
+@fake
+def streamQuery(stream):
+    return sticky_error or (0 if engine.poll(streams[stream].end()) else NOT_READY)
+
+
+@fake
+def streamWaitEvent(stream, event):
+    engine.enqueue(streams[stream], None, events[event])
+
+
+@fake
+def eventCreateWithFlags(options):
+    handle = next(handles)
+    events[handle] = engine.new_stream().end()
+    return handle
+
+
+@fake
+def eventDestroy(event):
+    del events[event]
+
+
+@fake
+def eventRecord(event, stream):
+    events[event] = engine.enqueue(streams[stream], None)
+
+
+@fake
+def eventQuery(event):
+    return sticky_error or (0 if engine.poll(events[event]) else NOT_READY)
+
+
+@fake
+def eventSynchronize(event):
+    engine.wait(events[event])
