@@ -19,6 +19,12 @@ def cupy_sparse_type() -> type:
     return kind
 
 
+def cupy_sparse_types() -> tuple[type, ...]:
+    from cupyx.scipy.sparse import sparray, spmatrix
+
+    return spmatrix, sparray
+
+
 def rmm_buffer_type() -> type:
     import rmm
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import importlib
+import sys
 import warnings
 from typing import NamedTuple
 
@@ -78,5 +79,5 @@ def backend_of(array: object) -> str | None:
     """The backend whose separate memory holds *array*; None for anything else."""
     if isinstance(array, SimulatedBackend.array_type):
         return "simulated"
-    kind = type(array)
-    return "cuda" if (kind.__module__, kind.__name__) == ("cupy", "ndarray") else None
+    cupy = sys.modules.get("cupy")
+    return "cuda" if isinstance(array, getattr(cupy, "ndarray", ())) else None
