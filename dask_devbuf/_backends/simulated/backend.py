@@ -71,6 +71,8 @@ class SimulatedBackend(HostBackend):
     def _poison(self, ptr: int, nbytes: int, stream: Any) -> None:
         block = host_bytes(ptr, nbytes, None)
         if stream is None:
+            # On a GPU the next user's stream is ordered behind the default stream.
+            engine.drain_default()
             block.fill(POISON)
         else:
             engine.enqueue(stream, lambda: block.fill(POISON))

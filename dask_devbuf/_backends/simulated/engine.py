@@ -87,6 +87,11 @@ class Engine:
             for stream in self._busy.values():
                 stream.work.append((lambda: memory, []))
 
+    def drain_default(self) -> None:
+        """Run the default stream's work, which any later work would follow. Errors wait."""
+        with self._lock:
+            self._run_until(self.default.end())
+
     def poll(self, marker: Marker) -> bool:
         with self._lock:
             while not marker.passed and self._random.random() < 0.5:
