@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from concurrent.futures import Executor
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import distributed.comm.tcp
+import distributed.utils
 import distributed.worker
 from dask._task_spec import Task
 from dask.typing import Key
-from distributed import Scheduler, Worker, WorkerPlugin
+from distributed import Client, Scheduler, Worker, WorkerPlugin
 from distributed.core import Status
 from distributed.scheduler import TaskState
 from distributed.spill import HandledError, SpillBuffer
@@ -31,7 +34,9 @@ class UnfusedTask(Task):
 def wrap(undo: ExitStack, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
     """Until *undo* closes, make ``owner.name(...)`` call ``wrapper(original, ...)``."""
     original, own = getattr(owner, name), vars(owner).get(name, _ABSENT)
-    setattr(owner, name, lambda *args, **kwargs: wrapper(original, *args, **kwargs))
+    # Only a function becomes a method of a class; a partial is quicker.
+    bind = partial(wrapper, original)
+    setattr(owner, name, (lambda *a, **kw: bind(*a, **kw)) if isinstance(owner, type) else bind)
     if own is _ABSENT:
         undo.callback(delattr, owner, name)
     else:
@@ -66,6 +71,28 @@ def evict_to_disk(data: SpillBuffer, key: Key) -> bool:
         data.fast.evict(key)
         return True
     return False
+
+
+def peek(data: Any, key: Key) -> object:
+    """A result or None, from any thread, without counting as a use of it."""
+    if not isinstance(data, SpillBuffer):
+        return data.get(key)
+    # A key is in the slow mapping before it leaves the fast one, and the reverse.
+    for mapping in (data.fast.d, data.slow, data.fast.d):
+        with suppress(KeyError, OSError):
+            return mapping[key]
+    return None
+
+
+def task_executors(worker: Worker) -> set[Executor]:
+    """The executors that run tasks and actors in this process, by Dask's own test."""
+    executors = set(worker.executors.values()) - {distributed.utils._offload_executor}
+    return {each for each in executors if "ThreadPoolExecutor" in str(type(each))}
+
+
+def wrap_client_calls(undo: ExitStack, wrapper: Callable[..., Any]) -> None:
+    """Intercept every blocking call of a client in this process, such as a task's gather."""
+    wrap(undo, Client, "sync", wrapper)
 
 
 def add_startup_plugin(worker: Worker, plugin: WorkerPlugin) -> None:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager
+from typing import Any
 
 from distributed import Worker, WorkerPlugin
 from distributed.core import Status
@@ -10,9 +13,6 @@ from distributed.core import Status
 from dask_devbuf._cluster.agent import Agent
 from dask_devbuf._cluster.dask_internals import hold_paused, is_starting
 from dask_devbuf._options import Options, Size, configured
-
-#: What undoes each worker's set-up. In-process workers can share one plugin object.
-_installed: dict[str, ExitStack] = {}
 
 
 class DevbufPlugin(WorkerPlugin):
@@ -59,35 +59,90 @@ class DevbufPlugin(WorkerPlugin):
         Options.load(self._options)
 
     async def setup(self, worker: Worker) -> None:
-        agent = Agent(worker)
-        _installed[worker.id] = agent.undo
-        try:
-            await agent.start(Options.load(self._options))
-        except Exception as error:
-            agent.undo.close()
-            _take_out_of_service(agent.undo, worker)
-            kind = ValueError if isinstance(error, ValueError) else RuntimeError
-            raise kind(
-                f"dask-devbuf cannot start on worker {worker.name} at {worker.address}: {error}. "
-                "The worker takes no tasks until the plugin is registered again or unregistered."
-            ) from error
+        await _slots.setdefault(worker.id, _Slot(worker)).fill(self._options)
 
-    def teardown(self, worker: Worker) -> None:
-        if worker.status in (Status.closing, Status.closed):
-            # The results are about to be dropped, so they are not worth moving back.
-            for key in list(getattr(worker.data, "entries", ())):
-                del worker.data[key]
-        _installed.pop(worker.id, ExitStack()).close()
+    async def teardown(self, worker: Worker) -> None:
+        if slot := _slots.get(worker.id):
+            await slot.empty()
 
     def __repr__(self) -> str:
         return f"DevbufPlugin({', '.join(f'{k}={v!r}' for k, v in self._options.items())})"
 
 
-def _take_out_of_service(undo: ExitStack, worker: Worker) -> None:
-    """Dask only logs a failed set-up, and would run tasks without the plugin."""
-    if worker.status not in (Status.running, Status.paused):
-        return  # A start-up plugin: the error aborts the start.
-    if is_starting(worker):
-        # Nobody is waiting for this error, and tasks may be on their way here already.
-        worker.loop.add_callback(worker.close, reason="devbuf-setup-failed")
-    hold_paused(undo, worker)
+class _Slot:
+    """A worker's place for the plugin. Registrations that overlap take turns."""
+
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+        self._turn = asyncio.Lock()
+        self._agent: Agent | None = None
+        #: While there is one, the worker takes no tasks.
+        self._hold: ExitStack | None = None
+        self._users = 0
+        self._failed = False
+
+    async def fill(self, options: dict[str, Any]) -> None:
+        worker = self._worker
+        async with self._changing():
+            self._agent = agent = Agent(worker)
+            try:
+                await agent.start(Options.load(options))
+            except Exception as error:
+                self._stop_agent()
+                self._take_out_of_service()
+                kind = ValueError if isinstance(error, ValueError) else RuntimeError
+                raise kind(
+                    f"dask-devbuf cannot start on worker {worker.name} at {worker.address}: "
+                    f"{error}. The worker takes no tasks until the plugin is registered again "
+                    "or unregistered."
+                ) from error
+
+    async def empty(self) -> None:
+        async with self._changing():
+            pass
+
+    @asynccontextmanager
+    async def _changing(self) -> AsyncIterator[None]:
+        """Wait for earlier changes, and undo the plugin that they have left."""
+        self._users += 1
+        try:
+            async with self._turn:
+                self._failed = False
+                self._stop_agent()
+                yield
+        finally:
+            self._users -= 1
+            # Dask replaces a plugin with no pause between teardown and set-up, so by the
+            # time that this runs it is known whether another is coming.
+            asyncio.get_running_loop().call_soon(self._settle)
+
+    def _stop_agent(self) -> None:
+        agent, self._agent = self._agent, None
+        if agent:
+            agent.undo.close()
+
+    def _settle(self) -> None:
+        if self._users or self._failed:
+            return
+        hold, self._hold = self._hold, None
+        if hold:
+            hold.close()
+        if self._agent is None and _slots.get(self._worker.id) is self:
+            del _slots[self._worker.id]
+
+    def _take_out_of_service(self) -> None:
+        """Dask only logs a failed set-up, and would run tasks without the plugin."""
+        worker = self._worker
+        if worker.status not in (Status.running, Status.paused):
+            return  # A start-up plugin: the error aborts the start.
+        self._failed = True
+        if is_starting(worker):
+            # Nobody is waiting for this error, and tasks may be on their way here already.
+            worker.loop.add_callback(worker.close, reason="devbuf-setup-failed")
+        if self._hold is None:
+            self._hold = ExitStack()
+            hold_paused(self._hold, worker)
+
+
+#: By worker id. In-process workers can share one plugin object.
+_slots: dict[str, _Slot] = {}

@@ -1,13 +1,14 @@
 """Decides who gets device memory when there is too little.
 
-A task that is short of memory has results spilled, then waits for other tasks and for
-transfers. If all running tasks wait for each other, the youngest gives up and runs
-again alone. Nothing waits more than `PATIENCE` seconds unless some task finishes.
+A task that is short of memory has results spilled, then waits for the tasks and transfers
+that hold the rest. If those tasks all wait for each other, the youngest gives up and runs
+again alone. Every wait is bounded.
 """
 
 from __future__ import annotations
 
 import asyncio
+import itertools
 import threading
 import time
 from collections import deque
@@ -19,26 +20,44 @@ from dataclasses import dataclass, field
 from dask.typing import Key
 from distributed.worker_state_machine import TaskState
 
+from dask_devbuf._cluster.entry import Entry
 from dask_devbuf._device.pool import RecyclingPool
 from dask_devbuf._device.queue import this_thread
 
+#: Seconds that a task waits for memory whose holders neither allocate, free nor finish.
 PATIENCE = 10.0
-#: Long enough for a result that has just been made to be stored, and so be spillable.
-GRACE = 0.05
-POLL = 0.003
+#: Seconds that a task is kept from starting while nothing moves. Below `PATIENCE`, because
+#: it may be the one that a holder is waiting for.
+HOLD_BACK = 5.0
+#: Seconds after which either wait ends, however busy the others are.
+LONGEST_WAIT = 120.0
+POLL = 0.004
+#: Polls before a task gives up to run again, and before it fails for good. They let a
+#: fresh result be stored and so be spillable, and the scheduler release what is finished.
+POLLS_TO_REPEAT = 5
+POLLS_TO_FAIL = 75
 #: A task is taken to need this many times its inputs, when it would share the device.
 WORKING_SET_FACTOR = 2
 
+#: Sizes, by address and request: a block that is freed and taken again is another.
+Blocks = dict[tuple[int, int], int]
 
-@dataclass(eq=False)
+_serials = itertools.count(1)
+
+
+@dataclass(eq=False, slots=True)
 class Claim:
-    """A task's use of the device, from before its inputs are fetched until it ends."""
+    """A task's use of the device, from before its inputs are uploaded until it ends."""
 
     task: TaskState
-    #: The device bytes of its inputs.
+    #: Describes its inputs that hold device data. Safe from any thread, and may be slow.
+    survey: Callable[[], list[Entry]]
+    #: The device bytes of each input, where they are known without a survey.
     inputs: dict[Key, int] = field(default_factory=dict)
-    #: False if it may have changed an input, so that a second run would differ.
-    repeatable: bool = True
+    #: What the pool knows the task's own blocks by.
+    serial: int = field(default_factory=_serials.__next__)
+    #: Whether the task's own code has been called.
+    started: bool = False
     alone: bool = False
     waiting: bool = False
     must_repeat: bool = False
@@ -47,8 +66,28 @@ class Claim:
     def seceded(self) -> bool:
         return "long-running" in (self.task.state, self.task.previous)
 
+    @property
+    def repeatable(self) -> bool:
+        """False if it may have changed an input, or has had its second run."""
+        return not self.alone and not (self.started and any(e.mutable for e in self.survey()))
+
 
 current_claim: ContextVar[Claim | None] = ContextVar("current_claim", default=None)
+
+
+class _Deadline:
+    """Runs out after *idle* seconds in which a sign of progress stays the same."""
+
+    def __init__(self, idle: float) -> None:
+        self._idle = idle
+        self._start = self._changed = time.monotonic()
+        self._sign: object = None
+
+    def passed(self, sign: object) -> bool:
+        now = time.monotonic()
+        if sign != self._sign:
+            self._sign, self._changed = sign, now
+        return now > min(self._changed + self._idle, self._start + LONGEST_WAIT)
 
 
 class Pressure:
@@ -68,16 +107,20 @@ class Pressure:
         self._finished = 0
         self._lock = threading.Lock()
 
+    @property
+    def short(self) -> bool:
+        """Whether a task is waiting for memory, and so should get what comes free."""
+        return any(claim.waiting for claim in self.claims)
+
     async def admit(self, claim: Claim) -> None:
         """Wait until the task is likely to fit beside those that run."""
-        if self._line or not self._fits(claim):
+        if self._line or (self.claims and not self._fits(claim)):
             self._line.append(claim)
+            deadline = _Deadline(PATIENCE if claim.alone else HOLD_BACK)
             try:
-                finished, deadline = self._finished, time.monotonic() + PATIENCE
                 while self._line[0] is not claim or not self._fits(claim):
-                    if finished != self._finished:
-                        finished, deadline = self._finished, time.monotonic() + PATIENCE
-                    if time.monotonic() > deadline:
+                    progress = self._finished, self._pool.stats().requests
+                    if claim.task.state == "cancelled" or deadline.passed(progress):
                         break
                     await asyncio.sleep(POLL)
             finally:
@@ -87,21 +130,23 @@ class Pressure:
 
     def release(self, claim: Claim) -> None:
         with self._lock:
-            self.claims = tuple(other for other in self.claims if other is not claim)
+            self.claims = tuple([other for other in self.claims if other is not claim])
             self._finished += 1
 
     def _fits(self, claim: Claim) -> bool:
-        others = [other for other in self.claims if not other.seceded]
+        others = [other for other in self.claims if other.waiting or not other.seceded]
         if not others:
             return True
-        if claim.alone or any(other.alone for other in others):
+        if claim.alone or any(other.alone or other.waiting for other in others):
             return False
+        if not claim.inputs:
+            return True
         inputs = {key: size for each in (claim, *others) for key, size in each.inputs.items()}
-        return not claim.inputs or sum(inputs.values()) * WORKING_SET_FACTOR <= self._pool.limit
+        return sum(inputs.values()) * WORKING_SET_FACTOR <= self._pool.limit
 
     @contextmanager
     def transferring(self) -> Iterator[None]:
-        """Note that a transfer holds device memory, which it will soon let go of."""
+        """Note that a transfer may hold device memory, which it will soon let go of."""
         token = object()
         self._transfers.add(token)
         try:
@@ -132,25 +177,67 @@ class Pressure:
         return any(spill(nbytes) for spill in tuple(self.spillers))
 
     def _wait(self, nbytes: int, held: int, claim: Claim | None) -> bool:
-        finished, start = self._finished, time.monotonic()
-        stuck_since = start
-        while (now := time.monotonic()) < start + PATIENCE:
+        pool, limit = self._pool, self._pool.limit
+        deadline, first, transfers = _Deadline(PATIENCE), self.claims, set(self._transfers)
+        stuck = deadlocked = 0
+        while stuck < POLLS_TO_FAIL:
             time.sleep(POLL)
-            freed = self._pool.stats().in_use < held
-            if freed or finished != self._finished or self._spill(nbytes):
+            in_use = pool.stats().in_use
+            freed = in_use < held and in_use + nbytes <= limit
+            if freed or pool.limit != limit or self._spill(nbytes):
                 return True
-            others = [c for c in self.claims if c is not claim and not c.seceded]
-            if self._transfers or not all(other.waiting for other in others):
-                stuck_since = now
-            elif now > stuck_since + GRACE and (not others or claim is self._loser()):
-                if self._pool._collect_garbage():
-                    return True
-                if claim:
-                    claim.must_repeat = bool(others) and claim.repeatable and not claim.alone
-                return False
-        return False
 
-    def _loser(self) -> Claim | None:
-        """The waiting task that can give up at least cost."""
-        waiting = [claim for claim in reversed(self.claims) if claim.waiting]
-        return max(waiting, key=lambda claim: claim.repeatable and not claim.alone, default=None)
+            holdings = self._holdings()
+            mine = holdings.get(claim, {}) if claim else {}
+            # Which task holds what another library has allocated is not known.
+            unknown = pool._foreign > 0
+            rivals = [
+                other
+                for other, blocks in holdings.items()
+                if other is not claim and (unknown or blocks.keys() - mine.keys())
+            ]
+            if deadline.passed([holdings[other] for other in rivals if other in first]):
+                break
+            if sum(mine.values()) + nbytes > limit or not (rivals or self._transfers):
+                stuck += 1
+            elif (
+                claim
+                and rivals
+                and all(other.waiting for other in rivals)
+                # Later transfers read only what these tasks hold in any case.
+                and transfers.isdisjoint(self._transfers.copy())
+                and claim is _loser(holdings, [claim, *rivals])
+            ):
+                stuck, deadlocked = stuck + 1, deadlocked + 1
+                if deadlocked >= POLLS_TO_REPEAT and claim.repeatable:
+                    claim.must_repeat = True
+                    return False
+            else:
+                stuck = deadlocked = 0
+        return pool._collect_garbage()
+
+    def _holdings(self) -> dict[Claim, Blocks]:
+        """Each running task's blocks, those of its inputs among them."""
+        claims = self.claims
+        inputs = [[entry.blocks for entry in claim.survey()] for claim in claims]
+        blocks = self._pool._blocks_in_use()
+        holdings = {}
+        for claim, sets in zip(claims, inputs, strict=True):
+            read = frozenset[int]().union(*sets)
+            holdings[claim] = {
+                (ptr, request): size
+                for ptr, (holder, size, request) in blocks.items()
+                if holder == claim.serial or ptr in read
+            }
+        return holdings
+
+
+def _loser(holdings: dict[Claim, Blocks], waiting: list[Claim]) -> Claim:
+    """The task whose giving up would free something, at the least cost."""
+
+    def merit(claim: Claim) -> tuple[bool, bool, bool, int]:
+        others = (holdings.get(other, {}) for other in waiting if other is not claim)
+        frees = bool(set(holdings.get(claim, {})).difference(*others))
+        return frees, claim.repeatable, not claim.seceded, claim.serial
+
+    return max(waiting, key=merit)

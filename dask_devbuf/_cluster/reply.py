@@ -11,9 +11,10 @@ from dask.typing import Key
 from distributed.comm import Comm
 from distributed.utils import offload
 
-from dask_devbuf._comm.contents import device_parts, on_device
+from dask_devbuf._comm.contents import device_parts, lease_behind, on_device
 from dask_devbuf._comm.parcel import Parcel
 from dask_devbuf._comm.serializers import exported, serialized
+from dask_devbuf._device.copies import gapless_layout
 from dask_devbuf._device.scheduler import DeviceScheduler
 
 T = TypeVar("T")
@@ -21,13 +22,19 @@ T = TypeVar("T")
 #: A request ends its list of serializers with one of these. A worker without the plugin
 #: never gets that far down the list.
 DIRECT, STAGED = "devbuf-direct", "devbuf-staged"
+#: Just before it, this and the name of the receiver's backend.
+BACKEND = "devbuf-backend-"
+#: On the host backend, a longer list of other things is not searched for arrays.
+SEARCHED_ITEMS = 1024
 #: Smaller host frames are not worth a block from a pool.
 LANDING_FROM = 2**16
 #: Larger copies leave the event loop.
 OFFLOAD_FROM = 2**22
 
-#: A frame's size, and whether it is device memory.
-Offer = Sequence[tuple[int, bool]]
+#: What a frame holds: device data as it is or staged, or the host part of a value.
+DEVICE, PINNED, PLAIN = "device", "pinned", "plain"
+#: Each frame's size and kind.
+Offer = Sequence[tuple[int, str]]
 
 
 class Reply:
@@ -50,10 +57,12 @@ class Reply:
             routed = await self._for_peer(values)
         else:
             routed = self._for_others(values)
-        return await self._comm.write({**message, "data": {**data, **routed}}, serializers)
+        # Ours go first, or another frame of the same size would land in their memory.
+        data = routed | {key: wrapped for key, wrapped in data.items() if key not in routed}
+        return await self._comm.write({**message, "data": data}, serializers)
 
     def _for_others(self, values: dict[Key, Any]) -> dict[Key, Any]:
-        """A scheduler, a client or a worker without the plugin gets staged, plain values."""
+        """Anyone but a worker with the plugin and our backend gets staged, plain values."""
         backend = self._scheduler._backend
         if backend.unified:
             return {}
@@ -68,8 +77,10 @@ class Reply:
         scheduler, unified = self._scheduler, self._scheduler._backend.unified
         direct = self._wanted == DIRECT and scheduler.use_direct_comm()
         shared = direct and self._comm.peer_address.startswith("inproc://")
-        ours, total = {}, 0
+        ours, total, slow = {}, 0, False
         for key, value in values.items():
+            if unified and _is_long_collection(value):
+                continue
             parts = device_parts(value, scheduler._backend)
             sizes = list(map(sizeof, parts))
             if shared or (direct and unified and max(sizes, default=0) < LANDING_FROM):
@@ -78,12 +89,13 @@ class Reply:
             elif parts:
                 ours[key] = value
                 total += sum(sizes)
+                slow = slow or any(map(self._may_block, parts))
         if not ours:
             return {}
 
-        parcels = self._take_apart(ours)
+        parcels = await offload(self._take_apart, ours) if slow else self._take_apart(ours)
         offer = [frame for parcel in parcels.values() for frame in _offer(parcel, direct)]
-        ask = not unified and any(device for _, device in offer)
+        ask = not unified and any(kind == DEVICE for _, kind in offer)
         if ask or total >= LANDING_FROM:
             await self._comm.write({"status": "offer", "frames": offer, "ask": ask})
         if ask:
@@ -96,10 +108,23 @@ class Reply:
             staging.clear()
 
         for parcel in parcels.values():
-            for nbytes, device in _offer(parcel, direct):
-                self.moved["direct" if device else "staged"] += nbytes
+            for nbytes, kind in _offer(parcel, direct):
+                if kind != PLAIN:
+                    self.moved["direct" if kind == DEVICE else "staged"] += nbytes
         family = "cuda" if direct else "dask"
         return {key: serialized(exported(p, scheduler), family) for key, p in parcels.items()}
+
+    def _may_block(self, part: Any) -> bool:
+        """Whether making *part* ready could hold the event loop up."""
+        memory = self._scheduler._memory
+        large = isinstance(part, memory.backend.array_type) and sizeof(part) >= OFFLOAD_FROM
+        if large and gapless_layout(part) is None:
+            return True
+        if memory.backend.unified:
+            return False
+        # A task can hold a buffer's lock while it waits for the loop to spill.
+        lease = lease_behind(part, memory)
+        return lease is not None and lease.history is not None
 
     def _take_apart(self, values: dict[Key, Any]) -> dict[Key, Parcel]:
         parcels = {}
@@ -113,8 +138,19 @@ class Reply:
 
 
 def _offer(parcel: Parcel, direct: bool) -> Offer:
-    frames = (*parcel.frames, *parcel.extras)
-    return [(frame.nbytes, direct and not isinstance(frame, memoryview)) for frame in frames]
+    staged = (not direct or isinstance(frame, memoryview) for frame in parcel.frames)
+    return [
+        *((f.nbytes, PINNED if s else DEVICE) for f, s in zip(parcel.frames, staged, strict=True)),
+        *((extra.nbytes, PLAIN) for extra in parcel.extras),
+    ]
+
+
+def _is_long_collection(value: object) -> bool:
+    return (
+        isinstance(value, list | tuple | set)
+        and len(value) > SEARCHED_ITEMS
+        and not hasattr(next(iter(value)), "nbytes")
+    )
 
 
 async def run_copy(nbytes: int, copy: Callable[[], T]) -> T:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import inspect
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from typing import Any
@@ -10,10 +11,13 @@ from typing import Any
 from dask.typing import Key
 
 from dask_devbuf._cluster import dask_internals, landing
+from dask_devbuf._cluster.handles import revive
 from dask_devbuf._cluster.pressure import Pressure
 from dask_devbuf._cluster.transfers import Transfers
+from dask_devbuf._comm.parcel import stand_ins
 from dask_devbuf._device.context import DeviceContext
 from dask_devbuf._device.memory import Memory
+from dask_devbuf._device.pool import NOTHING_TO_SPILL
 
 #: How often blocks that outlive the plugin are given back once they are free.
 REAP_SECONDS = 1.0
@@ -51,6 +55,7 @@ class Runtime:
         self.memory = Memory(context)
         self.pressure = Pressure(self.memory.pool)
         self._limits = (0, 0)
+        self._reaper: asyncio.TimerHandle | None = None
         self._installed = Shared(self._install)
 
     def join(self, undo: ExitStack, limits: tuple[int, int], whole: int) -> None:
@@ -71,19 +76,21 @@ class Runtime:
         undo.callback(self._uninstall)
 
     def _uninstall(self) -> None:
-        self.memory.pool._relieve = None
+        self.memory.pool._relieve, self.memory.pool._obstacle = None, NOTHING_TO_SPILL
         # Results that outlive the plugin still allocate here, with nothing to spill them.
         self.memory.set_limits(self._whole, 0)
         self.memory.backend.uninstall()
         self._reap()
 
     def _reap(self) -> None:
+        if self._reaper:
+            self._reaper.cancel()
         if not self._installed.users:
             pools = (self.memory.pool, self.memory.staging)
             for pool in pools:
                 pool._trim_idle()
             if any(stats.in_use or stats.cached for stats in (pool.stats() for pool in pools)):
-                asyncio.get_running_loop().call_later(REAP_SECONDS, self._reap)
+                self._reaper = asyncio.get_running_loop().call_later(REAP_SECONDS, self._reap)
 
 
 _runtimes: dict[DeviceContext, Runtime] = {}
@@ -103,7 +110,14 @@ async def _fetch(fetch: Any, rpc: Any, keys: Collection[Key], worker: str, **opt
     return await ours.fetch(keys, worker)
 
 
+def _client_call(sync: Any, client: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A client on a worker's loop gets handles when the device is full. Its caller must not."""
+    result = sync(client, *args, **kwargs)
+    return revive(result) if stand_ins and not inspect.isawaitable(result) else result
+
+
 def _hook_dask(undo: ExitStack) -> None:
+    dask_internals.wrap_client_calls(undo, _client_call)
     dask_internals.wrap_fetch(undo, _fetch)
     landing.hook_tcp(undo)
 

@@ -3,26 +3,39 @@
 from __future__ import annotations
 
 import asyncio
-import os
 import sys
+import tempfile
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from dask.typing import Key
 from distributed import Worker
+from distributed.core import Status
 from distributed.spill import SpillBuffer
 
 from dask_devbuf._cluster.dask_internals import evict_to_disk, replace_data, wrap
+from dask_devbuf._cluster.entry import uses_pool
+from dask_devbuf._cluster.handles import EmbeddedData
 from dask_devbuf._cluster.pressure import Pressure
 from dask_devbuf._cluster.store import DeviceStore
-from dask_devbuf._comm.contents import device_parts, lease_behind, on_device
+from dask_devbuf._comm.contents import device_parts
+from dask_devbuf._device.pool import NOTHING_TO_SPILL, Obstacle
 from dask_devbuf._device.scheduler import DeviceScheduler
 
 #: How long a task's thread waits for the event loop to spill.
 LOOP_TIMEOUT = 30.0
+#: After a write to disk has failed, none is tried for so many seconds.
+DISK_REST = 0.25
+
+SPILL_IS_OFF = Obstacle("spilling is off", "Set spill=True")
+DISK_REFUSES = Obstacle(
+    "results cannot be written to disk", "Free space in the worker's local_directory"
+)
 
 
 class Spilling:
@@ -45,71 +58,62 @@ class Spilling:
         self._pressure = pressure
         self._loop = asyncio.get_running_loop()
         self._loop_thread = threading.get_ident()
+        self._embedded = EmbeddedData(worker, scheduler)
         self._evicted_bytes = 0
-        self._before: Any = worker.data
+        self._disk_rests_until = 0.0
+        self._pool_is_host_memory = scheduler._backend.identity() is None
         self.store = None
+        pool, data = scheduler.pool, worker.data
         if not scheduler._backend.unified:
             self.store = self._install_store()
             self.store.busy = self._busy if enabled else None
-        elif enabled and type(worker.data) is dict:
-            self._move_results(worker.data, self._dask_spill_buffer())
-        undo.callback(self._uninstall)
+            undo.callback(_retire, worker, self.store)
+        elif enabled and type(data) is dict:
+            buffer = self._dask_spill_buffer()
+            _move_results(worker, data, buffer)
+            undo.callback(_move_results, worker, buffer, data)
+        pool._obstacle = NOTHING_TO_SPILL if enabled else SPILL_IS_OFF
         if enabled:
             pressure.spillers.append(self._spill_from_any_thread)
             undo.callback(pressure.spillers.remove, self._spill_from_any_thread)
+            # An earlier plugin may have had a higher limit.
+            if pool.stats().in_use > pool.limit and self._spill(0):
+                pool._reset(pool.limit)
         wrap(undo, worker.monitor, "get_process_memory", self._process_memory)
 
     def counters(self) -> dict[str, int]:
-        if self.store is None:
-            return {"to_host": self._evicted_bytes, "to_device": 0}
-        return {"to_host": self.store.spilled_bytes, "to_device": self.store.restored_bytes}
+        store, spilled = self.store, self._evicted_bytes + self._embedded.spilled_bytes
+        if store is None:
+            return {"to_host": spilled, "to_device": 0}
+        return {"to_host": spilled + store.spilled_bytes, "to_device": store.restored_bytes}
 
     def _dask_spill_buffer(self) -> SpillBuffer:
         manager = self._worker.memory_manager
         target = int((manager.memory_limit or 0) * manager.memory_target_fraction) or sys.maxsize
-        folder = os.path.join(self._worker.local_directory, "devbuf-storage")
+        folder = tempfile.mkdtemp(prefix="devbuf-storage-", dir=self._worker.local_directory)
         return SpillBuffer(folder, target=target, max_spill=manager.max_spill)
 
     def _install_store(self) -> DeviceStore:
-        data = self._before
+        data: Any = self._worker.data
         if isinstance(data, DeviceStore):
             # An earlier plugin left it, with results that wait on the host.
-            self._before = data.host
-            data.scheduler = self._scheduler
+            data.scheduler, data.on_drained = self._scheduler, None
             data.spilled_bytes = data.restored_bytes = 0
             return data
         if hasattr(data, "device_buffer"):
             # dask-cuda's mapping: take over, so that there is one spiller.
-            store = DeviceStore(self._dask_spill_buffer(), self._scheduler)
+            store = DeviceStore(self._dask_spill_buffer(), data, self._scheduler)
             for key in [key for key in self._worker.state.tasks if _holds(data, key)]:
                 spilled = key in data.device_keys and key not in data.device
                 (store.park if spilled else store.__setitem__)(key, data[key])
                 del data[key]
         else:
-            store = DeviceStore(data, self._scheduler)
+            store = DeviceStore(data, data, self._scheduler)
             for key, value in list(getattr(data, "fast", data).items()):
                 if device_parts(value, self._scheduler._backend):
                     store[key] = value
         replace_data(self._worker, store)
         return store
-
-    def _move_results(self, source: Any, target: Any) -> None:
-        for key in list(source):
-            target[key] = source[key]
-            del source[key]
-        replace_data(self._worker, target)
-
-    def _uninstall(self) -> None:
-        store, current = self.store, self._worker.data
-        if store is not None:
-            store.busy = None
-            if len(store.entries) > len(store.device):
-                # Spilled results may not fit, so the store stays, to upload them on use.
-                return
-            self._move_results(store.device, store.host)
-            current = store.host
-        if current is not self._before:
-            self._move_results(current, self._before)
 
     def _busy(self) -> set[Key]:
         return {dep.key for claim in self._pressure.claims for dep in claim.task.dependencies}
@@ -137,31 +141,33 @@ class Spilling:
     def _spill(self, nbytes: int) -> bool:
         """Spill at least one result, and more until *nbytes* fit."""
         pool, moved = self._scheduler.pool, False
-        spill_one = self._evict_one if self.store is None else self.store.spill_one
-        while spill_one():
+        for _ in self._evictions() if self.store is None else iter(self.store.spill_one, False):
             moved = True
             if pool.stats().in_use + nbytes <= pool.limit:
-                break
-        return moved
+                return True
+        return self._embedded.spill({claim.task.key for claim in self._pressure.claims}) or moved
 
-    def _evict_one(self) -> bool:
-        """Have Dask move its least recently used result that is in the pool to disk."""
-        data, busy = self._worker.data, self._busy()
-        if not isinstance(data, SpillBuffer):
-            return False
-        idle = (key for key in data.fast.order if key not in busy)
-        key = next((key for key in idle if self._in_pool(data.fast.d[key])), None)
-        if key is None:
-            return False
-        weight = int(data.fast.weights[key])
-        if moved := evict_to_disk(data, key):
-            self._evicted_bytes += weight
-        return moved
-
-    def _in_pool(self, value: object) -> bool:
-        memory = self._scheduler._memory
-        parts = filter(on_device, device_parts(value, memory.backend))
-        return any(memory.owns(lease_behind(part, memory)) for part in parts)
+    def _evictions(self) -> Iterator[None]:
+        """At each step, have Dask move its least recently used pooled result to disk."""
+        data, memory = self._worker.data, self._scheduler._memory
+        data = data.host if isinstance(data, DeviceStore) else data
+        if not isinstance(data, SpillBuffer) or time.monotonic() < self._disk_rests_until:
+            return
+        busy = self._busy()
+        for key in list(data.fast.order):
+            if key in busy or key in data.logged_pickle_errors:
+                continue
+            if not uses_pool(device_parts(data.fast.d.get(key), memory.backend), memory):
+                continue
+            weight = int(data.fast.weights[key])
+            if evict_to_disk(data, key):
+                memory.pool._obstacle = NOTHING_TO_SPILL
+                self._evicted_bytes += weight
+                yield
+            elif key not in data.logged_pickle_errors:
+                memory.pool._obstacle = DISK_REFUSES
+                self._disk_rests_until = time.monotonic() + DISK_REST
+                return
 
     def _process_memory(self, measure: Callable[[], int]) -> int:
         """Give idle memory back before Dask would spill or pause on account of it."""
@@ -174,11 +180,38 @@ class Spilling:
         )
         if not manager.memory_limit or used <= manager.memory_limit * min(s or 1 for s in shares):
             return used
+        if self.store is not None and threading.get_ident() == self._loop_thread:
+            self.store.spill_host_heavy()
         memory.staging._trim_idle()
-        if memory.backend.unified:
+        if self._pool_is_host_memory:
             memory.pool._trim_idle()
         memory.backend.trim_host()
         return measure()
+
+
+def _retire(worker: Worker, store: DeviceStore) -> None:
+    """Give the worker its own mapping back, as soon as no result waits on the host."""
+    store.busy = store.on_drained = None
+    if worker.status in (Status.closing, Status.closed):
+        store.clear()
+    if store.has_parked():
+        # They may not all fit, so the store stays, to upload each on use.
+        store.on_drained = partial(_retire, worker, store)
+        return
+    store.entries.clear()
+    if store.host is not store.original:
+        _move_results(worker, store.host, store.original)
+    _move_results(worker, store.device, store.original)
+
+
+def _move_results(worker: Worker, source: Any, target: Any) -> None:
+    # A closing worker is about to drop its results, so they are not worth reading back.
+    closing = worker.status in (Status.closing, Status.closed)
+    for key in list(source):
+        if not closing:
+            target[key] = source[key]
+        del source[key]
+    replace_data(worker, target)
 
 
 def _holds(data: Any, key: Key) -> bool:

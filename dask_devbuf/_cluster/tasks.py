@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 import threading
-import traceback
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, TypeVar
 
-import cloudpickle
 from dask.typing import Key
 from distributed import Reschedule, Worker
 from distributed.core import error_message
 from distributed.utils import run_in_executor_with_context
-from distributed.worker_state_machine import ExecuteFailureEvent, RescheduleEvent
+from distributed.worker_state_machine import ExecuteFailureEvent, RescheduleEvent, TaskState
 
-from dask_devbuf._cluster.dask_internals import as_worker, put, wrap
+from dask_devbuf._cluster.dask_internals import as_worker, peek, put, task_executors, wrap
+from dask_devbuf._cluster.entry import Entry
+from dask_devbuf._cluster.failures import drop_frames, freeze
+from dask_devbuf._cluster.handles import ParkedTask, revive
 from dask_devbuf._cluster.pressure import Claim, Pressure, current_claim
 from dask_devbuf._cluster.store import DeviceStore
 from dask_devbuf._comm.contents import device_parts, lease_behind
 from dask_devbuf._comm.parcel import stand_ins
+from dask_devbuf._device.pool import holder
 from dask_devbuf._device.queue import DeviceQueue, this_thread
 from dask_devbuf._device.scheduler import DeviceScheduler
 
@@ -43,10 +46,10 @@ class TaskRunner:
         self._queues: weakref.WeakKeyDictionary[threading.Thread, DeviceQueue]
         self._queues = weakref.WeakKeyDictionary()
         self._lock = threading.Lock()
-        # The same test as Dask's own, for whether tasks run in this process.
-        self._executor = worker.executor if "ThreadPool" in type(worker.executor).__name__ else None
-        if self._executor is not None:
-            wrap(undo, self._executor, "submit", self._submit)
+        executors = task_executors(worker)
+        self._executor = worker.executor if worker.executor in executors else None
+        for executor in executors:
+            wrap(undo, executor, "submit", self._submit)
         wrap(undo, worker, "execute", self._execute)
         put(undo, worker.handlers, "actor_execute", self._actor_execute)
 
@@ -61,29 +64,29 @@ class TaskRunner:
         return await run_in_executor_with_context(None, run)
 
     def _submit(self, submit: Any, func: Any, /, *args: Any, **kwargs: Any) -> Any:
-        claim = current_claim.get()
-        return submit(self._run_task, claim, lambda: func(*args, **kwargs))
+        return submit(self._run_task, current_claim.get(), partial(func, *args, **kwargs))
 
     def _run_task(self, claim: Claim | None, run: Callable[[], Any]) -> Any:
-        """Dask's *run* gives a message with the task's result or its error."""
+        """For a task, Dask's *run* gives a message with the result or the error."""
         messages: list[Any] = []
 
         def result() -> object:
             messages.append(message := run())
-            return message.get("result") if isinstance(message, dict) else None
+            return message.get("result") if _is_task_message(message) else message
 
         try:
             self._on_queue(result)
         except Exception as error:
             if not (messages and _is_task_message(messages[0])):
                 raise
-            # The task's queued work failed.
-            times = {key: messages[0][key] for key in ("start", "stop", "thread")}
-            failure = {**error_message(error), "op": "task-erred", "actual_exception": error}
-            messages[0] = {**times, **failure}
+            # The task's queued work failed. An error of the task's own comes first.
+            if messages[0]["op"] != "task-erred":
+                times = {key: messages[0][key] for key in ("start", "stop", "thread")}
+                failure = {**error_message(error), "op": "task-erred", "actual_exception": error}
+                messages[0] = {**times, **failure}
         message = messages.pop()
         if _is_task_message(message) and message["op"] == "task-erred":
-            _drop_locals(message["actual_exception"])
+            freeze(message)
             if claim and claim.must_repeat:
                 message["actual_exception"] = Reschedule()
         return message
@@ -99,8 +102,10 @@ class TaskRunner:
                 try:
                     result = func(*args)
                 finally:
-                    for event in (queue._record(), *this_thread.submitted.values()):
-                        event.wait()
+                    # All are waited for even if one raises, or its error would go to another task.
+                    with ExitStack() as waits:
+                        for event in (queue._record(), *this_thread.submitted.values()):
+                            waits.callback(event.wait)
             for part in device_parts(result, scheduler._backend):
                 if lease := lease_behind(part, scheduler._memory):
                     lease.settle(queue)
@@ -122,90 +127,110 @@ class TaskRunner:
         task = self._worker.state.tasks.get(key)
         if task is None:
             return await execute(key, stimulus_id=stimulus_id)
-        claim = Claim(task)
-        if self._store is not None:
-            entries = self._store.entries
-            inputs = {dep.key: entries[dep.key] for dep in task.dependencies if dep.key in entries}
-            claim.inputs = {key: entry.nbytes for key, entry in inputs.items()}
-            claim.repeatable = not any(entry.mutable for entry in inputs.values())
-        else:
-            # On a host device inputs are not tracked, so any of them may be a buffer.
-            claim.repeatable = not task.dependencies
+        claim = self._claim(task)
         current_claim.set(claim)
+        holder.set(claim.serial)
         while True:
             await self._pressure.admit(claim)
             try:
                 event = await self._attempt(execute, claim, stimulus_id)
             finally:
                 self._pressure.release(claim)
-            if not (claim.must_repeat and isinstance(event, RescheduleEvent)):
+            if type(event) is ExecuteFailureEvent:
+                failure = {"exception": event.exception, "traceback": event.traceback}
+                freeze(failure)
+                event.exception, event.traceback = failure.values()  # type: ignore[assignment]
+            if not (claim.must_repeat and type(event) is RescheduleEvent):
                 return event
-            claim.must_repeat, claim.alone = False, True
+            if task.state == "cancelled":
+                return event
+            claim.must_repeat, claim.started, claim.alone = False, False, True
+
+    def _claim(self, task: TaskState) -> Claim:
+        keys = [dep.key for dep in task.dependencies]
+        if self._store is None:
+            return Claim(task, _HostSurvey(self._worker, self._scheduler, keys))
+        entries = self._store.entries
+        return Claim(
+            task,
+            lambda: [entry for key in keys if (entry := entries.get(key))],
+            {key: entries[key].nbytes for key in keys if key in entries},
+        )
 
     async def _attempt(self, execute: Any, claim: Claim, stimulus_id: str) -> Any:
-        task, store, spec = claim.task, self._store, claim.task.run_spec
-        repeatable, claim.repeatable = claim.repeatable, True
+        task, worker = claim.task, self._worker
+        spec = revived = task.run_spec
         try:
-            while store is not None and (parked := list(filter(store.is_parked, claim.inputs))):
-                parcels = [store.host[key] for key in parked]
-                values = await self._in_task_thread(self._open, parcels)
-                for key in reversed(parked):
-                    store.restore(key, values.pop())
-                del parcels
-            if stand_ins:
-                task.run_spec = await self._in_task_thread(_revive, spec)
+            if claim.inputs:
+                await self._upload(list(claim.inputs))
+            if stand_ins or isinstance(spec, ParkedTask):
+                revived = await self._in_task_thread(revive, spec)
         except Exception as error:
-            _drop_locals(error)
             if claim.must_repeat:
+                drop_frames(error)
                 return RescheduleEvent(key=task.key, stimulus_id=stimulus_id)
             return ExecuteFailureEvent.from_exception(
                 error, key=task.key, run_id=task.run_id, stimulus_id=stimulus_id
             )
-        finally:
-            claim.repeatable = repeatable
 
-        worker, revived = self._worker, task.run_spec
+        # The task may have been cancelled while it waited, and its inputs dropped.
+        if not all(
+            dep.key in worker.data or dep.key in worker.state.actors for dep in task.dependencies
+        ):
+            return RescheduleEvent(key=task.key, stimulus_id=stimulus_id)
+        claim.started = True
+        task.run_spec = revived
         try:
-            # The task may have been cancelled while it waited, and its inputs dropped.
-            keys = (dep.key for dep in task.dependencies)
-            if not all(key in worker.data or key in worker.state.actors for key in keys):
-                return RescheduleEvent(key=task.key, stimulus_id=stimulus_id)
             return await execute(task.key, stimulus_id=stimulus_id)
         finally:
             if task.run_spec is revived:
                 task.run_spec = spec
 
-    def _open(self, parcels: list[Any]) -> list[object]:
-        return [parcel.open(self._scheduler) for parcel in parcels]
+    async def _upload(self, keys: list[Key]) -> None:
+        """One at a time, so that what is on disk never fills the host, nor is uploaded twice."""
+        store = self._store
+        assert store is not None
+        for key in keys:
+            if store.is_parked(key):
+                upload = partial(store.host[key].open, self._scheduler)
+                store.restore(key, await self._in_task_thread(upload))
 
     async def _in_task_thread(self, func: Callable[..., T], *args: Any) -> T:
         if self._executor is None:
             return await self.call(func, *args)
-        return await run_in_executor_with_context(self._executor, func, *args)
+        # The thread keeps its work item for a moment, which must not keep the result.
+        results: list[T] = []
+        await run_in_executor_with_context(self._executor, lambda: results.append(func(*args)))
+        return results.pop()
 
     async def _actor_execute(self, **message: Any) -> Any:
         if stand_ins:
             try:
-                message = await self.call(_revive, message)
+                message = await self.call(revive, message)
             except Exception as error:
-                return {"status": "error", "exception": error_message(error)["exception"]}
+                failure: Any = error_message(error)
+                freeze(failure)
+                return {"status": "error", "exception": failure["exception"]}
         return await self._worker.actor_execute(**message)
 
 
-def _revive(value: T) -> T:
-    """*value* with real arrays for any handles in it, which load as what they stand for."""
-    revived: T = cloudpickle.loads(cloudpickle.dumps(value))
-    return revived
+class _HostSurvey:
+    """Looks into a task's inputs on the host backend, the first time that anyone asks."""
+
+    __slots__ = ("_found", "_keys", "_scheduler", "_worker")
+
+    def __init__(self, worker: Worker, scheduler: DeviceScheduler, keys: list[Key]) -> None:
+        self._worker, self._scheduler, self._keys = worker, scheduler, keys
+        self._found: list[Entry] | None = None
+
+    def __call__(self) -> list[Entry]:
+        if self._found is None:
+            memory, data = self._scheduler._memory, self._worker.data
+            parts = (device_parts(peek(data, key), memory.backend) for key in self._keys)
+            self._found = [Entry.of(each, memory) for each in parts if each]
+        return self._found
 
 
 def _is_task_message(message: object) -> bool:
-    return isinstance(message, dict) and message.get("op") in ("task-finished", "task-erred")
-
-
-def _drop_locals(error: BaseException | None) -> None:
-    """Dask keeps a failed task's exception, whose frames would keep its arrays."""
-    seen = set()
-    while error is not None and id(error) not in seen:
-        seen.add(id(error))
-        traceback.clear_frames(error.__traceback__)
-        error = error.__cause__ or error.__context__
+    op = message.get("op") if type(message) is dict else None
+    return type(op) is str and op in ("task-finished", "task-erred")

@@ -9,22 +9,34 @@ from __future__ import annotations
 
 import time
 from collections.abc import Collection, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from dask.typing import Key
 from distributed import Worker
 from distributed.comm import Comm
-from distributed.core import send_recv
+from distributed.core import clean_exception, send_recv
+from distributed.protocol.utils import host_array
 
 from dask_devbuf._cluster.dask_internals import put
+from dask_devbuf._cluster.failures import drop_frames
 from dask_devbuf._cluster.landing import landing
 from dask_devbuf._cluster.pressure import Pressure
-from dask_devbuf._cluster.reply import DIRECT, LANDING_FROM, STAGED, Offer, Reply, run_copy
+from dask_devbuf._cluster.reply import (
+    BACKEND,
+    DEVICE,
+    DIRECT,
+    LANDING_FROM,
+    PINNED,
+    PLAIN,
+    STAGED,
+    Offer,
+    Reply,
+    run_copy,
+)
 from dask_devbuf._cluster.store import serving
 from dask_devbuf._comm.parcel import Parcel
 from dask_devbuf._device.scheduler import DeviceScheduler
-from dask_devbuf._errors import OutOfDeviceMemory
 
 HOST_FAMILIES = ("dask", "pickle", "error")
 #: Arrivals that would fill the pool beyond this share wait on the host.
@@ -51,6 +63,7 @@ class Transfers:
         self.scheduler = scheduler
         self._worker = worker
         self._pressure = pressure
+        self._backend_tag = BACKEND + scheduler.context.backend
         self._distrusted: dict[str, float] = {}
         put(undo, worker.handlers, "get_data", self._get_data)
 
@@ -68,15 +81,21 @@ class Transfers:
         who: str | None = None,
         serializers: Sequence[str] | None = None,
     ) -> Any:
-        wanted = serializers[-1] if serializers and serializers[-1] in (DIRECT, STAGED) else None
-        if wanted or not self.scheduler._backend.unified:
-            families = serializers or HOST_FAMILIES
-            serializers = [name for name in families if name not in ("cuda", DIRECT, STAGED)]
+        wanted = None
+        if serializers and serializers[-1] in (DIRECT, STAGED):
+            # A worker with another backend would take our arrays for its own kind.
+            wanted = serializers[-1] if self._backend_tag in serializers else None
+            serializers = HOST_FAMILIES
+        elif not self.scheduler._backend.unified:
+            serializers = [name for name in serializers or HOST_FAMILIES if name != "cuda"]
         reply: Any = Reply(self.scheduler, comm, wanted)
         token = serving.set(True)
         try:
             with self._pressure.transferring():
                 answer = await self._worker.get_data(reply, keys, who, serializers)
+        except BaseException as error:
+            drop_frames(error, keep_lines=True)
+            raise
         finally:
             serving.reset(token)
         self.count(reply.moved, time.perf_counter() - reply.start)
@@ -89,25 +108,30 @@ class Transfers:
         direct = self.scheduler.use_direct_comm() and peer not in self._distrusted
         comm = await rpc.connect(peer)
         comm.name = "Ephemeral Worker->Worker for gather"
+        route = DIRECT if direct else STAGED
         try:
+            response = await send_recv(
+                comm,
+                op="get_data",
+                keys=keys,
+                who=self._worker.address,
+                serializers=None,
+                deserializers=["cuda", *HOST_FAMILIES, self._backend_tag, route],
+            )
             with self._pressure.transferring():
-                response = await send_recv(
-                    comm,
-                    op="get_data",
-                    keys=keys,
-                    who=self._worker.address,
-                    serializers=None,
-                    deserializers=["cuda", *HOST_FAMILIES, DIRECT if direct else STAGED],
-                )
                 if response["status"] == "offer":
                     response = await self._accept(comm, peer, response["frames"], response["ask"])
+                if response["status"] == "uncaught-error":
+                    raise clean_exception(**response)[1] or RuntimeError(response)
                 if response["status"] == "OK":
                     await comm.write("OK")
                     await self._open(response["data"])
             return response
-        except BaseException:
+        except BaseException as error:
             # The other side may be in the middle of a message.
             comm.abort()
+            response = None
+            drop_frames(error, keep_lines=True)
             raise
         finally:
             rpc.reuse(peer, comm)
@@ -117,7 +141,7 @@ class Transfers:
         direct = frames is not None
         if frames is None:
             self.fallbacks += 1
-            frames = self._reserve([(nbytes, False) for nbytes, _ in offer])
+            frames = self._reserve([(n, PINNED if kind == DEVICE else kind) for n, kind in offer])
         try:
             if ask:
                 await comm.write(direct)
@@ -133,30 +157,36 @@ class Transfers:
 
     def _has_room(self, nbytes: int) -> bool:
         stats = self.scheduler.pool.stats()
-        return stats.in_use + nbytes <= stats.limit * ARRIVAL_SHARE
+        return stats.in_use + nbytes <= stats.limit * ARRIVAL_SHARE and not self._pressure.short
 
     def _reserve(self, offer: Offer) -> list[Any] | None:
         """Memory for the frames of *offer*; None if a device has no room for its part."""
         memory, frames = self.scheduler._memory, []
         must_fit = not memory.backend.unified
-        device_bytes = sum(nbytes for nbytes, device in offer if device)
+        device_bytes = sum(nbytes for nbytes, kind in offer if kind == DEVICE)
         if must_fit and device_bytes and not self._has_room(device_bytes):
             return None
-        for nbytes, device in offer:
-            if not nbytes or (nbytes < LANDING_FROM and not (device and must_fit)):
+        for nbytes, kind in offer:
+            small = nbytes < LANDING_FROM and not (kind == DEVICE and must_fit)
+            if not nbytes or (small and not (device_bytes and must_fit)):
                 continue
-            if not device:
-                if (pinned := memory.try_pinned(nbytes)) is not None:
-                    frames.append(pinned.data)
+            if kind != DEVICE:
+                pinned = None if small or kind == PLAIN else memory.try_pinned(nbytes)
+                # Frames are matched by size and in order, so each needs its place.
+                frames.append(host_array(nbytes) if pinned is None else pinned.data)
             elif lease := memory.pool._try_allocate(nbytes):
                 frames.append(memory.backend.export_frame(memory.device_bytes(lease, nbytes)))
             elif must_fit:
                 return None
+            else:
+                frames.append(host_array(nbytes))
         return frames
 
     async def _open(self, data: dict[Key, object]) -> None:
         """Replace each parcel in *data* by its value, if that has room on the device."""
         keys = [key for key, value in data.items() if isinstance(value, Parcel)]
+        if not keys:
+            return
         copied = sum(_host_frame_bytes(data[key], self.scheduler) for key in keys)
 
         def open_all() -> None:
@@ -168,11 +198,12 @@ class Transfers:
     def _open_one(self, parcel: Any) -> object:
         scheduler = self.scheduler
         needed = _host_frame_bytes(parcel, scheduler)
-        if scheduler._backend.unified or not needed or self._has_room(needed):
-            try:
+        if scheduler._backend.unified:
+            return parcel.open(scheduler, make_room=False)
+        if not needed or self._has_room(needed):
+            # Dask would hang on an error here. The task that needs the value will meet it.
+            with suppress(Exception):
                 return parcel.open(scheduler, make_room=False)
-            except OutOfDeviceMemory:
-                pass
         return parcel.to_host(scheduler)
 
 

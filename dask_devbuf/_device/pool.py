@@ -12,6 +12,7 @@ import itertools
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import NamedTuple
 
 from dask.utils import format_bytes
@@ -31,6 +32,9 @@ HOARD_SLACK = 64 * 2**20
 #: How many of the most recently freed blocks a request looks at.
 LOOKBACK = 4
 
+#: Whom a pool charges for the blocks that are allocated in this context; 0 for nobody.
+holder: ContextVar[int] = ContextVar("holder", default=0)
+
 
 def size_class(nbytes: int) -> int:
     step = 1 << max(nbytes.bit_length() - CLASS_BITS, 8)
@@ -46,6 +50,17 @@ class PoolStats(NamedTuple):
     peak: int
     requests: int
     recycled: int
+
+
+class Obstacle(NamedTuple):
+    """Why no room can be made, and what to do about it, in the words of the error."""
+
+    reason: str
+    remedy: str
+
+
+NOTHING_TO_SPILL = Obstacle("nothing is left to spill", "Use smaller chunks or fewer threads")
+TOO_LARGE = Obstacle("it can never fit", "Use smaller chunks")
 
 
 class Source(NamedTuple):
@@ -68,7 +83,9 @@ class RecyclingPool:
         self._source = source
         self._limit = limit
         self._relieve = None
+        self._obstacle = NOTHING_TO_SPILL
         self._lock = threading.Lock()
+        self._out: dict[int, tuple[int, int, int]] = {}
         self._returned: deque[Returned] = deque()
         self._idle: defaultdict[int, list[int]] = defaultdict(list)
         self._in_flight: defaultdict[int, deque[tuple[int, list[Fence]]]] = defaultdict(deque)
@@ -101,6 +118,12 @@ class RecyclingPool:
             self._collect()
             return self._release(self._cached)
 
+    def _blocks_in_use(self) -> dict[int, tuple[int, int, int]]:
+        """By address, each block's `holder`, its size and the number of its request."""
+        with self._lock:
+            self._collect()
+            return self._out.copy()
+
     def _reset(self, limit: int) -> None:
         """Start counting afresh under a new *limit*."""
         self.trim()
@@ -129,6 +152,7 @@ class RecyclingPool:
                 return None
             self._requests += 1
             self._in_use += size
+            self._out[ptr] = holder.get(), size, self._requests
             if self._in_use + self._foreign > self._peak:
                 self._count_foreign()
         return Lease(ptr, size, self._returned, queue)
@@ -152,7 +176,7 @@ class RecyclingPool:
         if self.trim():
             return True
         if self._relieve is not None:
-            return self._relieve(size_class(nbytes), held)
+            return self._relieve(min(size_class(nbytes), self._limit), held)
         return self._collect_garbage()
 
     def _collect_garbage(self) -> bool:
@@ -163,10 +187,7 @@ class RecyclingPool:
 
     def _exhausted(self, nbytes: int) -> OutOfDeviceMemory:
         stats = self.stats()
-        if nbytes > stats.limit:
-            reason, fix = "it can never fit", "Use smaller chunks"
-        else:
-            reason, fix = "nothing is left to spill", "Use smaller chunks or fewer threads"
+        reason, fix = TOO_LARGE if nbytes > stats.limit else self._obstacle
         return OutOfDeviceMemory(
             f"{format_bytes(nbytes)} asked of {self._source.name}, pool_limit is "
             f"{format_bytes(stats.limit)}: {format_bytes(stats.in_use)} is held and {reason}. "
@@ -190,6 +211,7 @@ class RecyclingPool:
     def _collect(self) -> None:
         while self._returned:
             ptr, size, fences = self._returned.popleft()
+            del self._out[ptr]
             self._in_use -= size
             self._cached += size
             if fences:
