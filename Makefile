@@ -6,7 +6,8 @@ BIN := $(VENV)/bin
 GPU_EXTRA ?= $(shell nvidia-smi -L 2>/dev/null | grep -q GPU && \
 	(nvidia-smi | grep -Eq 'CUDA (UMD )?Version: 12' && echo cu12 || echo cu13))
 # Further requirements for the tests.
-ALSO ?=
+# On a GPU, the benchmarks' stock side needs numba to move CuPy arrays.
+ALSO ?= $(if $(GPU_EXTRA),numba)
 
 comma := ,
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check

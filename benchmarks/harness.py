@@ -96,6 +96,10 @@ def open_client(settings: Settings, *, stock: bool, protocol: str) -> Iterator[C
         "dashboard_address": None,
         "silence_logs": logging.ERROR,
     }
+    if settings.backend == "cuda":
+        # Equal clusters: on both sides, the workers share the first card.
+        first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+        os.environ["CUDA_VISIBLE_DEVICES"] = first
     if stock:
         os.environ.setdefault("UCX_NET_DEVICES", "lo")
         cluster = LocalCluster(**options)
@@ -140,12 +144,21 @@ def _wait_until_only(client: Client, keys: set[Any]) -> None:
         time.sleep(0.05)
 
 
+def _trim_pools() -> None:
+    """What an earlier case left cached would count towards this one's peak."""
+    scheduler = importlib.import_module("dask_devbuf").get_device_scheduler()
+    scheduler.pool.trim()
+    scheduler._memory.staging.trim()
+
+
 def _held_keys(dask_worker: Any) -> list[Any]:
     return list(dask_worker.data)
 
 
 def measure(client: Client, side: Side, settings: Settings) -> Measurement:
     _wait_until_only(client, set())
+    if not side.stock:
+        client.run(_trim_pools)
     trial, found = side.prepare(client, settings), Measurement()
     inputs = set(client.run_on_scheduler(lambda dask_scheduler: list(dask_scheduler.tasks)))
     for repeat in range(settings.repeats + 1):

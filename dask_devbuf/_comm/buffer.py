@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dask_devbuf._backends.hostmem import BYTE, address, host_owner, host_view
+from dask_devbuf._backends.cuda_rules import assign
 from dask_devbuf._backends.protocol import Array
 from dask_devbuf._device.block import BlockOwner, claim, count
 from dask_devbuf._device.buffer import DeviceBuffer
@@ -139,7 +140,7 @@ class CommunicationBuffer(BlockOwner):
             end = start + array.nbytes
         packed = DeviceBuffer(end, scheduler=scheduler)
         for array, (offset, layout) in zip(arrays, contents, strict=True):
-            packed._view(layout.shape, layout.dtype, offset)[...] = array
+            assign(packed._view(layout.shape, layout.dtype, offset), array)
         self = cls._adopt(packed, stays_here or scheduler.use_direct_comm())
         self._contents = tuple(contents)
         return self

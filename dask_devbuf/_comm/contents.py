@@ -40,11 +40,10 @@ def has_cuda_serializer(kind: type) -> bool:
 
 
 def is_device_array(value: object, backend: Backend) -> bool:
-    if type(value) is not backend.array_type:
-        return False
-    array: Any = value
-    # Dask's own serializer is better at object arrays and at broadcast constants.
-    return not backend.unified or not (array.dtype.hasobject or 0 in array.strides)
+    if not backend.unified:
+        return isinstance(value, backend.array_type)
+    # Dask's own serializer is better at subclasses, objects and broadcast constants.
+    return type(value) is np.ndarray and not (value.dtype.hasobject or 0 in value.strides)
 
 
 def device_parts(value: object, backend: Backend) -> list[Any]:
@@ -90,4 +89,4 @@ def on_device(part: object) -> bool:
 def lease_behind(part: Any, memory: Memory) -> Lease | None:
     if isinstance(part, BlockOwner):
         return part._lease
-    return memory.lease(part) if type(part) is memory.backend.array_type else None
+    return memory.lease(part) if isinstance(part, memory.backend.array_type) else None

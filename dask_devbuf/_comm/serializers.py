@@ -147,9 +147,10 @@ def register_cupy() -> None:
 
 def _register_cupyx() -> None:
     register_cupy()
-    sparse = cuda_types.cupy_sparse_type()
-    register_generic(sparse, "cuda", cuda_serialize, cuda_deserialize)
-    register_generic(sparse, "dask", dask_serialize, dask_deserialize)
+    for sparse in cuda_types.cupy_sparse_types():
+        register_generic(sparse, "cuda", cuda_serialize, cuda_deserialize)
+        register_generic(sparse, "dask", dask_serialize, dask_deserialize)
+        sizeof.register(sparse, lambda matrix: sum(map(sizeof, vars(matrix).values())))
 
 
 def _register_rmm() -> None:
@@ -184,5 +185,6 @@ def register() -> None:
         registry.register_lazy("cupyx", _register_cupyx)
         registry.register_lazy("rmm", _register_rmm)
     normalize_token.register_lazy("cupy", register_cupy)
+    sizeof.register_lazy("cupyx", _register_cupyx)
     if "cupy" in sys.modules:
         register_cupy()

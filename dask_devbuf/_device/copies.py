@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dask_devbuf._backends.hostmem import BYTE, address, copy_bytes
+from dask_devbuf._backends.cuda_rules import assign
 from dask_devbuf._backends.protocol import Array, Shape
 from dask_devbuf._device.lease import Lease
 from dask_devbuf._device.queue import DeviceQueue, Event
@@ -75,7 +76,7 @@ def try_compact(scheduler: DeviceScheduler, array: Array) -> Array | None:
     queue = scheduler._downloads
     order_read(scheduler, array, queue)
     with queue._activate():
-        compact[...] = array
+        assign(compact, array)
     queue.synchronize()
     return compact
 
@@ -164,6 +165,7 @@ def upload(scheduler: DeviceScheduler, array: NDArray[Any]) -> Array:
         out[...] = array
     else:
         upload_into(scheduler, lease.ptr, flat_bytes(array.astype(dtype, copy=False)))
+        lease.queues.add(scheduler._memory.current_queue())
     return out
 
 

@@ -71,7 +71,7 @@ def elementwise(
     count = math.prod(shape[i] for i in axes)
     if reduce in ("min", "max") and not count:
         raise ValueError(f"there is no {reduce} of zero elements")
-    fold = "sum" if reduce == "mean" else reduce
+    fold = ("sum" if reduce == "mean" else reduce) if axes else None
     final = getattr(np, reduce)(np.ones(1, dtype)).dtype if reduce else dtype
     total = np.dtype("f4") if fold == "sum" and final == np.float16 else final
 
@@ -79,7 +79,7 @@ def elementwise(
     inputs = [_aligned(x, chunks) for x in inputs]
     work = FusedPass(func, scalars, dtype, fold, axes, total)
     label = f"elementwise-{funcname(func)}"
-    whole = reduce and len(axes) == len(shape)
+    whole = fold and len(axes) == len(shape)
     if whole and (partial := _pair_mirrors(label, work, inputs, chunks)) is not None:
         axes = (0,)
     else:

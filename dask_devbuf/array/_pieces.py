@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from distributed import get_worker
 
+from dask_devbuf._backends.cuda_rules import assign
 from dask_devbuf._backends.protocol import Array
 from dask_devbuf._comm.buffer import CommunicationBuffer
 from dask_devbuf._device.scheduler import get_device_scheduler
@@ -66,8 +67,8 @@ def assemble(box: Box, dtype: np.dtype[Any], boxes: Sequence[Box], *sources: Any
     out = get_device_scheduler()._memory.empty(shape_of(box), dtype)
     for outer, chunk in zip(boxes, sources, strict=False):
         if (common := overlap(outer, box)) is not None:
-            out[within(common, box)] = source_chunk(chunk, outer)[within(common, outer)]
+            assign(out[within(common, box)], source_chunk(chunk, outer)[within(common, outer)])
     for packed in sources[len(boxes) :]:
         for common, piece in unpack(packed, box):
-            out[within(common, box)] = piece
+            assign(out[within(common, box)], piece)
     return out
