@@ -13,7 +13,7 @@ import click
 import dask.array as da
 import numpy as np
 from dask.utils import format_bytes
-from distributed import Client, as_completed, futures_of
+from distributed import Client, Scheduler, as_completed, futures_of
 
 import dask_devbuf.array as dba
 from dask_devbuf._backends.discovery import resolve_backend
@@ -22,6 +22,7 @@ from dask_devbuf._cli.demo_check import Reference
 from dask_devbuf._cli.demo_input import MadeUp, open_array, to_workers
 from dask_devbuf._cli.terminal import explained, failure, progress, say
 from dask_devbuf._cluster.local import local_cluster
+from dask_devbuf._cluster.placement import Placement
 from dask_devbuf._cluster.report import Report, report
 from dask_devbuf._options import Options
 
@@ -46,7 +47,7 @@ def run(
     shape = " x ".join(map(str, array.shape))
     say("Input", f"{path or 'generated data'}: {shape} {array.dtype.name}, {size}")
 
-    with quiet(), _cluster(scheduler, protocol, options) as client, explained("the demo failed"):
+    with quiet(), explained("the demo failed"), _cluster(scheduler, protocol, options) as client:
         before = report(client)
         say("Cluster", _describe(before))
         count = _chunk_count(client, before, array.shape)
@@ -104,7 +105,20 @@ def _cluster(
                 client.wait_for_workers(1, timeout=WAIT_FOR_WORKERS_SECONDS)
             with explained("the workers cannot run dask-devbuf"):
                 stack.enter_context(plugin_on_workers(client, options))
+            with explained("the scheduler cannot run dask-devbuf"):
+                # rechunk gives the scheduler a plugin of its own.
+                if not client.run_on_scheduler(_has_placement):
+                    stack.callback(client.run_on_scheduler, _remove_placement)
         yield client
+
+
+def _has_placement(dask_scheduler: Scheduler) -> bool:
+    return Placement.name in dask_scheduler.plugins
+
+
+def _remove_placement(dask_scheduler: Scheduler) -> None:
+    if _has_placement(dask_scheduler):
+        dask_scheduler.remove_plugin(Placement.name)
 
 
 def _local_options(protocol: str | None, options: dict[str, str]) -> dict[str, Any]:

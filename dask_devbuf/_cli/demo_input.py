@@ -72,7 +72,7 @@ def _open_npy(path: Path) -> Any:
             f"it is truncated: shape {shape} needs {format_bytes(needed)}, "
             f"and {format_bytes(needed - held)} of that is missing"
         )
-    return np.load(path, mmap_mode="r")
+    return np.load(os.fspath(path), mmap_mode="r")
 
 
 def _open_zarr(path: Path) -> Any:

@@ -123,7 +123,7 @@ def _make(nbytes: int) -> Array:
 
 async def _fetch(key: Key, sender: str, nbytes: int, dask_worker: Worker) -> float:
     """The best time of the call by which this worker gets any task's input."""
-    scheduler, times = agents[dask_worker.address].scheduler, []
+    scheduler, times = agents[dask_worker.address].scheduler, list[float]()
     async with asyncio.timeout(PAIR_SECONDS):
         while len(times) < ROUNDS:
             response: Any = None

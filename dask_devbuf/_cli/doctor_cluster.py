@@ -23,6 +23,7 @@ from dask_devbuf._cli.finding import Finding, error, ok, warning
 from dask_devbuf._cli.terminal import cause
 from dask_devbuf._cluster.agent import agents
 from dask_devbuf._cluster.plugin import DevbufPlugin
+from dask_devbuf._cluster.report import name_order
 from dask_devbuf._cluster.ucxx_internals import SCHEMES
 
 ANSWER_SECONDS = 10
@@ -106,7 +107,8 @@ async def _survey(client: Client) -> tuple[dict[str, str], dict[str, str], dict[
         packages = (await client.scheduler.versions())["packages"]
     versions = {name: packages[name] for name in SHARED if packages.get(name)}
     versions["python"] = ".".join(versions["python"].split(".")[:3])
-    names = {worker: str(workers[worker]["name"]) for worker in sorted(workers)}
+    names = {worker: str(info["name"]) for worker, info in workers.items()}
+    names = dict(sorted(names.items(), key=lambda item: name_order(item[1])))
     answers = await asyncio.gather(*map(ask, names), return_exceptions=True)
     return names, versions, dict(zip(names, answers, strict=True))
 

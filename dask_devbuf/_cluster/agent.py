@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from contextlib import ExitStack
 from typing import Any
 
@@ -10,7 +11,7 @@ from distributed.comm.addressing import parse_address
 from distributed.system import MEMORY_LIMIT
 
 from dask_devbuf._accounting import MemAlloc
-from dask_devbuf._cluster import runtime, ucxx_internals
+from dask_devbuf._cluster import metrics, runtime, ucxx_internals
 from dask_devbuf._cluster.dask_internals import put
 from dask_devbuf._cluster.route import Route, choose_route
 from dask_devbuf._cluster.sharing import count_sharers
@@ -22,6 +23,9 @@ from dask_devbuf._device.context import DeviceContext
 from dask_devbuf._device.memory import choose_limits
 from dask_devbuf._device.scheduler import DeviceScheduler, worker_schedulers
 from dask_devbuf._options import Options
+
+#: The key of our figures in a worker's heartbeat.
+HEARTBEAT = "devbuf"
 
 #: By worker address.
 agents: dict[str, Agent] = {}
@@ -35,6 +39,8 @@ class Agent:
     spilling: Spilling
     tasks: TaskRunner
     transfers: Transfers
+    #: The device's name, which is slow to ask CUDA for.
+    device: str
 
     def __init__(self, worker: Worker) -> None:
         self.worker = worker
@@ -48,7 +54,7 @@ class Agent:
         shared = runtime.runtime_for(context)
         backend = shared.memory.backend
 
-        gpu = backend.identity()
+        self.device, gpu = backend.describe(), backend.identity()
         sharers = await count_sharers(undo, gpu) if gpu and options.pool_limit is None else 1
         capacity, host_memory = (
             backend.capacity(),
@@ -78,6 +84,25 @@ class Agent:
         scheduler._direct = self.route.direct
         put(undo, agents, worker.address, self)
         put(undo, worker.handlers, "devbuf_status", self.status)
+        put(undo, worker.metrics, HEARTBEAT, self._heartbeat)
+        metrics.publish(undo, worker.address, self.status)
+
+    def _heartbeat(self, worker: Worker) -> dict[str, Any]:
+        """What the dashboard draws. Unlike `status`, this does not walk the stored results."""
+        memory = self.scheduler._memory
+        pool, pinned = memory.pool.stats(), memory.staging.stats()
+        return {
+            "time": time.monotonic(),
+            "backend": self.scheduler.context.backend,
+            "device": self.device,
+            "route": self.route.name,
+            "limit": pool.limit,
+            "in_use": pool.in_use,
+            "cached": pool.cached,
+            "pinned": pinned.in_use + pinned.cached,
+            "spilled": self.spilling.counters()["to_host"],
+            **self.transfers.sent,
+        }
 
     def status(self) -> dict[str, Any]:
         """This worker's part of the report, in plain types."""
@@ -91,7 +116,7 @@ class Agent:
         return {
             "name": str(self.worker.name),
             "backend": self.scheduler.context.backend,
-            "device": memory.backend.describe(),
+            "device": self.device,
             "route": self.route.name,
             "route_reason": self.route.reason,
             "memory": {
