@@ -61,6 +61,9 @@ class Daemon:
 
     def __init__(self, command, log, **options):
         self.log = log
+        # In a session of its own it would outlive a pytest that is killed.
+        if setpriv := shutil.which("setpriv"):
+            command = [setpriv, "--pdeathsig=KILL", *command]
         with log.open("w") as output:
             self.process = subprocess.Popen(
                 command, stdout=output, stderr=output, start_new_session=True, **options
