@@ -25,6 +25,14 @@ class _OwnedMemory(cupy.cuda.UnownedMemory):  # type: ignore[misc]
     __slots__ = ("owner",)
 
 
+_cupy_where = cupy.where
+
+
+def _where(*args: Any, **kwargs: Any) -> Any:
+    """``cupy.where``, taking the 0-d NumPy arrays of xarray's ``fillna`` and ``rolling``."""
+    return _cupy_where(*cuda_rules.as_scalars(args), **kwargs)
+
+
 class CudaBackend:
     name = "cuda"
     unified = False
@@ -66,8 +74,11 @@ class CudaBackend:
             self._budget.install(limit, runtime.memGetInfo()[0], self._make_room)
         self._previous_allocator = cupy.cuda.get_allocator()
         cupy.cuda.set_allocator(self._cupy_allocator)
+        # numpy.where finds CuPy's by its name on every call.
+        self._previous_where, cupy.where = cupy.where, _where
 
     def uninstall(self) -> None:
+        cupy.where = self._previous_where
         cupy.cuda.set_allocator(self._previous_allocator)
         with self._device():
             self._budget.uninstall()

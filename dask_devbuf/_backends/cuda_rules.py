@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,11 @@ def assign(target: Any, source: Any) -> None:
         raw = np.dtype((np.void, dtype.itemsize))
         target, source = target.view(raw), source.view(raw)
     target[...] = source
+
+
+def as_scalars(args: Sequence[Any]) -> tuple[Any, ...]:
+    """*args* with NumPy's 0-d arrays as scalars. xarray gives them to ``where``."""
+    return tuple(a[()] if type(a) is np.ndarray and not a.ndim else a for a in args)
 
 
 def gpu_identity(bus: str, device_id: int) -> str:

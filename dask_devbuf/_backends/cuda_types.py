@@ -12,13 +12,6 @@ def cupy_array_type() -> type:
     return kind
 
 
-def cupy_sparse_type() -> type:
-    from cupyx.scipy.sparse import spmatrix
-
-    kind: type = spmatrix
-    return kind
-
-
 def cupy_sparse_types() -> tuple[type, ...]:
     from cupyx.scipy.sparse import sparray, spmatrix
 

@@ -43,6 +43,8 @@ def _attribute(name: str) -> Any:
 class WrappedArray(NDArrayOperatorsMixin):
     """Sends NumPy's functions, ufuncs and methods through `_call`."""
 
+    __slots__ = ("__weakref__", "_data")
+
     _data: NDArray[Any]
 
     shape = _attribute("shape")

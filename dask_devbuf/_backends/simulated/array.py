@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from dask_devbuf._backends.cuda_rules import as_scalars, has_kernels
 from dask_devbuf._backends.hostmem import host_owner, host_view
 from dask_devbuf._backends.protocol import Owner
 from dask_devbuf._backends.simulated.engine import engine
@@ -24,9 +25,17 @@ _DEVICE_ONLY = {"concatenate", "stack", "hstack", "vstack", "where", "dot", "ten
 class SimulatedArray(WrappedArray):
     """Queued work holds the raw memory but not its owner, just as a kernel would."""
 
+    __slots__ = ("_allocate", "_owner", "base")
     __array_priority__ = 100
 
-    def __init__(self, data: NDArray[Any], owner: object, allocate: Callable[[int], Owner]) -> None:
+    def __init__(
+        self,
+        data: NDArray[Any],
+        owner: object,
+        allocate: Callable[[int], Owner],
+        base: SimulatedArray | None = None,
+    ) -> None:
+        self.base = base
         self._data = data
         self._owner = owner
         self._allocate = allocate
@@ -61,6 +70,8 @@ class SimulatedArray(WrappedArray):
         )
 
     def _call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if func is np.where:
+            args = as_scalars(args)
         operands = leaves((args, kwargs))
         if any(_outranks_us(operand) for operand in operands):
             return NotImplemented
@@ -69,13 +80,18 @@ class SimulatedArray(WrappedArray):
         if on_host and (isinstance(func, np.ufunc) or name in _DEVICE_ONLY):
             raise TypeError(f"{name}: a NumPy array cannot be mixed with device arrays")
         arrays = [operand for operand in operands if isinstance(operand, SimulatedArray)]
+        if isinstance(func, np.ufunc):
+            _check_operands(name, args, arrays)
         if isinstance(func, np.ufunc) and func.signature is None and func.nout == 1:
             return self._queue_ufunc(func, args, kwargs)
 
         raw_args, raw_kwargs = unwrap((args, kwargs))
         indexed = name.endswith("item__") and any(np.ndim(i) for i in leaves(raw_args[1]))
+        if name == "__setitem__" and not indexed and _is_host_data(args[2]):
+            raise ValueError("host data cannot be assigned to a device array: upload it first")
         if name in _WRITES and not (on_host or indexed):
             _check_write(name, raw_args)
+            _check_operands(name, (), [array for array in arrays if array.dtype.kind != "V"])
             engine.enqueue(engine.current, lambda: func(*raw_args, **raw_kwargs))
             return None
         if name in _VIEWS and not indexed:
@@ -93,6 +109,8 @@ class SimulatedArray(WrappedArray):
         engine.synchronize()
         with np.errstate(all="ignore"):
             result = func(*raw_args, **raw_kwargs)
+        if name == "astype" and result.dtype != self.dtype:
+            _check_operands(name, (), [self, result])
         return map_nested(lambda part: self._wrap(part, arrays), result)
 
     def _queue_ufunc(self, ufunc: np.ufunc, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -122,7 +140,8 @@ class SimulatedArray(WrappedArray):
                 if part is array._data:
                     return array
                 if host_owner(part) is host_owner(array._data):
-                    return SimulatedArray(part, array._owner, self._allocate)
+                    base = array if array.base is None else array.base
+                    return SimulatedArray(part, array._owner, self._allocate, base)
         return None
 
     def _wrap(self, part: Any, arrays: list[SimulatedArray]) -> Any:
@@ -141,6 +160,18 @@ def _outranks_us(operand: object) -> bool:
         getattr(type(operand), "__array_ufunc__", None) is not None
         or hasattr(type(operand), "__array_function__")
     ) and not isinstance(operand, np.ndarray | SimulatedArray)
+
+
+def _is_host_data(value: Any) -> bool:
+    return not isinstance(value, SimulatedArray) and np.size(value) != 1
+
+
+def _check_operands(name: str, args: tuple[Any, ...], arrays: list[Any]) -> None:
+    if any(isinstance(arg, list | tuple) for arg in args):
+        raise TypeError(f"{name}: a list cannot be mixed with device arrays")
+    for array in arrays:
+        if not has_kernels(array.dtype):
+            raise TypeError(f"{name}: a device cannot compute with {array.dtype}")
 
 
 def _check_write(name: str, args: tuple[Any, ...]) -> None:
