@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import logging
 import os
+import threading
 import warnings
 from collections.abc import Iterator
+from concurrent.futures import Future, wait
 from contextlib import ExitStack, contextmanager
 
-import dask.config
 from distributed import Client, Worker
 from distributed.versions import VersionMismatchWarning
 
@@ -18,6 +19,7 @@ from dask_devbuf._cluster.report import report
 from dask_devbuf._options import configured
 
 CONNECT_SECONDS = 5
+HANDSHAKE_SECONDS = 4
 
 #: A plugin as a worker holds it: its name there, and itself.
 Installed = tuple[str, DevbufPlugin]
@@ -28,6 +30,7 @@ def quiet() -> Iterator[None]:
     """Keep Dask's log off the terminal: the commands explain each failure themselves."""
     # distributed-ucxx sets a variable that UCX reads only with a GPU, and UCX says so on stdout.
     os.environ.setdefault("UCX_WARN_UNUSED_ENV_VARS", "n")
+    os.environ.setdefault("UCXPY_LOG_LEVEL", "ERROR")
     level = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:
@@ -41,10 +44,21 @@ def connect(address: str) -> Client:
     if not address.strip():
         # Client would start a cluster of its own.
         raise ValueError("the address is empty")
+    outcome: Future[Client] = Future()
+
+    def attempt() -> None:
+        try:
+            outcome.set_result(Client(address, timeout=CONNECT_SECONDS, set_as_default=False))
+        except Exception as error:
+            outcome.set_exception(error)
+
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", VersionMismatchWarning)
-        with dask.config.set({"distributed.comm.timeouts.connect": CONNECT_SECONDS}):
-            return Client(address, timeout=CONNECT_SECONDS)
+        # Dask's timeout leaves out the handshake, for which a frozen peer keeps it for ever.
+        threading.Thread(target=attempt, name="devbuf-connect", daemon=True).start()
+        if not wait([outcome], CONNECT_SECONDS + HANDSHAKE_SECONDS).done:
+            raise TimeoutError("something listens there, but it does not answer as a scheduler")
+    return outcome.result()
 
 
 @contextmanager

@@ -101,6 +101,7 @@ def _cluster(
         else:
             with explained(f"cannot connect to {address}"):
                 client = stack.enter_context(connect(address))
+                stack.enter_context(client.as_current())
             with explained(f"no worker has joined {address}"):
                 client.wait_for_workers(1, timeout=WAIT_FOR_WORKERS_SECONDS)
             with explained("the workers cannot run dask-devbuf"):

@@ -61,7 +61,7 @@ def check_cluster(address: str) -> Iterator[Finding]:
             "client's certificate under distributed.comm.tls in Dask's config",
         )
         return
-    with client:
+    with client, client.as_current():
         try:
             yield from _check_connected(client, address)
         except OSError as problem:
