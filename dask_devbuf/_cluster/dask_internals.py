@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from types import TracebackType
 from typing import Any
 
 import distributed.comm.tcp
@@ -19,6 +20,10 @@ from distributed.scheduler import TaskState
 from distributed.spill import HandledError, SpillBuffer
 
 _ABSENT = object()
+_TASK_RUNNERS = {
+    distributed.worker._run_task_simple.__code__,
+    distributed.worker._run_task_async.__code__,
+}
 
 
 class UnfusedTask(Task):
@@ -57,6 +62,10 @@ def wrap_fetch(undo: ExitStack, wrapper: Callable[..., Any]) -> None:
     wrap(undo, distributed.worker, "get_data_from_worker", wrapper)
 
 
+def wrap_async_tasks(undo: ExitStack, wrapper: Callable[..., Any]) -> None:
+    wrap(undo, distributed.worker, "_run_task_async", wrapper)
+
+
 def wrap_tcp_allocator(undo: ExitStack, wrapper: Callable[..., Any]) -> None:
     wrap(undo, distributed.comm.tcp, "host_array", wrapper)
 
@@ -82,6 +91,12 @@ def peek(data: Any, key: Key) -> object:
         with suppress(KeyError, OSError):
             return mapping[key]
     return None
+
+
+def forget_inputs(frames: TracebackType | None) -> None:
+    """If these are a failed task's *frames*, empty the dict that Dask passed its inputs in."""
+    if frames and frames.tb_frame.f_code in _TASK_RUNNERS:
+        frames.tb_frame.f_locals.get("data", {}).clear()
 
 
 def task_executors(worker: Worker) -> set[Executor]:

@@ -11,10 +11,12 @@ from dask.typing import Key
 from distributed.comm import Comm
 from distributed.utils import offload
 
+from dask_devbuf._backends.hostmem import host_owner
 from dask_devbuf._comm.contents import device_parts, lease_behind, on_device
 from dask_devbuf._comm.parcel import Parcel
 from dask_devbuf._comm.serializers import exported, serialized
 from dask_devbuf._device.copies import gapless_layout
+from dask_devbuf._device.lease import lease_of
 from dask_devbuf._device.scheduler import DeviceScheduler
 
 T = TypeVar("T")
@@ -141,8 +143,12 @@ def _offer(parcel: Parcel, direct: bool) -> Offer:
     staged = (not direct or isinstance(frame, memoryview) for frame in parcel.frames)
     return [
         *((f.nbytes, PINNED if s else DEVICE) for f, s in zip(parcel.frames, staged, strict=True)),
-        *((extra.nbytes, PLAIN) for extra in parcel.extras),
+        *((e.nbytes, PINNED if _is_staged_buffer(e) else PLAIN) for e in parcel.extras),
     ]
+
+
+def _is_staged_buffer(extra: memoryview) -> bool:
+    return lease_of(host_owner(extra)) is not None
 
 
 def _is_long_collection(value: object) -> bool:

@@ -11,6 +11,7 @@ from typing import Any
 from dask.typing import Key
 
 from dask_devbuf._cluster import dask_internals, landing
+from dask_devbuf._cluster.failures import run_async_task
 from dask_devbuf._cluster.handles import revive
 from dask_devbuf._cluster.pressure import Pressure
 from dask_devbuf._cluster.transfers import Transfers
@@ -119,6 +120,7 @@ def _client_call(sync: Any, client: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _hook_dask(undo: ExitStack) -> None:
     dask_internals.wrap_client_calls(undo, _client_call)
     dask_internals.wrap_fetch(undo, _fetch)
+    dask_internals.wrap_async_tasks(undo, run_async_task)
     landing.hook_tcp(undo)
 
 

@@ -12,17 +12,18 @@ from typing import Any, TypeVar
 from dask.typing import Key
 from distributed import Reschedule, Worker
 from distributed.core import error_message
+from distributed.protocol import to_serialize
 from distributed.utils import run_in_executor_with_context
 from distributed.worker_state_machine import ExecuteFailureEvent, RescheduleEvent, TaskState
 
 from dask_devbuf._cluster.dask_internals import as_worker, peek, put, task_executors, wrap
 from dask_devbuf._cluster.entry import Entry
-from dask_devbuf._cluster.failures import drop_frames, freeze
+from dask_devbuf._cluster.failures import drop_locals
 from dask_devbuf._cluster.handles import ParkedTask, revive
 from dask_devbuf._cluster.pressure import Claim, Pressure, current_claim
 from dask_devbuf._cluster.store import DeviceStore
 from dask_devbuf._comm.contents import device_parts, lease_behind
-from dask_devbuf._comm.parcel import stand_ins
+from dask_devbuf._comm.parcel import Parcel, stand_ins
 from dask_devbuf._device.pool import holder
 from dask_devbuf._device.queue import DeviceQueue, this_thread
 from dask_devbuf._device.scheduler import DeviceScheduler
@@ -64,14 +65,17 @@ class TaskRunner:
         return await run_in_executor_with_context(None, run)
 
     def _submit(self, submit: Any, func: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return submit(self._run_task, current_claim.get(), partial(func, *args, **kwargs))
+        return submit(self._run_task, current_claim.get(), [partial(func, *args, **kwargs)])
 
-    def _run_task(self, claim: Claim | None, run: Callable[[], Any]) -> Any:
-        """For a task, Dask's *run* gives a message with the result or the error."""
+    def _run_task(self, claim: Claim | None, job: list[Callable[[], Any]]) -> Any:
+        """Run the one callable in *job*. For a task, it gives a message with the outcome.
+
+        It is taken out of the list, because an error can keep these frames alive.
+        """
         messages: list[Any] = []
 
         def result() -> object:
-            messages.append(message := run())
+            messages.append(message := job.pop()())
             return message.get("result") if _is_task_message(message) else message
 
         try:
@@ -86,7 +90,7 @@ class TaskRunner:
                 messages[0] = {**times, **failure}
         message = messages.pop()
         if _is_task_message(message) and message["op"] == "task-erred":
-            freeze(message)
+            drop_locals(message["actual_exception"])
             if claim and claim.must_repeat:
                 message["actual_exception"] = Reschedule()
         return message
@@ -136,10 +140,6 @@ class TaskRunner:
                 event = await self._attempt(execute, claim, stimulus_id)
             finally:
                 self._pressure.release(claim)
-            if type(event) is ExecuteFailureEvent:
-                failure = {"exception": event.exception, "traceback": event.traceback}
-                freeze(failure)
-                event.exception, event.traceback = failure.values()  # type: ignore[assignment]
             if not (claim.must_repeat and type(event) is RescheduleEvent):
                 return event
             if task.state == "cancelled":
@@ -166,8 +166,8 @@ class TaskRunner:
             if stand_ins or isinstance(spec, ParkedTask):
                 revived = await self._in_task_thread(revive, spec)
         except Exception as error:
+            drop_locals(error)
             if claim.must_repeat:
-                drop_frames(error)
                 return RescheduleEvent(key=task.key, stimulus_id=stimulus_id)
             return ExecuteFailureEvent.from_exception(
                 error, key=task.key, run_id=task.run_id, stimulus_id=stimulus_id
@@ -192,25 +192,27 @@ class TaskRunner:
         assert store is not None
         for key in keys:
             if store.is_parked(key):
-                upload = partial(store.host[key].open, self._scheduler)
-                store.restore(key, await self._in_task_thread(upload))
+                store.restore(key, await self._in_task_thread(self._open, store.host[key]))
+
+    def _open(self, parcel: Parcel) -> object:
+        return parcel.open(self._scheduler)
 
     async def _in_task_thread(self, func: Callable[..., T], *args: Any) -> T:
         if self._executor is None:
             return await self.call(func, *args)
-        # The thread keeps its work item for a moment, which must not keep the result.
-        results: list[T] = []
-        await run_in_executor_with_context(self._executor, lambda: results.append(func(*args)))
-        return results.pop()
+        # The work item outlives the call, and must keep neither the arguments nor the result.
+        slot: list[Any] = [args]
+        await run_in_executor_with_context(self._executor, lambda: slot.append(func(*slot.pop())))
+        result: T = slot.pop()
+        return result
 
     async def _actor_execute(self, **message: Any) -> Any:
         if stand_ins:
             try:
                 message = await self.call(revive, message)
             except Exception as error:
-                failure: Any = error_message(error)
-                freeze(failure)
-                return {"status": "error", "exception": failure["exception"]}
+                drop_locals(error)
+                return {"status": "error", "exception": to_serialize(error)}
         return await self._worker.actor_execute(**message)
 
 

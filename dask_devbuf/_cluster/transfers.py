@@ -19,7 +19,7 @@ from distributed.core import clean_exception, send_recv
 from distributed.protocol.utils import host_array
 
 from dask_devbuf._cluster.dask_internals import put
-from dask_devbuf._cluster.failures import drop_frames
+from dask_devbuf._cluster.failures import drop_locals
 from dask_devbuf._cluster.landing import landing
 from dask_devbuf._cluster.pressure import Pressure
 from dask_devbuf._cluster.reply import (
@@ -94,7 +94,7 @@ class Transfers:
             with self._pressure.transferring():
                 answer = await self._worker.get_data(reply, keys, who, serializers)
         except BaseException as error:
-            drop_frames(error, keep_lines=True)
+            drop_locals(error)
             raise
         finally:
             serving.reset(token)
@@ -131,7 +131,7 @@ class Transfers:
             # The other side may be in the middle of a message.
             comm.abort()
             response = None
-            drop_frames(error, keep_lines=True)
+            drop_locals(error)
             raise
         finally:
             rpc.reuse(peer, comm)
