@@ -57,6 +57,17 @@ def put(undo: ExitStack, mapping: dict[str, Any], key: str, value: object) -> No
     mapping[key] = value
 
 
+def put_metric(undo: ExitStack, worker: Worker, name: str, metric: Callable[..., Any]) -> None:
+    """Add a metric to the worker's heartbeat until *undo* closes."""
+
+    def remove() -> None:
+        worker.metrics = {key: each for key, each in worker.metrics.items() if key != name}
+
+    # A heartbeat awaits while it iterates over this dict, and closes the worker if it changes.
+    worker.metrics = {**worker.metrics, name: metric}
+    undo.callback(remove)
+
+
 def wrap_fetch(undo: ExitStack, wrapper: Callable[..., Any]) -> None:
     """Intercept every request for data that this process makes of a worker."""
     wrap(undo, distributed.worker, "get_data_from_worker", wrapper)

@@ -80,7 +80,9 @@ async def _send_pattern(scheduler: DeviceScheduler, address: str) -> None:
             pass  # The receiving side reports the failure.
         finally:
             comm.abort()
+            answered.set()
 
+    answered = asyncio.Event()
     listener = await listen(address, send)
     try:
         comm = await connect(listener.contact_address)
@@ -88,6 +90,9 @@ async def _send_pattern(scheduler: DeviceScheduler, address: str) -> None:
             with landing([memory.backend.export_frame(target)]):
                 await comm.read()
             await comm.write("OK")
+            # UCX complains if a listener goes before its handler has returned.
+            await answered.wait()
+            await asyncio.sleep(0)
         finally:
             await comm.close()
     finally:
