@@ -27,8 +27,8 @@ class HostBackend:
     name = "host"
     unified = True
     array_type: type = np.ndarray
-    #: A few float64 temporaries of this length stay in a core's own cache.
-    tile_size = 2**15
+    #: A few float64 temporaries of this length stay in cache, and outweigh Python's cost.
+    tile_size = 2**16
     poison: Callable[[int, int, Stream | None], None] | None = None
 
     def __init__(self, device_id: int) -> None:

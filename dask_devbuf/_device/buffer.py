@@ -24,8 +24,8 @@ class DeviceBuffer(BlockOwner):
     def __init__(
         self, size: int, dtype: DTypeLike = "u1", *, scheduler: DeviceScheduler | None = None
     ) -> None:
-        self._dtype = plain_dtype(dtype)
-        nbytes = count("size", size) * self._dtype.itemsize
+        self._dtype = dtype = plain_dtype(dtype)
+        nbytes = count("size", size) * dtype.itemsize
         scheduler = scheduler or get_device_scheduler()
         self._own(scheduler, scheduler._memory.pool._allocate(nbytes), nbytes)
 

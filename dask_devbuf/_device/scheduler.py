@@ -171,7 +171,7 @@ class DeviceScheduler:
 
 def get_device_scheduler() -> DeviceScheduler:
     """This worker's DeviceScheduler; outside a worker, a default one for the process."""
-    return scheduler_for(None)
+    return this_thread.scheduler or scheduler_for(None)
 
 
 def scheduler_for(backend: str | None) -> DeviceScheduler:

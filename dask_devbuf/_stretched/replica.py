@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -251,7 +252,12 @@ async def create(
 async def call(name: str, method: str, *args: Any, dask_worker: Worker) -> Any:
     """Run one of the plain methods."""
     replica = find_replica(dask_worker, name)
-    return await replica.agent.tasks.call(getattr(replica, method), *args)
+    try:
+        return await replica.agent.tasks.call(getattr(replica, method), *args)
+    except Exception as error:
+        # Until the next collection, its frames would keep the device copy past `close`.
+        traceback.clear_frames(error.__traceback__)
+        raise
 
 
 async def allgather(name: str, dask_worker: Worker) -> None:

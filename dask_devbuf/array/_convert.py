@@ -52,13 +52,12 @@ def asarray(x: Any, chunks: Any = "auto") -> da.Array:
     )
     reader, client = file_reader(x), current_client()
     if reader and (client is None or all(client.run(reader.file.is_here).values())):
-        return _from_store(reader, tokenize(reader, chunks), chunks, dtype)
+        return _from_store(reader, chunks, dtype)
     if client and (reader or is_hdf5(x) or isinstance(x, np.memmap)):
         return _scatter(client, x, chunks, dtype)
     if isinstance(x, np.ndarray) or backend_of(x):
         return _from_memory(x, chunks, dtype)
-    # What a store holds can change while its name stays the same.
-    return _from_store(x, uuid.uuid4().hex, chunks, dtype)
+    return _from_store(x, chunks, dtype)
 
 
 def as_dask(x: Any) -> da.Array:
@@ -97,8 +96,9 @@ def _read(store: Any, box: Box) -> Array:
     return pooled(store[_index(box)])
 
 
-def _from_store(store: Any, token: str, chunks: Chunks, dtype: np.dtype[Any]) -> da.Array:
-    name = f"asarray-{token}"
+def _from_store(store: Any, chunks: Chunks, dtype: np.dtype[Any]) -> da.Array:
+    # What a file holds can change while its name stays the same.
+    name = f"asarray-{uuid.uuid4().hex}"
     tasks: Graph = {}
     for index, box in chunk_boxes(chunks):
         key = (name, *index)

@@ -111,8 +111,9 @@ def _common_chunks(inputs: list[da.Array], shape: tuple[int, ...], axes: Sequenc
         back = axis - len(shape)
         spanning = (x for x in inputs if x.ndim >= -back and x.shape[back] == length)
         lengths = max(spanning, key=lambda x: (x.size, x.npartitions)).chunks[back]
-        # An empty chunk has no minimum to contribute.
-        chunks.append((tuple(filter(None, lengths)) or (0,)) if axis in axes else lengths)
+        # An empty chunk has no minimum, and Dask would broadcast it on an axis of length 1.
+        dense = axis in axes or length <= 1
+        chunks.append((tuple(filter(None, lengths)) or (0,)) if dense else lengths)
     return tuple(chunks)
 
 

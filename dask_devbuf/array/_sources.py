@@ -1,4 +1,4 @@
-"""Lets workers read memory maps and HDF5 datasets by themselves, a chunk at a time."""
+"""Lets workers read memory maps, HDF5 and Zarr arrays by themselves, a chunk at a time."""
 
 from __future__ import annotations
 
@@ -16,11 +16,10 @@ from dask_devbuf._backends.hostmem import address
 
 @dataclass(frozen=True)
 class File:
-    """A file as the client saw it. Its size and time are part of the array's name."""
+    """A file as the client saw it."""
 
     path: str
     size: int
-    modified: int
 
     @classmethod
     def at(cls, path: str | os.PathLike[str]) -> File | None:
@@ -28,7 +27,7 @@ class File:
             status = os.stat(path)
         except OSError:
             return None
-        return cls(os.path.abspath(path), status.st_size, status.st_mtime_ns)
+        return cls(os.path.abspath(path), status.st_size)
 
     def is_here(self) -> bool:
         found = File.at(self.path)
@@ -66,13 +65,40 @@ class Hdf5Array:
             return np.asarray(file[self.name][index])
 
 
+@dataclass(frozen=True)
+class ZarrArray:
+    """A Zarr array in a directory, by its absolute path. `file` is its metadata.
+
+    Where Zarr finds no chunk it gives the fill value, so a worker that lacks the
+    directory must not be left to read it as it is.
+    """
+
+    file: File
+
+    def __getitem__(self, index: Any) -> NDArray[Any]:
+        import zarr
+
+        return np.asarray(zarr.open_array(os.path.dirname(self.file.path), mode="r")[index])
+
+
+def _zarr_reader(x: Any) -> ZarrArray | None:
+    zarr = sys.modules.get("zarr")
+    if zarr and isinstance(x, zarr.Array) and isinstance(x.store, zarr.storage.LocalStore):
+        name = "zarr.json" if x.metadata.zarr_format == 3 else ".zarray"
+        if found := File.at(x.store.root / x.path / name):
+            return ZarrArray(found)
+    return None
+
+
 def is_hdf5(x: object) -> bool:
     h5py = sys.modules.get("h5py")
     return h5py is not None and isinstance(x, h5py.Dataset)
 
 
-def file_reader(x: Any) -> MappedArray | Hdf5Array | None:
+def file_reader(x: Any) -> MappedArray | Hdf5Array | ZarrArray | None:
     """A small object that reads *x* from its file, if a file holds what *x* holds."""
+    if reader := _zarr_reader(x):
+        return reader
     if is_hdf5(x):
         file = x.file
         if file.driver != "sec2" or x.name is None or x.is_virtual or x.external:

@@ -19,7 +19,12 @@ BOUNDARIES = ("reflect", "periodic", "nearest", "none")
 #: A tile is at least this many halos wide, which bounds the work that is done twice.
 HALOS_PER_TILE = 8
 #: A tile is this many times as long on its last axis, where NumPy's inner loop runs.
-ELONGATION = 4
+ELONGATION = 8
+#: Tiles are larger than those of `elementwise`, since their edges are computed twice.
+TILE_FACTOR = 2
+#: NumPy copies strided operands whose rows are much shorter than its buffer, which by
+#: default is every slice of a tile.
+UFUNC_BUFFER = 512
 
 
 @dataclass(frozen=True)
@@ -32,13 +37,15 @@ class Rule:
     boundaries: tuple[Any, ...]
     cast: np.dtype[Any] | None
 
+    @np.errstate()  # Restores the buffer size.
     def sweep(self, box: Box, steps: int, dtype: np.dtype[Any], chunk: Any, *halos: Pack) -> Array:
         """The chunk at *box*, *steps* steps later."""
+        np.setbufsize(UFUNC_BUFFER)
         scheduler = get_device_scheduler()
         chunk = source_chunk(chunk, box)
         pieces = [(box, chunk), *self._surroundings(box, steps, chunk, halos)]
         out = scheduler._memory.empty(shape_of(box), dtype)
-        for tile in split(box, self._tile(box, steps, scheduler._backend.tile_size)):
+        for tile in split(box, self._tile(box, steps, TILE_FACTOR * scheduler._backend.tile_size)):
             region = self._reach(tile, steps)
             # Always a copy, since the function may write to its argument.
             if overlap(region, box) == region:
