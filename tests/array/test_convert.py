@@ -1,0 +1,103 @@
+import pickle
+import subprocess
+import sys
+
+import dask
+import dask.array as da
+import numpy as np
+import pytest
+
+import dask_devbuf as db
+import dask_devbuf.array as dba
+from tests.support import values
+
+DATA = np.random.default_rng(0).random((200, 300))
+
+
+def graph_bytes(x):
+    return len(pickle.dumps(dict(x.dask)))
+
+
+@pytest.mark.parametrize(
+    "source",
+    [DATA, np.asfortranarray(DATA), DATA.astype(">f8"), DATA[::-3, 5:], DATA[:0], [[1, 2]], 3.5],
+    ids=["C", "Fortran", "big-endian", "strided", "empty", "list", "scalar"],
+)
+def test_arrays_land_in_the_pool_and_come_back(local, source):
+    scheduler, expected = db.get_device_scheduler(), np.asarray(source)
+    for x in (dba.asarray(source, 64), dba.asarray(da.from_array(expected, 50), 64)):
+        assert type(x) is da.Array
+        chunk = x.to_delayed().flat[0].compute()
+        assert type(chunk) is scheduler._backend.array_type
+        assert not chunk.size or scheduler._memory.owns(scheduler._memory.lease(chunk))
+        np.testing.assert_array_equal(values(x), expected)
+        assert x.dtype == values(x).dtype == expected.dtype.newbyteorder("=")
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_a_memory_map_stays_out_of_the_graph(local, tmp_path, order):
+    np.save(tmp_path / "a.npy", np.asarray(DATA, ">f8", order=order))
+    mapped = np.load(tmp_path / "a.npy", mmap_mode="r")
+    for view in (lambda a: a, lambda a: a[::-2, 7:].T, lambda a: np.asarray(a)[3]):
+        x = dba.asarray(view(mapped), 100)
+        assert graph_bytes(x) < 3000
+        np.testing.assert_array_equal(values(x), view(DATA))
+
+
+def test_a_copy_on_write_map_keeps_its_changes(local, tmp_path):
+    np.save(tmp_path / "a.npy", DATA)
+    mapped = np.load(tmp_path / "a.npy", mmap_mode="c")
+    mapped[0] = 5
+    np.testing.assert_array_equal(values(dba.asarray(mapped, 100)), mapped)
+
+
+def test_zarr_is_read_in_whole_stored_chunks(local, tmp_path):
+    zarr = pytest.importorskip("zarr")
+    store = zarr.create_array(tmp_path / "a.zarr", data=DATA, chunks=(30, 300))
+    with dask.config.set({"array.chunk-size": "200 kB"}):
+        x = dba.asarray(store)
+    assert len(x.chunks[0]) > 1
+    assert not any(length % 30 for length in x.chunks[0][:-1])
+    assert graph_bytes(x) < DATA.nbytes / 20
+    np.testing.assert_array_equal(values(x), DATA)
+
+
+def test_hdf5_is_read_while_open_for_writing_and_after_closing(local, tmp_path):
+    h5py = pytest.importorskip("h5py")
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        x = dba.asarray(file.create_dataset("group/a", data=DATA, compression="gzip"), 100)
+        np.testing.assert_array_equal(values(x), DATA)
+    assert graph_bytes(x) < 3000
+    np.testing.assert_array_equal(values(x), DATA)
+
+
+def test_what_cannot_be_device_data_is_refused():
+    for source, message in [
+        (np.array([None]), "not plain data"),
+        (da.from_array(np.array([None]), 1), "not plain data"),
+        (np.ma.masked_all(3), "mask"),
+        ("a.npy", "open it first"),
+    ]:
+        with pytest.raises(TypeError, match=message):
+            dba.asarray(source)
+    with pytest.raises(TypeError, match="expected a Dask array"):
+        dba.to_host(DATA)
+
+
+def test_to_host_goes_by_the_chunk_and_not_by_meta(local):
+    x = dba.asarray(DATA, 100).map_blocks(lambda chunk: chunk, meta=np.empty((0, 0)))
+    assert type(values(x)) is type(values(da.ones(3))) is np.ndarray
+
+
+def test_building_graphs_needs_no_gpu_library_and_no_device():
+    code = """
+import sys
+sys.modules.update(cupy=None, rmm=None)
+import numpy as np, dask_devbuf as db, dask_devbuf.array as dba
+from dask_devbuf._device.scheduler import _default
+db.DevbufPlugin(backend="cuda")
+x = dba.stencil(abs, dba.rechunk(dba.asarray(np.ones((8, 8)), 4), 2), 1)
+dba.to_host(dba.elementwise(np.add, x, x.T, reduce="sum") + np.ones_like(x).std())
+print(_default.cache_info().currsize)
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "0\n"

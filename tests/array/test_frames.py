@@ -1,0 +1,76 @@
+import numpy as np
+import pytest
+
+import dask_devbuf.array as dba
+from tests.support import values
+
+pd = pytest.importorskip("pandas")
+pytest.importorskip("pyarrow")
+dd = pytest.importorskip("dask.dataframe")
+
+TABLE = pd.DataFrame(
+    {
+        "plain": np.arange(12),
+        "real": np.where(np.arange(12) % 5, 0.5, np.nan),
+        "nullable": pd.array([1, None, 3] * 4, "Int32"),
+        "arrow": pd.array([None, 2.5] * 6, "float64[pyarrow]"),
+        "flag": pd.array([True, None, False] * 4, "boolean"),
+        "text": list("abcdefghijkl"),
+    },
+    index=pd.Index(np.arange(12) * 10, name="id"),
+)
+NUMERIC = list(TABLE.columns[:-1])
+
+
+def ragged(table):
+    """With an empty partition and unknown divisions."""
+    frame = dd.from_pandas(table, npartitions=4).clear_divisions()
+    return frame[(frame.plain < 3) | (frame.plain > 6)], table[
+        (table.plain < 3) | (table.plain > 6)
+    ]
+
+
+def test_columns_go_to_the_device_and_back_with_their_index(client):
+    frame, table = ragged(TABLE)
+    x = dba.asarray(frame[NUMERIC])
+    assert x.chunks == ((3, 0, 2, 3), (5,))
+    doubled = dba.to_host(dba.elementwise(np.multiply, x, 2))
+    back = dd.from_dask_array(doubled, columns=NUMERIC, index=frame.index)
+    pd.testing.assert_frame_equal(back.compute(), table[NUMERIC].astype(float) * 2)
+    assigned = frame.assign(score=doubled[:, 0] + doubled[:, 2]).compute()
+    expected = table.assign(score=2 * (table.plain + table.nullable.astype(float)))
+    pd.testing.assert_frame_equal(assigned, expected, check_dtype=False)
+
+
+def test_parquet_partitions_match_the_frame(client, tmp_path):
+    dd.from_pandas(TABLE, npartitions=4).to_parquet(tmp_path)
+    frame = dd.read_parquet(tmp_path)
+    column = dba.asarray(frame.plain)
+    assert (column.dtype, column.chunks) == (np.int64, ((3,) * 4,))
+    result = frame.assign(square=dba.to_host(column * column))[["square"]].compute()
+    pd.testing.assert_series_equal(result.square, TABLE.plain**2, check_names=False)
+
+
+def test_a_text_column_is_named():
+    for frame in (dd.from_pandas(TABLE, npartitions=2), TABLE, TABLE.text.astype("category")):
+        with pytest.raises(TypeError, match="column 'text' holds"):
+            dba.asarray(frame)
+
+
+def test_pandas_frames_and_other_chunks_work(client):
+    expected = TABLE[NUMERIC].astype(float).to_numpy()
+    for frame in (TABLE, dd.from_pandas(TABLE, npartitions=3)):
+        x = dba.asarray(frame[NUMERIC], (5, 2))
+        assert x.chunks == ((5, 5, 2), (2, 2, 1))
+        np.testing.assert_array_equal(values(x), expected)
+
+
+@pytest.mark.parametrize("method", ["p2p", "tasks"])
+def test_stock_merge_groupby_and_shuffle_are_unchanged(client, method):
+    table = TABLE.assign(key=TABLE.plain % 3).reset_index()
+    frame = dd.from_pandas(table, npartitions=3)
+    sums = frame.groupby("key").plain.sum().to_frame("sum").reset_index()
+    merged = frame.shuffle("key", shuffle_method=method).merge(sums, on="key").compute()
+    expected = table.assign(sum=table.groupby("key").plain.transform("sum"))
+    found = merged.sort_values("id").reset_index(drop=True)
+    pd.testing.assert_frame_equal(found, expected, check_dtype=False)

@@ -1,0 +1,129 @@
+"""Stock dask.array and xarray on our chunks, and where our operations send their bytes."""
+
+import dask.array as da
+import numpy as np
+import pytest
+from distributed import futures_of, wait
+
+import dask_devbuf as db
+import dask_devbuf.array as dba
+from tests.support import total, values
+
+DATA = np.random.default_rng(0).random((12, 12))
+
+STOCK = {
+    "arithmetic": lambda x: (x + x.T) * 2 - x.mean(axis=0),
+    "std": lambda x: x.std(axis=1),
+    "nan reductions": lambda x: np.nanmean(np.where(x > 0.9, np.nan, x), axis=0) + np.nanstd(x),
+    "argmax": lambda x: x.argmax(axis=0),
+    "matmul": lambda x: x @ x.T,
+    "tensordot": lambda x: np.tensordot(x, x, 1),
+    "einsum": lambda x: np.einsum("ij,jk->ik", x, x),
+    "ones_like": lambda x: np.ones_like(x) + np.full_like(x, 3) * x,
+    "tril": np.tril,
+    "concatenate": lambda x: np.stack([np.concatenate([x, x]), np.vstack([x, -x])]),
+    "slices": lambda x: x[::-2, 3:9][[1, 0, 4]],
+    "mask": lambda x: x[:, 0][x[:, 0] > 0.5],
+    "cumsum": lambda x: x.cumsum(axis=0),
+    "reshape": lambda x: x.reshape(3, 4, 12).astype("f4"),
+    "rechunk": lambda x: x.rechunk((12, 2), method="tasks"),
+    "p2p": lambda x: x.rechunk((12, 2), method="p2p"),
+    "map_overlap": lambda x: x.map_overlap(lambda a: a - np.roll(a, 1, 0), depth=1, boundary=0),
+    "pad": lambda x: np.pad(x, 2, mode="constant"),
+    "diff": lambda x: np.diff(np.roll(x, 2, 1), axis=0).clip(0, 0.5),
+    "fft": lambda x: abs(da.fft.rfft(x.rechunk((5, -1)))),
+    "qr": lambda x: abs(da.linalg.qr(x[:, :3])[1]),
+}
+
+
+@pytest.mark.parametrize("name", STOCK)
+def test_stock_operations_work_and_stay_on_the_device(client, name):
+    result = STOCK[name](dba.asarray(DATA, 5)).persist()
+    expected = STOCK[name](da.from_array(DATA, 5)).compute(scheduler="sync")
+    np.testing.assert_allclose(values(result), expected, strict=True, atol=1e-12)
+    kinds = client.gather(client.map(type, futures_of(result)))
+    assert set(kinds) == {client.submit(lambda: type(db.DeviceBuffer(1).array())).result()}
+
+
+def test_xarray_works(client):
+    xr = pytest.importorskip("xarray")
+
+    def analyse(data):
+        array = xr.DataArray(data, dims=("time", "x"), coords={"time": np.arange(12)})
+        anomaly = (array - array.mean("time")) / array.std("time")
+        seasons = anomaly.where(anomaly > -1).groupby(array.time % 3).mean()
+        return seasons.fillna(0).sum("x") + anomaly.isel(x=0).max()
+
+    np.testing.assert_allclose(values(analyse(dba.asarray(DATA, 5)).data), analyse(DATA))
+
+
+def sent_by(client, result):
+    def sent():
+        return total(client, "sent", "direct") + total(client, "sent", "staged")
+
+    before = sent()
+    wait(result := result.persist())
+    # A sender counts once the receiver has answered.
+    client.run(lambda: None)
+    return result, sent() - before
+
+
+def spread(client, array, chunks):
+    """Persisted, with the chunks on the workers in turn."""
+    x, workers = dba.asarray(array, chunks), sorted(client.nthreads())
+    blocks = [
+        client.compute(block, workers=workers[i % 2]) for i, block in enumerate(x.to_delayed().flat)
+    ]
+    graph = {
+        (x.name + "-spread", *i): b for i, b in zip(np.ndindex(x.numblocks), blocks, strict=True)
+    }
+    wait(x := da.Array(graph, x.name + "-spread", x.chunks, meta=x._meta).persist())
+    return x
+
+
+@pytest.mark.parametrize("persisted", [True, False], ids=["persisted", "lazy"])
+@pytest.mark.parametrize("rows", [50, 300])
+def test_rechunk_sends_each_byte_at_most_once(client, persisted, rows):
+    array = np.random.default_rng(rows).random((600, 600))
+    x = spread(client, array, (rows, -1)) if persisted else dba.asarray(array, (rows, -1))
+    result, sent = sent_by(client, dba.rechunk(x, (-1, 50)))
+    assert 0 < sent <= array.nbytes * (0.51 if persisted else 1.01)
+    np.testing.assert_array_equal(values(result), array)
+
+
+def test_a_stencil_sends_only_halos(client):
+    array = np.random.default_rng(0).random((900, 900))
+    x = spread(client, array, 300)
+    result, sent = sent_by(
+        client, dba.stencil(lambda a: np.roll(a, 1, 0), x, 1, steps=4, boundary="periodic")
+    )
+    assert 0 < sent <= 9 * 4 * 4 * 300 * 8 * 1.05
+    np.testing.assert_array_equal(values(result), np.roll(array, 4, 0))
+
+
+def test_files_that_workers_cannot_open_are_sent_chunk_by_chunk(client, tmp_path):
+    h5py = pytest.importorskip("h5py")
+    np.save(tmp_path / "a.npy", DATA)
+    mapped = np.load(tmp_path / "a.npy", mmap_mode="r")
+    (tmp_path / "a.npy").unlink()
+    with h5py.File("in-memory", "w", driver="core", backing_store=False) as file:
+        both = dba.asarray(mapped, 5) + dba.asarray(file.create_dataset("a", data=DATA), 5)
+    np.testing.assert_array_equal(values(both), 2 * DATA)
+
+
+def test_zarr_by_a_relative_path_is_found_from_another_directory(client, tmp_path, monkeypatch):
+    zarr = pytest.importorskip("zarr")
+    monkeypatch.chdir(tmp_path)
+    store = zarr.open_group("a.zarr", mode="w").create_array("inner/a", data=DATA, chunks=(4, 4))
+    np.testing.assert_array_equal(values(dba.asarray(store, 4)), DATA)
+
+
+def test_lost_parts_are_recomputed(client):
+    array = np.random.default_rng(1).random((200, 200))
+    x = dba.rechunk(dba.asarray(array, (20, -1)), (-1, 20))
+    x = dba.stencil(lambda a: np.roll(a, 1, 1), x, (0, 1), steps=3, boundary="periodic")
+    wait(x := dba.elementwise(np.negative, x).persist())
+    victim = max(client.has_what().items(), key=lambda item: len(item[1]))[0]
+    client.restart_workers([victim])
+    np.testing.assert_array_equal(values(x), -np.roll(array, 3, 1))
+    assert victim not in db.report(client).to_dict()
