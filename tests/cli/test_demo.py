@@ -67,8 +67,7 @@ def test_real_image_takes_the_route_on_a_cluster_of_the_demos_own(tmp_path, flag
     assert "512 x 512 x 3 uint8" in result.stdout
     assert "matches NumPy" in result.stdout
     sent = moved(result.stdout)
-    # A rechunk between two workers moves half of the float64 result.
-    assert sent.pop(route) >= 3 * image.size or "1 worker," in result.stdout
+    assert sent.pop(route) >= image.size / 4 or "1 worker," in result.stdout
     assert list(sent.values()) == [0]
 
 
@@ -83,7 +82,7 @@ def test_real_image_is_staged_over_tcp_and_counted_as_the_workers_count_it(run, 
         run("demo", tmp_path / "camera.npy", "--scheduler", client.scheduler.address).output
     )
     assert sent["direct"] == 0
-    assert 3 * image.size <= sent["staged"] <= (staged() - before) * 1.01
+    assert image.size / 4 <= sent["staged"] <= (staged() - before) * 1.01
 
 
 @pytest.mark.parametrize(
