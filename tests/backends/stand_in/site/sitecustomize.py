@@ -15,6 +15,7 @@ PATCHES = {
     "pynvml": "patch_nvml",
     "rmm._cuda.gpu": "patch_rmm_device",
     "rmm.mr": "patch_rmm_resource",
+    "rmm.rmm": "patch_rmm_setup",
     "ucxx._lib_async.endpoint": "patch_ucx_endpoint",
 }
 

@@ -2,7 +2,6 @@
 
 import ctypes
 import inspect
-import sys
 from types import SimpleNamespace
 
 import stand_in_kernels as kernels
@@ -74,18 +73,34 @@ def patch_rmm_device(module):
     module.setDevice = runtime.setDevice
 
 
+def rmm_allocate(nbytes, stream):
+    return runtime.allocate(nbytes, runtime.DEVICE)
+
+
+def rmm_free(ptr, nbytes, stream):
+    runtime.free(ptr)
+
+
 def patch_rmm_resource(module):
     def plain():
-        return module.CallbackMemoryResource(
-            lambda nbytes, stream: runtime.allocate(nbytes, runtime.DEVICE),
-            lambda ptr, nbytes, stream: runtime.free(ptr),
-        )
+        # RMM's C++ side can outlive this object, and so the callbacks must too.
+        return module.CallbackMemoryResource(rmm_allocate, rmm_free)
 
-    # RMM's own functions, such as reinitialize, look the class up here.
-    sys.modules[module.CudaMemoryResource.__module__].CudaMemoryResource = plain
     module.CudaMemoryResource = plain
     for device in range(runtime.getDeviceCount()):
         module.set_per_device_resource(device, plain())
+
+
+def patch_rmm_setup(module):
+    def initialize(pool_allocator, initial_pool_size, maximum_pool_size, **others):
+        import rmm.mr
+
+        resource = rmm.mr.CudaMemoryResource()
+        if pool_allocator:
+            resource = rmm.mr.PoolMemoryResource(resource, initial_pool_size, maximum_pool_size)
+        rmm.mr.set_current_device_resource(resource)
+
+    module._initialize = initialize
 
 
 def patch_cuda_core(module):

@@ -1,0 +1,120 @@
+import importlib.util
+import os
+import sys
+from collections import Counter
+
+import pytest
+from distributed import Client, LocalCluster
+
+import dask_devbuf as db
+from dask_devbuf._cluster import local, ucxx_internals
+
+QUICK = {
+    "n_workers": 1,
+    "threads_per_worker": 2,
+    "processes": False,
+    "protocol": "tcp",
+    "dashboard_address": None,
+}
+
+
+@pytest.fixture
+def given(monkeypatch):
+    """The options that LocalCluster would get, with no cluster started."""
+
+    def options_for(**options):
+        with pytest.raises(InterruptedError) as caught:
+            db.local_cluster(backend="host", **options)
+        return caught.value.args[0]
+
+    def interrupt(**options):
+        raise InterruptedError(options)
+
+    monkeypatch.setattr(local, "LocalCluster", interrupt)
+    monkeypatch.setattr(os, "environ", {k: v for k, v in os.environ.items() if "UCX" not in k})
+    return options_for
+
+
+def test_options_go_to_the_plugin_or_the_cluster_and_later_workers_get_the_plugin():
+    with db.local_cluster(backend="simulated", pool_limit="8 MiB", **QUICK) as cluster:
+        assert type(cluster) is LocalCluster
+        with pytest.raises(ValueError, match="No clients found"):
+            Client.current()
+        with Client(cluster) as client:
+            cluster.scale(2)
+            client.wait_for_workers(2)
+            assert list(client.nthreads().values()) == [2, 2]
+            found = [
+                (w["backend"], w["pool"]["limit"]) for w in db.report(client).to_dict().values()
+            ]
+    assert found == [("simulated", 8 * 2**20)] * 2
+
+
+def test_the_cluster_is_closed_if_the_plugin_cannot_start(monkeypatch):
+    made = []
+    monkeypatch.setattr(
+        local, "LocalCluster", lambda **o: made.append(LocalCluster(**o)) or made[0]
+    )
+    with pytest.raises(ValueError, match="route='direct' cannot work"):
+        db.local_cluster(backend="simulated", route="direct", **QUICK)
+    assert made[0].status.name == "closed"
+
+
+@pytest.mark.parametrize(
+    "options, message", [({"route": "fast"}, "route='fast'"), ({"asynchronous": True}, "await")]
+)
+def test_bad_options_fail_before_anything_starts(given, options, message):
+    with pytest.raises(ValueError, match=message):
+        db.local_cluster(**options)
+
+
+def test_the_dashboard_listens_on_loopback_and_the_callers_preload_is_kept(given):
+    mine = {"preload": "my_module"}
+    options = given(scheduler_kwargs=mine)
+    assert options["dashboard_address"].startswith("127.0.0.1:")
+    assert options["scheduler_kwargs"]["preload"] == ["my_module", local.PRELOAD]
+    assert mine == {"preload": "my_module"}
+    assert not any("UCX" in name for name in os.environ)
+
+
+@pytest.mark.ucx
+@pytest.mark.parametrize("options, devices", [({}, "lo"), ({"interface": "ib0"}, None)])
+def test_ucx_is_tuned_but_the_callers_settings_stand(given, options, devices):
+    os.environ["UCXPY_PROGRESS_MODE"] = "polling"
+    given(protocol="ucx://", **options)
+    found = {name: os.environ[name] for name in ucxx_internals.TUNING}
+    assert found == ucxx_internals.TUNING | {"UCXPY_PROGRESS_MODE": "polling"}
+    assert os.environ.get("UCX_NET_DEVICES") == devices
+
+
+@pytest.mark.parametrize(
+    "module, options", [("distributed_ucxx", {"protocol": "ucx"}), ("dask_cuda", {})]
+)
+def test_a_missing_library_is_named_with_its_extra(monkeypatch, module, options):
+    monkeypatch.setitem(sys.modules, module, None)
+    monkeypatch.setattr(local, "resolve_backend", lambda name: "cuda")
+    assert importlib.util.find_spec(module) is None
+    with pytest.raises(ValueError, match=f"{module.replace('_', '-')}: install the extra"):
+        db.local_cluster(**options)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("cards, workers", [([0], 3), ([1, 0], 2), ([2, 0], 5)])
+def test_workers_are_spread_evenly_over_the_gpus(monkeypatch, cards, workers):
+    from dask_devbuf._cluster.cuda_cluster import SharingCUDACluster
+
+    async def start_none(self):
+        pass
+
+    # No worker starts, so the cards need not exist.
+    monkeypatch.setattr(SharingCUDACluster, "_correct_state_internal", start_none)
+    monkeypatch.setenv("DASK_CUDA_TEST_DISABLE_DEVICE_SPECIFIC", "1")
+    options = {"device_memory_limit": None, "dashboard_address": None, "preload": "json"}
+    with SharingCUDACluster(CUDA_VISIBLE_DEVICES=cards, n_workers=workers, **options) as cluster:
+        del cluster.worker_spec[cards[0]]
+        cluster.scale(workers)
+        specs = [spec["options"] for spec in cluster.worker_spec.values()]
+    load = Counter(int(spec["env"]["CUDA_VISIBLE_DEVICES"].split(",")[0]) for spec in specs)
+    assert (set(load), load.total()) == (set(cards), workers)
+    assert max(load.values()) - min(load.values()) <= 1
+    assert specs[0]["preload"] == ["json", "dask_cuda.initialize"]
