@@ -21,7 +21,7 @@ from dask_devbuf._cli.connection import connect
 from dask_devbuf._cli.doctor_bandwidth import check_bandwidth
 from dask_devbuf._cli.finding import Finding, error, ok, warning
 from dask_devbuf._cli.terminal import cause
-from dask_devbuf._cluster.agent import agents
+from dask_devbuf._cluster.agent import Agent, agents
 from dask_devbuf._cluster.plugin import DevbufPlugin
 from dask_devbuf._cluster.report import name_order
 from dask_devbuf._cluster.ucxx_internals import SCHEMES
@@ -125,17 +125,8 @@ async def _facts(dask_worker: Worker) -> Facts:
             check(needed=uses_ucx)
             for check in (doctor_machine.check_shm, doctor_machine.check_memlock)
         ]
-        if (
-            status
-            and status["backend"] == "host"
-            and (driver := discovery.find_driver())
-            and driver.gpus
-        ):
-            fix = f"install dask-devbuf[{driver.extra}] there, and leave backend at auto"
-            found.append(warning("backend", "it sees a GPU, but uses the host backend", fix))
-        if status and uses_ucx and status["route"] == "staged":
-            fix = "correct that; the doctor on that machine lists UCX's transports"
-            found.append(warning("route", f"staged over UCX: {status['route_reason']}", fix))
+        if agent:
+            found += _second_bests(agent, uses_ucx=uses_ucx)
         gpu, gpu_bytes = _locate(identity) if identity else (None, None)
         return Facts(
             status=status,
@@ -149,6 +140,17 @@ async def _facts(dask_worker: Worker) -> Facts:
         )
 
     return await asyncio.to_thread(look)
+
+
+def _second_bests(agent: Agent, *, uses_ucx: bool) -> Iterator[Finding]:
+    """Where an option left at auto had to settle for less than the machine offers."""
+    on_host = agent.options.backend == "auto" and agent.scheduler.context.backend == "host"
+    if on_host and (driver := discovery.find_driver()) and driver.gpus:
+        fix = f"install dask-devbuf[{driver.extra}] in its environment"
+        yield warning("backend", "it sees a GPU, but uses the host backend", fix)
+    if uses_ucx and agent.options.route == "auto" and not agent.route.direct:
+        fix = "correct that; the doctor on its machine lists UCX's transports"
+        yield warning("route", f"staged over UCX: {agent.route.reason}", fix)
 
 
 def _locate(identity: str) -> tuple[tuple[str, ...], int | None]:

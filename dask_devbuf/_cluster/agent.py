@@ -12,7 +12,7 @@ from distributed.system import MEMORY_LIMIT
 
 from dask_devbuf._accounting import MemAlloc
 from dask_devbuf._cluster import metrics, runtime, ucxx_internals
-from dask_devbuf._cluster.dask_internals import put
+from dask_devbuf._cluster.dask_internals import put, put_metric
 from dask_devbuf._cluster.route import Route, choose_route
 from dask_devbuf._cluster.sharing import count_sharers
 from dask_devbuf._cluster.spilling import Spilling
@@ -34,6 +34,7 @@ agents: dict[str, Agent] = {}
 class Agent:
     """Use it on the worker's event loop only."""
 
+    options: Options
     scheduler: DeviceScheduler
     route: Route
     spilling: Spilling
@@ -49,7 +50,7 @@ class Agent:
 
     async def start(self, options: Options) -> None:
         """Set everything up; if that raises, close `undo`."""
-        worker, undo = self.worker, self.undo
+        worker, undo, self.options = self.worker, self.undo, options
         context = DeviceContext(options.backend)
         shared = runtime.runtime_for(context)
         backend = shared.memory.backend
@@ -84,7 +85,7 @@ class Agent:
         scheduler._direct = self.route.direct
         put(undo, agents, worker.address, self)
         put(undo, worker.handlers, "devbuf_status", self.status)
-        put(undo, worker.metrics, HEARTBEAT, self._heartbeat)
+        put_metric(undo, worker, HEARTBEAT, self._heartbeat)
         metrics.publish(undo, worker.address, self.status)
 
     def _heartbeat(self, worker: Worker) -> dict[str, Any]:

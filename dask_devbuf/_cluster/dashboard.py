@@ -184,7 +184,9 @@ def _plot(title: str, **options: Any) -> Any:
     plot: Any = figure(
         title=title, tools="", toolbar_location=None, sizing_mode="stretch_both", **options
     )
-    plot.update(min_border_left=16, min_border_right=32, outline_line_color=None)
+    plot.update(
+        min_border_left=16, min_border_right=32, min_border_bottom=44, outline_line_color=None
+    )
     plot.title.text_font_size = "14px"
     plot.axis.minor_tick_line_color = plot.axis.major_tick_line_color = None
     plot.axis.axis_line_color = "#9aa1ab"
@@ -217,7 +219,6 @@ def _legend(plot: Any, items: dict[str, Any]) -> None:
         border_line_color=None,
         label_text_font_size="12px",
         spacing=16,
-        margin=0,
-        padding=4,
     )
+    legend.update(margin=0, padding=4)
     plot.add_layout(legend, "above")

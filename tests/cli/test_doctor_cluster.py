@@ -6,6 +6,7 @@ import pytest
 from distributed import Security
 
 import dask_devbuf as db
+from dask_devbuf._backends import discovery
 from dask_devbuf._cli import doctor, doctor_bandwidth, doctor_cluster, doctor_gpus
 from dask_devbuf._cli.finding import error
 from dask_devbuf._cluster.agent import agents
@@ -149,6 +150,19 @@ def test_busy_cluster_and_fallbacks_are_only_warnings(local, examine, monkeypatc
         RELEASE.set()
     assert len(only(findings, "bandwidth", "warning")) == len(local.gather(busy))
     assert "2 direct fetches fell back" in only(findings, "route", "warning")[0]["detail"]
+
+
+def test_second_best_is_a_warning_unless_it_was_asked_for(bare, monkeypatch):
+    def checks(**options):
+        monkeypatch.setattr(discovery, "find_driver", lambda: None)
+        bare.register_plugin(db.DevbufPlugin(**options))
+        monkeypatch.setattr(discovery, "find_driver", lambda: discovery.Driver(13000, 1))
+        agent = agents[bare.cluster.workers[0].address]
+        return [finding.check for finding in doctor_cluster._second_bests(agent, uses_ucx=True)]
+
+    assert checks() == ["backend"]
+    assert checks(backend="simulated") == ["route"]
+    assert checks(backend="host", route="staged") == []
 
 
 def test_worker_without_the_package_is_told_to_install_it():

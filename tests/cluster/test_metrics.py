@@ -1,0 +1,104 @@
+import sys
+import urllib.request
+
+import numpy as np
+import pytest
+
+import dask_devbuf as db
+import dask_devbuf.array as dba
+from tests.support import CUDA, MiB, cluster_client, eventually, values
+
+HOSTILE = 'a"} 1\ndask_devbuf_forged{x="\\'
+IN_PROCESS = {"processes": False, "host": "127.0.0.1", "protocol": "tcp"}
+
+
+@pytest.fixture
+def parse():
+    return pytest.importorskip("prometheus_client.parser").text_string_to_metric_families
+
+
+def get(client, worker):
+    port = client.scheduler_info()["workers"][worker]["services"]["dashboard"]
+    with urllib.request.urlopen(f"http://127.0.0.1:{port}/metrics", timeout=30) as response:
+        return response.read().decode()
+
+
+def ours(families):
+    return [s for family in families for s in family.samples if s.name.startswith("dask_devbuf_")]
+
+
+def expected(status):
+    """Every documented series but the info, by name and label."""
+    pool = status["pool"]
+    return {
+        **{("memory_bytes", kind): n for kind, n in status["memory"].items()},
+        **{(f"pool_{key}_bytes",): pool[key] for key in ("limit", "in_use", "cached", "peak")},
+        **{(f"pool_{key}_total",): pool[key] for key in ("requests", "recycled")},
+        **{("sent_bytes_total", route): n for route, n in status["sent"].items()},
+        **{("send_seconds_total", route): n for route, n in status["send_seconds"].items()},
+        **{("spill_bytes_total", way): n for way, n in status["spill"].items()},
+        ("fallbacks_total",): status["fallbacks"],
+    }
+
+
+@pytest.mark.parametrize("backend", ["simulated", CUDA])
+def test_each_workers_metrics_agree_with_the_report(backend, parse):
+    with cluster_client(backend, pool_limit="8 MiB") as client:
+        x = (
+            dba.asarray(np.ones((2048, 1), "f8"), chunks=64) * dba.asarray(np.ones(1536))
+        ).persist()
+        assert values((x + x[::-1]).sum()) == 2 * x.size
+
+        def scraped(worker):
+            samples = ours(parse(get(client, worker)))
+            assert {sample.labels.pop("worker") for sample in samples} == {worker}
+            return {
+                (s.name.removeprefix("dask_devbuf_"), *s.labels.values()): s.value
+                for s in samples
+                if not s.name.endswith("_info")
+            }
+
+        def agree():
+            return all(scraped(w) == expected(s) for w, s in db.report(client).to_dict().items())
+
+        assert eventually(agree)
+        found = list(map(scraped, client.nthreads()))
+        assert all(series["pool_limit_bytes",] == 8 * MiB for series in found)
+        for key in [
+            ("sent_bytes_total", "staged"),
+            ("send_seconds_total", "staged"),
+            ("spill_bytes_total", "to_host"),
+        ]:
+            assert sum(series[key] for series in found) > 0, key
+
+
+def test_workers_of_one_process_share_a_collector_until_the_last_teardown(parse):
+    from prometheus_client import REGISTRY
+
+    def listed():
+        return sorted(s.labels["worker"] for s in ours(REGISTRY.collect()) if "info" in s.name)
+
+    with cluster_client("host", **IN_PROCESS) as client:
+        first, second = sorted(client.nthreads())
+        assert listed() == [first, second]
+        client.register_plugin(db.DevbufPlugin(backend="host", pool_limit="32 MiB"))
+        assert listed() == [first, second]
+        limit = REGISTRY.get_sample_value("dask_devbuf_pool_limit_bytes", {"worker": first})
+        assert limit == 32 * MiB
+
+        client.run(lambda dask_worker: setattr(dask_worker, "name", HOSTILE), workers=[second])
+        samples = ours(parse(get(client, second)))
+        assert HOSTILE in [sample.labels.get("name") for sample in samples]
+        assert "dask_devbuf_forged" not in [sample.name for sample in samples]
+
+        client.retire_workers([first])
+        assert eventually(lambda: listed() == [second])
+        client.unregister_worker_plugin("devbuf")
+        assert "dask_devbuf" not in get(client, second)
+        assert "dask_worker" in get(client, second)
+
+
+def test_plugin_runs_without_prometheus_client(monkeypatch):
+    monkeypatch.setitem(sys.modules, "prometheus_client", None)
+    with cluster_client("host", n_workers=1, **IN_PROCESS) as client:
+        assert len(db.report(client).to_dict()) == 1

@@ -1,0 +1,104 @@
+import asyncio
+import json
+
+import pytest
+from distributed import Client, LocalCluster
+
+import dask_devbuf as db
+from dask_devbuf._cluster import agent
+from dask_devbuf._cluster.report import Report
+from tests.support import MiB, cluster_client
+
+IN_PROCESS = {"processes": False, "host": "127.0.0.1", "protocol": "tcp"}
+
+
+@pytest.fixture(scope="module")
+def client():
+    with cluster_client("simulated", pool_limit="32 MiB", **IN_PROCESS) as client:
+        yield client
+
+
+@pytest.fixture
+def status(client):
+    return next(iter(db.report(client).to_dict().values()))
+
+
+def test_dict_has_the_documented_fields_in_plain_types(client, status):
+    workers = db.report(client).to_dict()
+    assert workers.keys() == client.nthreads().keys()
+    assert json.loads(json.dumps(workers)) == workers
+    assert {key: set(value) for key, value in status.items() if isinstance(value, dict)} == {
+        "memory": {"host", "device", "zero_copy"},
+        "pool": {"limit", "in_use", "cached", "peak", "requests", "recycled"},
+        "sent": {"direct", "staged"},
+        "send_seconds": {"direct", "staged"},
+        "spill": {"to_host", "to_device"},
+    }
+    assert status.keys() >= {"name", "device", "route", "route_reason", "fallbacks"}
+    assert (status["backend"], status["pool"]["limit"]) == ("simulated", 32 * MiB)
+
+
+def test_report_is_a_snapshot(client):
+    before = db.report(client)
+    before.to_dict().popitem()[1]["pool"].clear()
+    held = client.submit(db.DeviceBuffer, 4 * MiB, pure=False)
+    assert held.exception() is None
+    for old, new in zip(
+        before.to_dict().values(), db.report(client).to_dict().values(), strict=True
+    ):
+        assert new["pool"]["in_use"] - old["pool"]["in_use"] == 4 * MiB
+        assert new["memory"]["device"] == new["pool"]["in_use"] + new["pool"]["cached"]
+
+
+def test_table_is_aligned_and_in_natural_order(status):
+    names = ["gpu-10", "gpu-2", "gpu-1"]
+    *rows, note = str(Report({f"tcp://{n}": status | {"name": n} for n in names})).splitlines()
+    assert [row.split()[0] for row in rows] == ["worker", "gpu-1", "gpu-2", "gpu-10"]
+    assert len(set(map(len, rows))) == 1
+    assert "32.00 MiB" in rows[1]
+    assert note == f"{status['route']}: {status['route_reason']}"
+
+
+def test_hostile_text_steers_neither_terminal_nor_page(status):
+    text = "\x1b[2J<script>\n"
+    report = Report({"a": status | {"name": text, "route_reason": text}, text: None})
+    assert "\x1b" not in str(report)
+    assert len(str(report).splitlines()) == 4
+    assert "<script" not in report._repr_html_()
+    assert report._repr_html_().count("&lt;script&gt;") == 3
+    assert report.to_dict()["a"]["name"] == text
+
+
+def test_notes_name_fallbacks_and_absent_workers(status):
+    answers = {"a": status | {"fallbacks": 3}, "b": None, "c": OSError(), "d": ImportError()}
+    assert list(Report(answers).to_dict()) == ["a"]
+    assert str(Report(answers)).splitlines()[-4:] == [
+        "3 direct transfers fell back to the staged route",
+        "b does not have the plugin",
+        "c did not answer",
+        "d does not have the plugin",
+    ]
+    assert "no workers" in str(Report({}))
+
+
+def test_error_on_a_worker_is_not_taken_for_a_missing_plugin(client, monkeypatch):
+    monkeypatch.setattr(agent.Agent, "status", lambda self: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        db.report(client)
+
+
+def test_report_refuses_a_cluster_for_a_client(client):
+    with pytest.raises(TypeError, match=r"takes a distributed\.Client, got LocalCluster"):
+        db.report(client.cluster)
+
+
+def test_asynchronous_client_awaits_the_report():
+    async def ask():
+        options = {"n_workers": 1, "dashboard_address": "127.0.0.1:0", **IN_PROCESS}
+        async with (
+            LocalCluster(asynchronous=True, **options) as cluster,
+            Client(cluster, asynchronous=True, set_as_default=False) as client,
+        ):
+            return await db.report(client)
+
+    assert "does not have the plugin" in str(asyncio.run(ask()))
