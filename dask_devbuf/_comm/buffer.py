@@ -141,6 +141,8 @@ class CommunicationBuffer(BlockOwner):
         packed = DeviceBuffer(end, scheduler=scheduler)
         for array, (offset, layout) in zip(arrays, contents, strict=True):
             assign(packed._view(layout.shape, layout.dtype, offset), array)
+        # Nobody else has seen those views, but a profiler or a cycle may still hold one.
+        packed._views = None
         self = cls._adopt(packed, stays_here or scheduler.use_direct_comm())
         self._contents = tuple(contents)
         return self

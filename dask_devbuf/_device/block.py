@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import gc
 import operator
+import time
 import uuid
 import weakref
 from typing import Any, Self
@@ -13,6 +15,8 @@ from dask_devbuf._backends.protocol import Array, Shape
 from dask_devbuf._device.lease import BorrowedLease, History, Lease, Viewing, lease_of
 from dask_devbuf._device.queue import this_thread
 from dask_devbuf._device.scheduler import DeviceScheduler
+
+PROFILER_INTERVAL = 0.01
 
 
 def count(name: str, value: int) -> int:
@@ -120,6 +124,10 @@ class BlockOwner:
 
     def _require_no_views(self) -> None:
         self._live_lease()
+        if self._viewed():
+            # A dead view can linger in a cycle, or in a frame that Dask's profiler samples.
+            gc.collect()
+            time.sleep(PROFILER_INTERVAL * 2 * self._viewed())
         if self._viewed():
             raise BufferError(
                 f"this {type(self).__name__} cannot be consumed while views of it live"
