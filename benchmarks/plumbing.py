@@ -45,7 +45,12 @@ def _ends(array: Any) -> list[float]:
     return [float(array[0]), float(array[array.size // 2]), float(array[-1])]
 
 
-def _transfer(stock: bool, client: Client, settings: Settings) -> Trial:
+def _last_fetch_seconds(dask_worker: Any) -> float:
+    return dask_worker.transfer_incoming_log[-1]["duration"]
+
+
+def _transfer(stock: bool, client: Client, settings: Settings, *, whole: bool = False) -> Trial:
+    """Times the fetch as Dask logs it, or the *whole* of a task that needs the data."""
     sender, *_, receiver = sorted(client.nthreads())
     count, backend = _scaled(128 * MIB, settings) // 8, settings.backend if stock else None
 
@@ -57,6 +62,8 @@ def _transfer(stock: bool, client: Client, settings: Settings) -> Trial:
             start = time.perf_counter()
             ends = client.submit(_ends, data, workers=[receiver], pure=False).result()
             seconds.append(time.perf_counter() - start)
+            if not whole:
+                seconds[-1] = client.run(_last_fetch_seconds, workers=[receiver])[receiver]
             del data
         return float(np.median(seconds)), ends
 
@@ -188,14 +195,14 @@ CASES = [
 ]
 
 if importlib.util.find_spec("distributed_ucxx"):
-    CASES.append(
-        Case(
-            "transfer-ucx",
-            "128 MiB over tuned UCX",
-            _ours(partial(_transfer, False), protocol="ucx"),
-            [
-                Side("stock, default UCX", partial(_transfer, True), protocol="ucx", target=(4,)),
-                Side("stock, TCP", partial(_transfer, True), protocol="tcp", target=(1.4,)),
-            ],
-        )
-    )
+    for name, title, whole in (
+        ("transfer-ucx", "128 MiB over tuned UCX", False),
+        ("task-ucx", "the same, from submit to result", True),
+    ):
+        stock = partial(_transfer, True, whole=whole)
+        others = [
+            Side("stock, default UCX", stock, protocol="ucx", target=(4,)),
+            Side("stock, TCP", stock, protocol="tcp", target=(1.4,)),
+        ]
+        ours = _ours(partial(_transfer, False, whole=whole), protocol="ucx")
+        CASES.append(Case(name, title, ours, others))
