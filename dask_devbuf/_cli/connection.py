@@ -16,9 +16,12 @@ from distributed.versions import VersionMismatchWarning
 from dask_devbuf._cli.terminal import cause, failure
 from dask_devbuf._cluster.plugin import DevbufPlugin
 from dask_devbuf._cluster.report import report
+from dask_devbuf._cluster.ucxx_internals import SCHEMES
 from dask_devbuf._options import configured
 
 CONNECT_SECONDS = 5
+#: The first connection also starts UCX, and perhaps CUDA.
+UCX_CONNECT_SECONDS = 15
 HANDSHAKE_SECONDS = 4
 
 #: A plugin as a worker holds it: its name there, and itself.
@@ -44,11 +47,12 @@ def connect(address: str) -> Client:
     if not address.strip():
         # Client would start a cluster of its own.
         raise ValueError("the address is empty")
+    seconds = UCX_CONNECT_SECONDS if address.partition("://")[0] in SCHEMES else CONNECT_SECONDS
     outcome: Future[Client] = Future()
 
     def attempt() -> None:
         try:
-            outcome.set_result(Client(address, timeout=CONNECT_SECONDS, set_as_default=False))
+            outcome.set_result(Client(address, timeout=seconds, set_as_default=False))
         except Exception as error:
             outcome.set_exception(error)
 
@@ -56,7 +60,7 @@ def connect(address: str) -> Client:
         warnings.simplefilter("ignore", VersionMismatchWarning)
         # Dask's timeout leaves out the handshake, for which a frozen peer keeps it for ever.
         threading.Thread(target=attempt, name="devbuf-connect", daemon=True).start()
-        if not wait([outcome], CONNECT_SECONDS + HANDSHAKE_SECONDS).done:
+        if not wait([outcome], seconds + HANDSHAKE_SECONDS).done:
             raise TimeoutError("something listens there, but it does not answer as a scheduler")
     return outcome.result()
 
