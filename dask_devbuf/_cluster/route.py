@@ -80,9 +80,7 @@ async def _send_pattern(scheduler: DeviceScheduler, address: str) -> None:
             pass  # The receiving side reports the failure.
         finally:
             comm.abort()
-            answered.set()
 
-    answered = asyncio.Event()
     listener = await listen(address, send)
     try:
         comm = await connect(listener.contact_address)
@@ -90,9 +88,7 @@ async def _send_pattern(scheduler: DeviceScheduler, address: str) -> None:
             with landing([memory.backend.export_frame(target)]):
                 await comm.read()
             await comm.write("OK")
-            # UCX complains if a listener goes before its handler has returned.
-            await answered.wait()
-            await asyncio.sleep(0)
+            await ucxx_internals.handlers_done(listener)
         finally:
             await comm.close()
     finally:

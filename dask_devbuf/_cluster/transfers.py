@@ -7,6 +7,8 @@ device frames needs an answer: with no room for them, the receiver asks for them
 
 from __future__ import annotations
 
+import asyncio
+import gc
 import time
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack, suppress
@@ -43,6 +45,8 @@ HOST_FAMILIES = ("dask", "pickle", "error")
 ARRIVAL_SHARE = 0.9
 #: After a direct transfer from a peer has failed, its data is staged for so many seconds.
 DISTRUST_SECONDS = 60.0
+#: Seconds from a failed transfer to a garbage collection, which serves all that fail meanwhile.
+COLLECT_AFTER = 0.5
 
 
 class Transfers:
@@ -64,6 +68,7 @@ class Transfers:
         self._worker = worker
         self._pressure = pressure
         self._backend_tag = BACKEND + scheduler.context.backend
+        self._collection: asyncio.TimerHandle | None = None
         self._distrusted: dict[str, float] = {}
         put(undo, worker.handlers, "get_data", self._get_data)
 
@@ -94,7 +99,7 @@ class Transfers:
             with self._pressure.transferring():
                 answer = await self._worker.get_data(reply, keys, who, serializers)
         except BaseException as error:
-            drop_locals(error)
+            self._clean_up_after(error)
             raise
         finally:
             serving.reset(token)
@@ -131,10 +136,20 @@ class Transfers:
             # The other side may be in the middle of a message.
             comm.abort()
             response = None
-            drop_locals(error)
+            self._clean_up_after(error)
             raise
         finally:
             rpc.reuse(peer, comm)
+
+    def _clean_up_after(self, error: BaseException) -> None:
+        """Dask's log keeps the *error*, and a broken comm keeps its frames in a cycle."""
+        drop_locals(error)
+        if self._collection is None:
+            self._collection = asyncio.get_running_loop().call_later(COLLECT_AFTER, self._collect)
+
+    def _collect(self) -> None:
+        self._collection = None
+        gc.collect()
 
     async def _accept(self, comm: Comm, peer: str, offer: Offer, ask: bool) -> Any:
         frames = self._reserve(offer)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import importlib
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -27,6 +28,12 @@ def wrap_allocators(undo: ExitStack, host: Callable[..., Any], device: Callable[
     """Intercept the allocation of received frames. UCX must be running."""
     wrap(undo, _comm_module(), "host_array", host)
     wrap(undo, _comm_module(), "device_array", device)
+
+
+async def handlers_done(listener: Any) -> None:
+    """Wait until *listener* serves nobody. UCXX complains if it is stopped before that."""
+    while listener.ucxx_server.active_clients:
+        await asyncio.sleep(0.001)
 
 
 def direct_problem(*, needs_cuda: bool) -> str | None:

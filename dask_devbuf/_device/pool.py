@@ -7,6 +7,7 @@ which may take a block whose pending work is all on its own queue, and so ahead 
 
 from __future__ import annotations
 
+import functools
 import gc
 import itertools
 import threading
@@ -36,6 +37,7 @@ LOOKBACK = 4
 holder: ContextVar[int] = ContextVar("holder", default=0)
 
 
+@functools.lru_cache(maxsize=1024)
 def size_class(nbytes: int) -> int:
     step = 1 << max(nbytes.bit_length() - CLASS_BITS, 8)
     return -(-nbytes // step) * step or GRANULE
@@ -142,7 +144,11 @@ class RecyclingPool:
         with self._lock:
             if self._returned:
                 self._collect()
-            ptr = self._take_cached(size, queue)
+            ptr: int | None
+            if self._in_flight.get(size):
+                ptr = self._take_cached(size, queue)
+            else:
+                ptr = idle.pop() if (idle := self._idle.get(size)) else None
             if ptr is not None:
                 self._cached -= size
                 self._recycled += 1
@@ -222,18 +228,19 @@ class RecyclingPool:
                     self._source.poison(ptr, size, None)
 
     def _take_cached(self, size: int, queue: DeviceQueue | None) -> int | None:
-        if blocks := self._in_flight.get(size):
-            for back in range(1, min(len(blocks), LOOKBACK) + 1):
-                ptr, fences = blocks[-back]
-                for user, ticket in fences:
-                    if user is not queue and user._passed < ticket:
-                        break
-                else:
-                    del blocks[-back]
-                    return ptr
+        """A block of a *size* that has blocks in flight."""
+        blocks = self._in_flight[size]
+        for back in range(1, min(len(blocks), LOOKBACK) + 1):
+            ptr, fences = blocks[-back]
+            for user, ticket in fences:
+                if user is not queue and user._passed < ticket:
+                    break
+            else:
+                del blocks[-back]
+                return ptr
         if idle := self._idle.get(size):
             return idle.pop()
-        if blocks and _all_passed(blocks[0][1]):
+        if _all_passed(blocks[0][1]):
             return blocks.popleft()[0]
         return None
 
