@@ -33,7 +33,7 @@ def quiet() -> Iterator[None]:
     """Keep Dask's log off the terminal: the commands explain each failure themselves."""
     # distributed-ucxx sets a variable that UCX reads only with a GPU, and UCX says so on stdout.
     os.environ.setdefault("UCX_WARN_UNUSED_ENV_VARS", "n")
-    os.environ.setdefault("UCXPY_LOG_LEVEL", "ERROR")
+    os.environ.setdefault("UCXPY_LOG_LEVEL", "CRITICAL")
     level = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:
