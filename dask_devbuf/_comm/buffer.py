@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dask_devbuf._backends.hostmem import BYTE, address, host_owner, host_view
 from dask_devbuf._backends.cuda_rules import assign
+from dask_devbuf._backends.hostmem import BYTE, address, host_owner, host_view
 from dask_devbuf._backends.protocol import Array
 from dask_devbuf._device.block import BlockOwner, claim, count
 from dask_devbuf._device.buffer import DeviceBuffer

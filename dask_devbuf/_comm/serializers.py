@@ -186,5 +186,5 @@ def register() -> None:
         registry.register_lazy("rmm", _register_rmm)
     normalize_token.register_lazy("cupy", register_cupy)
     sizeof.register_lazy("cupyx", _register_cupyx)
-    if "cupy" in sys.modules:
+    if sys.modules.get("cupy"):
         register_cupy()

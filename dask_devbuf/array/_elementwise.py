@@ -10,6 +10,7 @@ from typing import Any
 import dask.array as da
 import numpy as np
 from dask._task_spec import List, Task, TaskRef
+from dask.array.core import normalize_chunks
 from dask.base import tokenize
 from dask.blockwise import Blockwise
 from dask.utils import funcname
@@ -20,7 +21,7 @@ from dask_devbuf._backends.launch import FOLDS
 from dask_devbuf._backends.protocol import Array
 from dask_devbuf._device.copies import device_dtype
 from dask_devbuf.array._chunks import Chunks, Graph, infer_dtype, make_array, require_known_chunks
-from dask_devbuf.array._convert import as_dask
+from dask_devbuf.array._convert import as_dask, asarray
 from dask_devbuf.array._exchange import exchange
 from dask_devbuf.array._fused import FusedPass
 from dask_devbuf.array._meta import placeholder
@@ -57,7 +58,10 @@ def elementwise(
     scalars = {i: value for i, value in enumerate(arrays) if np.isscalar(value)}
     if len(scalars) == len(arrays):
         raise TypeError("elementwise needs at least one array")
-    inputs = [as_dask(x) for x in arrays if not np.isscalar(x)]
+    inputs = [x for x in arrays if not np.isscalar(x)]
+    # Beside a Dask array, NumPy arrays are cut to its chunks below.
+    chunked = any(isinstance(x, da.Array) for x in inputs)
+    inputs = [x if chunked and isinstance(x, np.ndarray) else as_dask(x) for x in inputs]
     for x in inputs:
         require_known_chunks(x, "elementwise")
     shape = np.broadcast_shapes(*(x.shape for x in inputs))
@@ -97,30 +101,42 @@ def elementwise(
         return partial
 
     shrinkage = math.prod(max(chunks[i], default=1) for i in work.axes)
-    options = {"dtype": total} if fold == "sum" else {}
     fan_in = min(max(shrinkage, FAN_IN[0]), FAN_IN[1])
-    result = getattr(partial, fold)(axis=axes, split_every=fan_in, **options)
+    # Not partial.min(), which mistakes the shape of an empty chunk.
+    result = da.reduction(
+        partial,
+        work.reduce,
+        work.reduce,
+        axis=axes,
+        dtype=total,
+        split_every=fan_in,
+        name=f"elementwise-{reduce}",
+        meta=placeholder(partial.ndim - len(axes), total),
+    )
     reduced: da.Array = (result / count if reduce == "mean" else result).astype(final)
     return reduced
 
 
-def _common_chunks(inputs: list[da.Array], shape: tuple[int, ...], axes: Sequence[int]) -> Chunks:
-    """On each axis, the chunks of the largest input that spans it."""
-    chunks = []
+def _common_chunks(inputs: list[Any], shape: tuple[int, ...], axes: Sequence[int]) -> Chunks:
+    """On each axis, the chunks of the largest Dask array that spans it."""
+    chunked = [x for x in inputs if isinstance(x, da.Array)]
+    chunks: list[Any] = []
     for axis, length in enumerate(shape):
         back = axis - len(shape)
-        spanning = (x for x in inputs if x.ndim >= -back and x.shape[back] == length)
-        lengths = max(spanning, key=lambda x: (x.size, x.npartitions)).chunks[back]
+        spanning = (x for x in chunked if x.ndim >= -back and x.shape[back] == length)
+        largest = max(spanning, key=lambda x: (x.size, x.npartitions), default=None)
+        lengths = "auto" if largest is None else largest.chunks[back]
         # An empty chunk has no minimum, and Dask would broadcast it on an axis of length 1.
-        dense = axis in axes or length <= 1
+        dense = lengths != "auto" and (axis in axes or length <= 1)
         chunks.append((tuple(filter(None, lengths)) or (0,)) if dense else lengths)
-    return tuple(chunks)
+    found: Chunks = normalize_chunks(tuple(chunks), shape, dtype=np.dtype(float))
+    return found
 
 
-def _aligned(x: da.Array, chunks: Chunks) -> da.Array:
+def _aligned(x: Any, chunks: Chunks) -> da.Array:
     own = zip(x.shape, chunks[len(chunks) - x.ndim :], strict=True)
     wanted = tuple(lengths if length == sum(lengths) else (1,) for length, lengths in own)
-    return x if wanted == x.chunks else exchange(x, wanted)
+    return exchange(x, wanted) if isinstance(x, da.Array) else asarray(x, wanted)
 
 
 def _untransposed(x: da.Array) -> tuple[str, tuple[int, ...]]:

@@ -64,11 +64,11 @@ class FusedPass:
         lanes = count_lanes(inputs[0].shape, self.axes)
         out = scheduler._memory.empty((kept, lanes), self.total)
         scheduler._backend.run_kernel(Launch(program, tuple(inputs), out, self.fold, self.axes))
-        return out if lanes == 1 else self._reduce(out, (1,))
+        return out if lanes == 1 else self.reduce(out, (1,))
 
-    def _reduce(self, values: Array, axes: tuple[int, ...]) -> Array:
+    def reduce(self, values: Array, axis: tuple[int, ...], keepdims: bool = True) -> Array:
         options = {"dtype": self.total} if self.fold == "sum" else {}
-        return getattr(values, str(self.fold))(axis=axes, keepdims=True, **options)
+        return getattr(values, str(self.fold))(axis=axis, keepdims=keepdims, **options)
 
     def _tiled(
         self, scheduler: DeviceScheduler, inputs: list[Array], kept: tuple[int, ...]
@@ -83,7 +83,7 @@ class FusedPass:
             if self.fold is None:
                 out[index] = values
                 continue
-            part = self._reduce(values, self.axes)
+            part = self.reduce(values, self.axes)
             target = out[tuple(slice(None) if i in self.axes else s for i, s in enumerate(index))]
             if any(box[axis][0] for axis in self.axes):
                 FOLDS[self.fold](target, part, out=target)
