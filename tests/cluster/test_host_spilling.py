@@ -1,0 +1,122 @@
+"""The host backend's pool, working with Dask's own spilling; and spill=False."""
+
+import gc
+
+import numpy as np
+import pytest
+from distributed import wait
+
+import dask_devbuf as db
+from tests.cluster.rig import (
+    ask,
+    drop_everything,
+    full_disk,
+    make,
+    matches,
+    run,
+    skip_unless_available,
+    status,
+    within_limit,
+)
+from tests.support import BACKENDS, MiB, cluster_client, eventually
+
+LIMIT = 16 * MiB
+
+
+@pytest.fixture(scope="module")
+def shared():
+    with cluster_client("host", n_workers=1, memory_limit="2 GiB", pool_limit=LIMIT) as client:
+        yield client
+
+
+@pytest.fixture
+def client(shared):
+    shared.register_plugin(db.DevbufPlugin(backend="host", pool_limit=LIMIT))
+    yield shared
+    drop_everything(shared)
+
+
+def fill(client, count):
+    futures = [run(client, make, seed, 2, priority=-seed) for seed in range(count)]
+    wait(futures)
+    return futures
+
+
+def all_match(client, futures):
+    return all(client.gather([run(client, matches, f, i, 2) for i, f in enumerate(futures)]))
+
+
+def on_disk(client):
+    return ask(client, lambda dask_worker: set(dask_worker.data.slow))
+
+
+def test_a_full_pool_sends_its_own_results_to_dasks_disk(client):
+    ordinary = run(client, np.ones, MiB)
+    wait(ordinary)
+    futures = fill(client, 24)
+    assert len(on_disk(client)) == 16
+    assert ordinary.key not in on_disk(client)
+    assert status(client)["spill"]["to_host"] == 32 * MiB
+    assert all_match(client, futures)
+    assert within_limit(client)
+
+
+def test_what_dask_spills_by_itself_leaves_the_pool(client):
+    futures = fill(client, 4)
+    ask(client, lambda dask_worker: [dask_worker.data.evict() for _ in range(3)])
+    assert status(client)["pool"]["in_use"] == 2 * MiB
+    assert all_match(client, futures)
+
+
+def test_a_buffer_comes_back_from_disk_while_the_pool_is_full(client):
+    buffer = run(client, lambda: db.DeviceBuffer.from_host(np.arange(MiB // 8)))
+    wait(buffer)
+    futures = fill(client, 8)
+    assert buffer.key in on_disk(client)
+    assert run(client, lambda buffer: buffer.to_host()[-1], buffer).result() == MiB // 8 - 1
+    assert all_match(client, futures)
+
+
+def test_a_full_disk_is_named_in_the_error_and_loses_nothing(client):
+    futures = fill(client, 8)
+    with full_disk(client), pytest.raises(db.OutOfDeviceMemory, match="cannot be written to disk"):
+        run(client, make, 8, 2).result(timeout=9)
+    futures.append(run(client, make, 8, 2))
+    assert all_match(client, futures)
+
+
+def test_a_result_that_cannot_be_pickled_does_not_stop_the_others(client):
+    stuck = run(client, lambda: [make(0, 2), (n for n in ())])
+    wait(stuck)
+    assert all_match(client, fill(client, 12))
+    assert run(client, lambda pair: matches(pair[0], 0, 2), stuck).result()
+    # Dask leaves its own error, and so the result, in a reference cycle.
+    client.run(gc.collect)
+
+
+def test_idle_pooled_memory_is_given_back_so_that_dask_need_not_pause(client):
+    def leave_idle_blocks(dask_worker):
+        db.DeviceBuffer(240 * MiB).array().fill(1)
+        rss = dask_worker.monitor.proc.memory_info().rss
+        dask_worker.memory_manager.memory_limit = int(rss / 0.85)
+        return dask_worker.monitor.get_process_memory() / dask_worker.memory_manager.memory_limit
+
+    client.register_plugin(db.DevbufPlugin(backend="host", pool_limit="256 MiB"))
+    try:
+        assert ask(client, leave_idle_blocks) < 0.7
+        assert eventually(lambda: status(client)["pool"]["cached"] == 0)
+    finally:
+        ask(client, lambda dask_worker: setattr(dask_worker.memory_manager, "memory_limit", 2**31))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_without_spilling_a_full_pool_fails_the_task_and_says_so(client, backend):
+    skip_unless_available(backend)
+    client.register_plugin(db.DevbufPlugin(backend=backend, pool_limit=LIMIT, spill=False))
+    futures = fill(client, 8)
+    with pytest.raises(db.OutOfDeviceMemory, match=r"spilling is off\. Set spill=True"):
+        run(client, make, 8, 2).result(timeout=9)
+    assert status(client)["spill"] == {"to_host": 0, "to_device": 0}
+    assert all_match(client, futures)
+    del futures[4:]
+    assert all_match(client, [*futures, run(client, make, 4, 2)])

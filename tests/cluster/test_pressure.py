@@ -1,0 +1,284 @@
+"""Tasks that compete for one worker's 64 MiB."""
+
+import time
+import traceback
+
+import numpy as np
+import pytest
+from distributed import Event, get_worker, rejoin, secede, wait, worker_client
+
+import dask_devbuf as db
+from dask_devbuf._cluster import pressure
+from dask_devbuf._cluster.runtime import runtime_for
+from tests.cluster.rig import (
+    ask,
+    drop_everything,
+    in_use,
+    make,
+    matches,
+    run,
+    skip_unless_available,
+    within_limit,
+)
+from tests.support import BACKENDS, MiB, cluster_client, eventually
+
+
+@pytest.fixture(scope="module", params=BACKENDS)
+def shared(request):
+    skip_unless_available(request.param)
+    options = {"n_workers": 1, "threads_per_worker": 4, "pool_limit": "64 MiB"}
+    with cluster_client(request.param, **options) as client:
+        yield client
+
+
+@pytest.fixture
+def client(shared):
+    yield shared
+    assert within_limit(shared)
+    drop_everything(shared)
+
+
+@pytest.fixture
+def waits(client):
+    """Sets limits of the worker's waits, by name, for one test."""
+    before = {name: getattr(pressure, name) for name in ("PATIENCE", "HOLD_BACK", "LONGEST_WAIT")}
+
+    def change(**limits):
+        ask(client, lambda: vars(pressure).update(limits))
+
+    yield change
+    change(**before)
+
+
+def take(*mibs):
+    return sum(buffer.nbytes for buffer in [db.DeviceBuffer(int(mib * MiB)) for mib in mibs])
+
+
+def hold(mib, holding, go):
+    with db.DeviceBuffer(mib * MiB):
+        holding.set()
+        return go.wait(60)
+
+
+@pytest.fixture
+def holder(client):
+    """Starts a task that holds 48 MiB until the event that this gives is set."""
+    holding, go = Event(), Event()
+    future = run(client, hold, 48, holding, go)
+    assert holding.wait(20)
+    yield go
+    go.set()
+    assert future.result()
+
+
+def someone_waits(client):
+    return ask(client, lambda: runtime_for(db.get_device_scheduler().context).pressure.short)
+
+
+def test_48_mib_can_be_had_after_32_are_freed(client):
+    assert run(client, take, 32).result() == 32 * MiB
+    assert run(client, take, 48).result() == 48 * MiB
+
+
+def churn(seed):
+    scheduler, random, live = db.get_device_scheduler(), np.random.default_rng(seed), []
+    for turn in range(60):
+        live.append(buffer := db.DeviceBuffer(int(2 ** random.uniform(4, 21.5))))
+        scheduler.submit(lambda b: b.array().fill(1), buffer, writes=[buffer], queue=turn % 4)
+        if len(live) > 3:
+            del live[random.integers(4)]
+
+
+def test_nine_tenths_can_be_had_after_churn_on_four_queues(client):
+    client.gather(client.map(churn, range(8)))
+    assert run(client, take, 64 * 0.9).result() == int(64 * 0.9 * MiB)
+
+
+def test_a_failed_allocation_spills_and_retries(client):
+    results = [run(client, make, seed, 4) for seed in range(10)]
+    wait(results)
+    assert run(client, take, 60).result() == 60 * MiB
+    assert all(client.gather([run(client, matches, r, i, 4) for i, r in enumerate(results)]))
+
+
+def test_more_than_the_limit_fails_and_says_what_to_change(client):
+    asked = r"65\.00 MiB asked of .* pool_limit is 64\.00 MiB: .* can never fit.*raise pool_limit"
+    with pytest.raises(db.OutOfDeviceMemory, match=asked):
+        run(client, take, 65).result(timeout=20)
+    assert run(client, take, 1).result() == MiB
+
+
+def test_a_task_that_cannot_fit_fails_and_its_memory_is_freed(client):
+    source = run(client, make, 0, 8)
+    failed = run(client, lambda source: take(32, 32), source)
+    with pytest.raises(db.OutOfDeviceMemory, match=r"32\.00 MiB asked .* 40\.00 MiB is held"):
+        failed.result(timeout=pressure.PATIENCE - 1)
+    assert "take" in repr([frame.name for frame in traceback.extract_tb(failed.traceback())])
+    # The error is still on the worker, and keeps neither its temporaries nor its input.
+    assert in_use(client) == 8 * MiB
+    assert run(client, take, 64).result() == 64 * MiB
+
+
+def test_a_task_that_cannot_fit_does_not_wait_for_its_neighbours(client, waits):
+    waits(PATIENCE=100)
+    holding, go = Event(), Event()
+    neighbour = run(client, hold, 1, holding, go)
+    assert holding.wait(20)
+    with pytest.raises(db.OutOfDeviceMemory):
+        run(client, take, 40, 40).result(timeout=20)
+    go.set()
+    assert neighbour.result()
+
+
+def test_a_task_waits_for_another_to_let_go(client, holder):
+    waiter = run(client, take, 32)
+    assert eventually(lambda: someone_waits(client))
+    holder.set()
+    assert waiter.result() == 32 * MiB
+
+
+def test_a_wait_for_an_idle_holder_ends(client, waits, holder):
+    waits(PATIENCE=0.3)
+    with pytest.raises(db.OutOfDeviceMemory, match=r"48\.00 MiB is held"):
+        run(client, take, 32).result(timeout=20)
+
+
+def work(seconds, holding):
+    with db.DeviceBuffer(48 * MiB):
+        holding.set()
+        for _ in range(int(seconds / 0.02)):
+            with db.DeviceBuffer(1024):
+                time.sleep(0.02)
+
+
+def test_a_holder_that_keeps_working_is_waited_for_longer(client, waits):
+    waits(PATIENCE=0.4)
+    worker = run(client, work, 1.0, holding := Event())
+    assert holding.wait(20)
+    assert run(client, take, 32).result() == 32 * MiB
+    worker.result()
+
+
+def test_even_that_wait_ends(client, waits):
+    waits(LONGEST_WAIT=0.1)
+    worker = run(client, work, 1.0, holding := Event())
+    assert holding.wait(20)
+    with pytest.raises(db.OutOfDeviceMemory):
+        run(client, take, 32).result()
+    worker.result()
+
+
+def test_a_task_that_the_holder_waits_for_still_starts(client, waits, holder):
+    waits(HOLD_BACK=0.2)
+    waiter = run(client, take, 32)
+    assert eventually(lambda: someone_waits(client))
+    run(client, Event.set, holder).result()
+    assert waiter.result() == 32 * MiB
+
+
+def deadlock(source, mine, other):
+    """Fits alone, but takes its second block only once its rival has a first."""
+    runs = vars(get_worker()).setdefault("runs", [])
+    runs.append(mine.name)
+    with db.DeviceBuffer(28 * MiB):
+        mine.set()
+        other.wait(20)
+        take(28)
+    return runs.count(mine.name)
+
+
+def rivals(client, sources):
+    one, other = Event(), Event()
+    return run(client, deadlock, sources[0], one, other), run(
+        client, deadlock, sources[1], other, one
+    )
+
+
+@pytest.mark.parametrize(
+    "source", [lambda: None, lambda: {"chunk": make(0)}], ids=["plain", "array"]
+)
+def test_of_two_tasks_in_deadlock_one_runs_again(client, source):
+    assert sorted(client.gather(rivals(client, [run(client, source)] * 2))) == [1, 2]
+
+
+def boxed_buffer():
+    return {"buffer": [db.DeviceBuffer(1024)]}
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_task_with_a_buffer_as_input_is_not_the_one_to_run_again(client, order):
+    sources = [run(client, boxed_buffer), run(client, make, 0)][::order]
+    wait(sources)
+    assert client.gather(rivals(client, sources))[::order] == (1, 2)
+
+
+def test_tasks_that_may_have_changed_a_buffer_are_never_run_again(client):
+    futures = rivals(client, [run(client, boxed_buffer)] * 2)
+    wait(futures)
+    failed, finished = sorted(futures, key=lambda future: future.status)
+    assert isinstance(failed.exception(), db.OutOfDeviceMemory)
+    assert finished.result() == 1
+
+
+def test_many_tasks_that_fit_only_alone_all_finish(client):
+    assert client.gather([run(client, take, 14, 14, 14, 14) for _ in range(8)]) == [56 * MiB] * 8
+
+
+def test_memory_held_by_a_reference_cycle_is_found(client):
+    def leave_a_cycle():
+        cycle = [db.DeviceBuffer(40 * MiB)]
+        cycle.append(cycle)
+
+    run(client, leave_a_cycle).result()
+    assert run(client, take, 40).result() == 40 * MiB
+
+
+def parent(seed):
+    mine = make(seed, 2)
+    with worker_client() as client:
+        children = [run(client, make, seed + i, 6) for i in range(3)]
+        checks = [run(client, matches, child, seed + i, 6) for i, child in enumerate(children)]
+        right = all(client.gather(checks))
+    return right and matches(mine, seed, 2)
+
+
+def test_more_seceding_tasks_than_threads_finish_while_results_spill(client):
+    assert all(client.gather(client.map(parent, range(6))))
+
+
+def test_a_task_waits_for_memory_that_a_seceded_task_holds(client):
+    def hold_outside(holding, go):
+        secede()
+        hold(48, holding, go)
+        rejoin()
+
+    seceded = run(client, hold_outside, holding := Event(), go := Event())
+    assert holding.wait(20)
+    waiter = run(client, take, 32)
+    assert eventually(lambda: someone_waits(client))
+    go.set()
+    assert client.gather([waiter, seceded])[0] == 32 * MiB
+
+
+def test_a_task_that_is_cancelled_while_it_waits_leaves_nothing(client, holder):
+    waiter = run(client, lambda source: take(32), run(client, make, 0, 4))
+    assert eventually(lambda: someone_waits(client))
+    waiter.cancel()
+    holder.set()
+    assert eventually(lambda: in_use(client) == 0)
+
+
+def fail(source):
+    array = make(0, 24)
+    raise KeyError(array.size)
+
+
+async def fail_on_loop(source):
+    fail(source)
+
+
+@pytest.mark.parametrize("func", [fail, fail_on_loop])
+def test_a_failed_task_keeps_neither_its_arrays_nor_its_inputs(client, func):
+    failed = run(client, func, run(client, make, 0, 8))
+    assert isinstance(failed.exception(), KeyError)
+    assert eventually(lambda: in_use(client) == 0, 5)

@@ -1,0 +1,80 @@
+"""Clusters that start and stop again and again, and one very large buffer."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+
+import dask_devbuf as db
+from tests.cluster.rig import combinations, run, skip_unless_available, status
+from tests.support import cluster_client, need
+
+SCRIPT = """
+import multiprocessing, sys
+import dask, distributed
+from tests.cluster.rig import make, matches, run
+from tests.support import cluster_client
+
+if __name__ == "__main__":
+    backend, protocol, rounds = sys.argv[1:]
+    if (backend, protocol) == ("simulated", "tcp"):
+        # Forked workers start several times as quickly. UCX and CUDA do not survive a fork.
+        dask.config.set({"distributed.worker.multiprocessing-method": "forkserver"})
+        preloaded = ["tests.cluster.rig", "dask.array"]
+        distributed.utils.get_mp_context().set_forkserver_preload(preloaded)
+    for turn in range(int(rounds)):
+        with cluster_client(backend, protocol=protocol, n_workers=1, pool_limit="4 MiB") as client:
+            # Still held, and partly spilled, when the cluster stops.
+            results = [run(client, make, seed) for seed in range(6)]
+            distributed.wait(results)
+            assert run(client, matches, results[0], 0).result()
+        assert not multiprocessing.active_children()
+    print("done")
+"""
+
+
+@pytest.mark.parametrize(
+    "settings",
+    combinations(
+        ("simulated", "tcp", 20), ("simulated", "ucx", 2), ("cuda", "tcp", 20), ("cuda", "ucx", 2)
+    ),
+)
+def test_starts_and_stops_are_prompt_and_quiet(settings, tmp_path):
+    skip_unless_available(*settings)
+    (script := tmp_path / "again.py").write_text(SCRIPT)
+    paths = [str(Path(__file__).parents[2]), *sys.path]
+    done = subprocess.run(
+        [sys.executable, str(script), *map(str, settings)],
+        env={**os.environ, "PYTHONPATH": os.pathsep.join(paths), "UCX_WARN_UNUSED_ENV_VARS": "n"},
+        capture_output=True,
+        text=True,
+        # A stop that hangs waits out one of Dask's timeouts, of 30 seconds, in each round.
+        timeout=200,
+    )
+    assert (done.returncode, done.stdout, done.stderr) == (0, "done\n", "")
+
+
+HUGE = 2**31 + 4096
+MARKS = [0, 2**31 - 1, 2**31, HUGE - 1]
+
+
+def huge_buffer():
+    buffer = db.DeviceBuffer(HUGE)
+    buffer.array()[MARKS] = [1, 2, 3, 4]
+    return buffer
+
+
+def test_a_buffer_of_over_2_gib_crosses_between_workers():
+    short = psutil.virtual_memory().available < 6 * 2**30
+    need("memory", "6 GiB of free memory" if short else None)
+    with cluster_client("host", memory_limit="5 GiB", pool_limit="2.25 GiB") as client:
+        source = run(client, huge_buffer, on=0)
+        found = run(client, lambda buffer: (buffer.size, buffer.array()[MARKS]), source, on=1)
+        size, marks = found.result()
+        assert size == HUGE
+        np.testing.assert_array_equal(marks, [1, 2, 3, 4])
+        assert status(client)["sent"]["direct"] == HUGE

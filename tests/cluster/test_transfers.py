@@ -1,0 +1,332 @@
+"""Data between worker processes, by both routes and over each protocol."""
+
+import operator
+
+import dask
+import dask.array as da
+import numpy as np
+import pytest
+from distributed import wait
+
+import dask_devbuf as db
+import dask_devbuf.array as dba
+from dask_devbuf._cluster import route as probe
+from dask_devbuf._cluster.landing import landing
+from tests.cluster.rig import (
+    Sparse,
+    ask,
+    combinations,
+    drop_everything,
+    is_native,
+    make,
+    matches,
+    pattern,
+    put,
+    run,
+    skip_unless_available,
+    status,
+    within_limit,
+)
+from tests.support import MiB, cluster_client, on_host, values
+
+LIMIT = 16 * MiB
+PROTOCOLS = combinations(("tcp",), ("ucx",), ("tls",))
+DEVICES = ["simulated", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+@pytest.fixture(scope="module", params=PROTOCOLS[:1])
+def shared(request):
+    (protocol,) = request.param
+    skip_unless_available(protocol)
+    options = {"protocol": protocol}
+    if protocol == "tls":
+        pytest.importorskip("cryptography")
+        options["security"] = True
+    with cluster_client("host", n_workers=3, memory_limit="2 GiB", **options) as client:
+        client.protocol = protocol
+        yield client
+
+
+def plugin(backend, **options):
+    return db.DevbufPlugin(backend=backend, pool_limit=LIMIT, **options)
+
+
+@pytest.fixture(params=["host", *DEVICES])
+def backend(request):
+    with dask.config.set({"devbuf.backend": request.param}):
+        yield request.param
+
+
+every_protocol = pytest.mark.parametrize("shared", PROTOCOLS, indirect=True, scope="module")
+tcp_and_ucx = pytest.mark.parametrize("shared", PROTOCOLS[:2], indirect=True, scope="module")
+only_devices = pytest.mark.parametrize("backend", DEVICES, indirect=True)
+both_routes = pytest.mark.parametrize("route", ["auto", "staged"])
+
+
+@pytest.fixture
+def route():
+    return "auto"
+
+
+@pytest.fixture
+def client(shared, backend, route):
+    shared.register_plugin(plugin(backend, route=route))
+    yield shared
+    assert within_limit(shared)
+    shared.register_plugin(plugin(backend))
+    drop_everything(shared)
+
+
+@pytest.fixture
+def taken(client, backend, route):
+    """The route that data should take."""
+    direct = route == "auto" and (backend == "host" or client.protocol == "ucx")
+    return "direct" if direct else "staged"
+
+
+def sent(client, name=0):
+    return {route: nbytes for route, nbytes in status(client, name)["sent"].items() if nbytes}
+
+
+def replace_plugin(client, name, replacement):
+    """Change one worker only."""
+
+    async def replace(dask_worker):
+        await dask_worker.plugin_remove("devbuf")
+        if replacement:
+            await dask_worker.plugin_add(replacement, catch_errors=False)
+
+    ask(client, replace, on=name)
+
+
+@both_routes
+@every_protocol
+def test_bytes_are_counted_on_the_route_that_they_take(client, taken):
+    source = run(client, make, 3, 4, on=0)
+    assert run(client, matches, source, 3, 4, on=1).result()
+    assert sent(client) == {taken: 4 * MiB}
+    receiver = status(client, 1)
+    assert (receiver["route"], receiver["pool"]["in_use"]) == (taken, 4 * MiB)
+    assert receiver["route_reason"]
+
+
+def layouts():
+    """Host arrays, and how to view each once it is on the device."""
+    cube = np.arange(48 * 40 * 24, dtype="f8").reshape(48, 40, 24)
+    views = [
+        operator.methodcaller("transpose"),
+        operator.methodcaller("transpose", 1, 0, 2),
+        *map(operator.itemgetter, [np.s_[::2, 3:], np.s_[::-1, :, ::-2], np.s_[5], np.s_[:0]]),
+        lambda a: np.broadcast_to(a[0, 0], (900, 24)),
+    ]
+    dtypes = ["?", "u1", "i2", "f2", "f4", "c16"]
+    same = [np.array(2.5), np.empty((3, 0)), *(cube.astype("i8").astype(t) for t in dtypes)]
+    return [*((cube, view) for view in views), *((array, lambda a: a) for array in same)]
+
+
+def zoo():
+    arrays = [view(put(array)) for array, view in layouts()]
+    buffer = db.DeviceBuffer.from_host(pattern(1, 0.25))
+    return {
+        "arrays": arrays,
+        "nested": [("text", {"deep": (1, arrays[0])})],
+        "buffer": buffer,
+        "travelling": db.CommunicationBuffer.adopt(db.DeviceBuffer.from_host(pattern(2, 0.25))),
+        "host": pattern(3, 0.25),
+    }
+
+
+def check_array(found, index):
+    array, view = layouts()[index]
+    assert is_native(found)
+    np.testing.assert_array_equal(on_host(found), view(array), strict=True)
+
+
+def check_zoo(value):
+    for index, found in enumerate(value["arrays"]):
+        check_array(found, index)
+    check_array(value["nested"][0][1]["deep"][1], 0)
+    np.testing.assert_array_equal(value["buffer"].to_host(), pattern(1, 0.25), strict=True)
+    np.testing.assert_array_equal(value["travelling"].copy_back().to_host(), pattern(2, 0.25))
+    np.testing.assert_array_equal(value["host"], pattern(3, 0.25), strict=True)
+    return len(value["arrays"]) == len(layouts())
+
+
+def to_disk(dask_worker):
+    data = dask_worker.data
+    while hasattr(data, "spill_one") and data.spill_one():
+        pass
+    while data.fast:
+        assert data.evict() >= 0
+
+
+@both_routes
+@every_protocol
+def test_any_layout_dtype_and_nesting_crosses_between_workers(client):
+    whole = run(client, zoo, on=0)
+    singles = [run(client, lambda z, i: z["arrays"][i], whole, i, on=0) for i in range(15)]
+    assert run(client, check_zoo, whole, on=1).result()
+    run(client, lambda all: [check_array(a, i) for i, a in enumerate(all)], singles, on=2).result()
+
+
+@tcp_and_ucx
+def test_any_layout_dtype_and_nesting_survives_scatter_gather_and_disk(client):
+    (scattered,) = client.scatter([zoo()], workers=[0], hash=False)
+    singles = client.scatter(zoo()["arrays"], workers=[0], hash=False)
+    for _ in ("in memory", "from disk"):
+        assert check_zoo(client.gather(scattered))
+        for index, found in enumerate(client.gather(singles)):
+            check_array(found, index)
+        ask(client, to_disk)
+    assert run(client, check_zoo, scattered, on=1).result()
+    assert run(client, check_zoo, scattered, on=0).result()
+
+
+@tcp_and_ucx
+def test_host_data_beside_device_data_lands_in_ordinary_memory(client, backend):
+    sources = [run(client, pattern, 1, on=0), run(client, make, 2, on=0)]
+    wait(sources)
+    check = run(client, lambda a, b: type(a) is np.ndarray and matches(b, 2), *sources, on=1)
+    assert check.result()
+    assert status(client, 1)["pool"]["in_use"] == (2 if backend == "host" else 1) * MiB
+    assert ask(client, lambda: db.get_device_scheduler()._memory.staging.stats().in_use, on=1) == 0
+
+
+@only_devices
+@both_routes
+@tcp_and_ucx
+def test_a_type_with_a_cuda_serializer_crosses_alone_and_in_containers(client, taken):
+    bare = run(client, Sparse.make, 1, on=0)
+    boxed = run(client, lambda: (0, {"parts": [Sparse.make(2)]}), on=0)
+    check = run(
+        client, lambda a, b: a.matches(1) and b[1]["parts"][0].matches(2), bare, boxed, on=1
+    )
+    assert check.result()
+    assert sent(client) == {taken: 2 * MiB}
+
+
+@only_devices
+@tcp_and_ucx
+def test_spilled_data_is_served_with_no_device_allocation(client):
+    sources = [run(client, make, 0, 2, on=0), run(client, Sparse.make, 1, on=0)]
+    wait(sources)
+    ask(client, lambda dask_worker: [dask_worker.data.spill_one() for _ in range(2)])
+    before = status(client)["pool"]
+    assert run(client, lambda a, b: matches(a, 0, 2) and b.matches(1), *sources, on=1).result()
+    assert (before["in_use"], status(client)["pool"]["requests"]) == (0, before["requests"])
+    assert sent(client) == {"staged": 3 * MiB}
+
+
+@both_routes
+@tcp_and_ucx
+def test_many_workers_send_one_twice_its_budget(client, backend, taken):
+    # On a device the senders have spilled some of these, and hold the rest.
+    sources = [run(client, make, seed, on=1 + seed % 2) for seed in range(32)]
+    wait(sources)
+    assert all(client.gather([run(client, matches, s, i, on=0) for i, s in enumerate(sources)]))
+    assert sum(sum(sent(client, name).values()) for name in (1, 2)) == 2 * LIMIT
+    assert taken in sent(client, 1) | sent(client, 2)
+
+
+@only_devices
+@tcp_and_ucx
+def test_arrivals_at_a_full_device_wait_on_the_host(client, taken):
+    source = run(client, make, 0, 8, on=1)
+    ballast = run(client, make, 1, 12, on=0)
+    wait([source, ballast])
+    client.replicate(source)
+    assert ask(client, lambda dask_worker: len(dask_worker.data.entries)) == 2
+    assert status(client)["pool"]["in_use"] == 12 * MiB
+    assert status(client)["fallbacks"] == (taken == "direct")
+    assert run(client, matches, source, 0, 8, on=0).result()
+
+
+@only_devices
+@tcp_and_ucx
+def test_a_staged_peer_is_sent_no_device_frames(client, backend):
+    replace_plugin(client, 1, plugin(backend, route="staged"))
+    for sender, receiver in ((0, 1), (1, 2)):
+        assert run(client, matches, run(client, make, 1, on=sender), 1, on=receiver).result()
+        assert sent(client, sender) == {"staged": MiB}
+
+
+@tcp_and_ucx
+def test_a_peer_without_the_plugin_sends_and_receives(client, backend):
+    def plain(array, seed):
+        return type(array).__name__ != "Parcel" and np.array_equal(on_host(array), pattern(seed))
+
+    replace_plugin(client, 1, None)
+    sources = [run(client, make, seed, on=0) for seed in (0, 1)]
+    wait(sources)
+    if backend != "host":
+        assert ask(client, lambda dask_worker: dask_worker.data.spill_one())
+    assert all(client.gather([run(client, plain, s, i, on=1) for i, s in enumerate(sources)]))
+    back = run(client, lambda array: array + 5, sources[0], on=1)
+    assert run(client, matches, back, 5, on=2).result()
+
+
+@only_devices
+def test_numpy_arrays_from_a_host_worker_stay_numpy_arrays(client):
+    replace_plugin(client, 1, plugin("host"))
+    assert run(client, type, run(client, make, 1, on=1), on=0).result() is np.ndarray
+
+
+def fail_to_load():
+    raise LookupError("this value cannot be loaded")
+
+
+class Unloadable:
+    def __reduce__(self):
+        return fail_to_load, ()
+
+
+@only_devices
+def test_a_value_that_cannot_be_loaded_fails_its_task(client):
+    source = run(client, lambda: (make(0), Unloadable()), on=0)
+    with pytest.raises(LookupError, match="cannot be loaded"):
+        run(client, len, source, on=1).result(timeout=20)
+
+
+def test_stock_p2p_rechunk_works(client):
+    data = np.arange(256 * 256.0).reshape(256, 256)
+    x = dba.asarray(data, chunks=(64, 256))
+    np.testing.assert_array_equal(values(da.rechunk(x, (256, 64), method="p2p")), data)
+
+
+@only_devices
+def test_stock_p2p_shuffle_works(client):
+    pandas = pytest.importorskip("pandas")
+    pytest.importorskip("pyarrow")
+    dd = pytest.importorskip("dask.dataframe")
+    frame = pandas.DataFrame({"key": np.arange(400) % 17, "value": np.arange(400)})
+    shuffled = dd.from_pandas(frame, 4).shuffle("key", shuffle_method="p2p")
+    pandas.testing.assert_frame_equal(shuffled.compute().sort_index(), frame)
+
+
+def spoil_frames():
+    """Have the probe's pattern miss the device memory that waits for it."""
+    probe.landing = lambda frames: landing(())
+
+
+def mend_frames():
+    probe.landing = landing
+
+
+@only_devices
+@every_protocol
+def test_a_probe_that_fails_falls_back_and_says_why(client, backend):
+    if client.protocol != "ucx":
+        assert f"{client.protocol} cannot carry device memory" in status(client)["route_reason"]
+        return
+    assert "pattern crossed" in status(client)["route_reason"]
+    ask(client, spoil_frames)
+    try:
+        client.register_plugin(plugin(backend))
+        assert status(client)["route"] == "staged"
+        assert "a test transfer of device memory failed" in status(client)["route_reason"]
+        assert run(client, matches, run(client, make, 1, on=1), 1, on=0).result()
+        with pytest.raises(ValueError, match=r"worker 0 .* route='direct' cannot work"):
+            client.register_plugin(plugin(backend, route="direct"))
+    finally:
+        ask(client, mend_frames)
+        client.register_plugin(plugin(backend))
