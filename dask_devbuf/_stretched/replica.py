@@ -183,17 +183,22 @@ class Replica:
         # Every fetch ends before an error is raised, so none writes behind the caller's back.
         outcomes = await asyncio.gather(*fetches, return_exceptions=True)
         self._mirror_is_behind |= on_device
+        lost = []
         for owner, outcome in zip(others, outcomes, strict=True):
             if isinstance(outcome, BaseException):
-                raise RuntimeError(f"the range of worker {owner} is lost: {outcome}") from outcome
+                traceback.clear_frames(outcome.__traceback__)
+                lost.append(f"the range of worker {owner} did not arrive: {outcome!r}")
+        if lost:
+            raise RuntimeError("; ".join(lost))
 
     async def _receive_from(self, name: str, owner: str, span: slice, on_device: bool) -> None:
         scheduler, backend = self._scheduler, self._scheduler._backend
         direct = on_device and scheduler.use_direct_comm()
-        device, mirror = self._device_bytes(span), self._mirror[span]
         rpc = self.agent.worker.rpc
+        # No view is held here, where a dead owner is tried for long after `close`.
         comm = await rpc.connect(owner)
         try:
+            device, mirror = self._device_bytes(span), self._mirror[span]
             request = {"name": name, "span": (span.start, span.stop), "on_device": on_device}
             await comm.write({"op": "devbuf_range", "reply": True, "direct": direct, **request})
             # A staged answer to a direct request takes the second of these.
