@@ -124,7 +124,7 @@ def test_bad_input_is_refused_and_leaves_nothing_behind(client):
 
 
 def test_losing_the_client_frees_every_copy(client):
-    with Client(client.scheduler.address, set_as_default=False) as other:
+    with Client(client.scheduler.address, set_as_default=False, loop=client.loop) as other:
         vector = db.StretchedBuffer(SIZE, "f8", client=other)
         assert total(client, "pool", "in_use") >= 3 * SIZE * 8
     assert eventually(lambda: total(client, "pool", "in_use") == 0)
