@@ -16,8 +16,8 @@ from dask.blockwise import Blockwise
 from dask.utils import funcname
 from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.typing import DTypeLike
+from tlz import partition_all
 
-from dask_devbuf._backends.launch import FOLDS
 from dask_devbuf._backends.protocol import Array
 from dask_devbuf._device.copies import device_dtype
 from dask_devbuf.array._chunks import Chunks, Graph, infer_dtype, make_array, require_known_chunks
@@ -172,14 +172,15 @@ def _pair_mirrors(
     orders = [order for _, order in origins]
     tasks: Graph = {}
     for i, blocks in enumerate(groups.values()):
-        operands = (List(*map(TaskRef, keys)) for keys in blocks)
-        tasks[name, i] = Task((name, i), _fold_blocks, work, orders, *operands)
-    return make_array(name, tasks, ((1,) * len(tasks),), work.total, inputs)
+        key, operands = (f"mirrors-{name}", i), (List(*map(TaskRef, keys)) for keys in blocks)
+        tasks[key] = Task(key, _fold_blocks, work, orders, *operands)
+    # Dask's reduction would add a task for each of these, so gather them first.
+    batches = list(partition_all(FAN_IN[1], tasks))
+    for i, batch in enumerate(batches):
+        tasks[name, i] = Task((name, i), np.concatenate, List(*map(TaskRef, batch)))
+    return make_array(name, tasks, (tuple(map(len, batches)),), work.total, inputs)
 
 
 def _fold_blocks(work: FusedPass, orders: list[tuple[int, ...]], *blocks: list[Array]) -> Array:
-    assert work.fold is not None
     parts = [work(*map(np.transpose, block, orders)).reshape(1) for block in blocks]
-    for part in parts[1:]:
-        parts[0] = FOLDS[work.fold](parts[0], part)
-    return parts[0]
+    return work.reduce(np.concatenate(parts), (0,))
