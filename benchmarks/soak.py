@@ -21,6 +21,8 @@ from distributed import Client, wait
 import dask_devbuf as db
 import dask_devbuf.array as dba
 
+logger = logging.getLogger("soak")
+
 MiB = 2**20
 SIDE = 1024
 CHUNKS = [(256, 256), (128, 512), (64, SIDE), (SIDE, 64)]
@@ -141,6 +143,7 @@ class Soak:
         if self.random.random() < 0.5:
             chosen.insert(self.random.integers(STEPS_A_ROUND), self.kill)
         for step in (self.load, *chosen):
+            logger.info("%s", step.__name__)
             step()
             wait(self.arrays[-1][0])
             self.done[step.__name__] += 1
@@ -181,7 +184,11 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--backend", choices=["simulated", "host", "cuda"], default="simulated")
     parser.add_argument("--protocol", choices=["tcp", "ucx"], default="tcp")
+    parser.add_argument("--verbose", action="store_true", help="show each step, and Dask's log")
     options = parser.parse_args()
+    if options.verbose:
+        logger.addHandler(logging.StreamHandler())
+        logger.setLevel(logging.INFO)
 
     with (
         db.local_cluster(
@@ -191,7 +198,7 @@ def main():
             threads_per_worker=2,
             pool_limit=POOL_LIMIT,
             dashboard_address="127.0.0.1:0",
-            silence_logs=logging.CRITICAL,
+            silence_logs=logging.WARNING if options.verbose else logging.CRITICAL,
             # Kills are the point here, so no task is to be blamed for them.
             scheduler_kwargs={"allowed_failures": 100, "dashboard": False},
         ) as cluster,
@@ -200,7 +207,12 @@ def main():
         soak, start, samples = Soak(client, options.seed, workers=2), time.monotonic(), []
         survivor = soak.survivor()
         while not samples or time.monotonic() < start + options.seconds:
-            soak.round()
+            try:
+                soak.round()
+            except Exception:
+                # Closing a cluster in this state can raise too, and would hide the cause.
+                logger.exception("round %d failed", len(samples))
+                raise
             samples.append(client.run(measure, workers=[survivor])[survivor])
         status = db.report(client).to_dict()[survivor]
         seconds = time.monotonic() - start

@@ -157,3 +157,5 @@ def as_worker(worker: Worker) -> Iterator[None]:
 def forbid_stealing(scheduler: Scheduler, task: TaskState) -> None:
     if stealing := scheduler.extensions.get("stealing"):
         stealing.remove_key_from_stealable(task)
+        # Otherwise it is listed again once its kind of task has a known duration.
+        stealing.unknown_durations.get(task.prefix.name, set()).discard(task)

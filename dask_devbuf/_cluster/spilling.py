@@ -72,6 +72,8 @@ class Spilling:
             buffer = self._dask_spill_buffer()
             _move_results(worker, data, buffer)
             undo.callback(_move_results, worker, buffer, data)
+        else:
+            undo.callback(_drop_if_closing, worker)
         pool._obstacle = NOTHING_TO_SPILL if enabled else SPILL_IS_OFF
         if enabled:
             pressure.spillers.append(self._spill_from_any_thread)
@@ -192,7 +194,7 @@ class Spilling:
 def _retire(worker: Worker, store: DeviceStore) -> None:
     """Give the worker its own mapping back, as soon as no result waits on the host."""
     store.busy = store.on_drained = None
-    if worker.status in (Status.closing, Status.closed):
+    if _is_closing(worker):
         store.clear()
     if store.has_parked():
         # They may not all fit, so the store stays, to upload each on use.
@@ -204,9 +206,20 @@ def _retire(worker: Worker, store: DeviceStore) -> None:
     _move_results(worker, store.device, store.original)
 
 
+def _drop_if_closing(worker: Worker) -> None:
+    """A closed worker keeps its results, and other workers in its process need their room."""
+    if _is_closing(worker):
+        for key in list(getattr(worker.data, "fast", worker.data)):
+            del worker.data[key]
+
+
+def _is_closing(worker: Worker) -> bool:
+    return worker.status in (Status.closing, Status.closed)
+
+
 def _move_results(worker: Worker, source: Any, target: Any) -> None:
     # A closing worker is about to drop its results, so they are not worth reading back.
-    closing = worker.status in (Status.closing, Status.closed)
+    closing = _is_closing(worker)
     for key in list(source):
         if not closing:
             target[key] = source[key]

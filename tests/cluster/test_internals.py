@@ -175,7 +175,7 @@ def test_a_task_can_be_taken_off_the_list_for_stealing():
         while not stealing.key_stealable:
             await asyncio.sleep(0.01)
         internals.forbid_stealing(scheduler, scheduler.tasks[future.key])
-        left = len(stealing.key_stealable)
+        left = len(stealing.key_stealable) + sum(map(len, stealing.unknown_durations.values()))
         await distributed.Event("go").set()
         await future
         return left

@@ -265,7 +265,9 @@ def test_config_keys_at_the_client_reach_the_workers(client):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_workers_in_one_process_share_one_budget(backend):
+def test_workers_in_one_process_share_one_budget(backend, monkeypatch):
+    # Dask would look up the route to a public address, to name this process.
+    monkeypatch.setattr("distributed.comm.inproc.get_ip", lambda: "127.0.0.1")
     with (
         LocalCluster(n_workers=2, threads_per_worker=1, processes=False, **INPROC) as cluster,
         Client(cluster) as client,
