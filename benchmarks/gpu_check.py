@@ -67,20 +67,31 @@ def run_tests(selection: Sequence[str], logs: Path, deadline: float) -> list[dic
     results = [] if job.exit_code == 0 else [_test_result("collection", 0, job)]
 
     options = [option for option in selection if not option.endswith(".py")]
-    waiting, jobs = list(tests), dict[str, Job]()
-    at_once = min(6, max(1, (os.cpu_count() or 1) // 3))
-    with ExitStack() as stack:
-        while (busy := sum(job.running() for job in jobs.values())) or waiting:
-            if waiting and busy < at_once:
+
+    def run_files(files: Sequence[str], at_once: int, suffix: str) -> dict[str, Job]:
+        waiting, jobs = list(files), dict[str, Job]()
+        with ExitStack() as stack:
+            while (busy := sum(job.running() for job in jobs.values())) or waiting:
+                if not waiting or busy >= at_once:
+                    time.sleep(POLL_SECONDS)
+                    continue
                 file = waiting.pop(0)
                 if (now := time.monotonic()) < deadline:
-                    log = logs / f"{file.replace('/', '.')}.log"
+                    log = logs / (file.replace("/", ".") + suffix)
                     limit = min(deadline, now + FILE_SECONDS)
                     job = Job([*pytest, "-v", *options, file], log, limit, required)
                     jobs[file] = stack.enter_context(job)
-            else:
-                time.sleep(POLL_SECONDS)
-    return results + [_test_result(file, count, jobs.get(file)) for file, count in tests.items()]
+        return jobs
+
+    at_once = min(6, max(1, (os.cpu_count() or 1) // 3))
+    jobs = run_files(list(tests), at_once, ".log")
+    # Files that run together can take the card's memory from each other.
+    failed = [file for file, job in jobs.items() if job.exit_code and at_once > 1]
+    alone = {f: job for f, job in run_files(failed, 1, ".alone.log").items() if job.exit_code == 0}
+    return results + [
+        _test_result(file, count, (jobs | alone).get(file)) | {"only_alone": file in alone}
+        for file, count in tests.items()
+    ]
 
 
 def _test_result(file: str, tests: int, job: Job | None) -> dict[str, Any]:
@@ -181,6 +192,7 @@ def summary(record: dict[str, Any]) -> str:
             title + " (a rehearsal: no figures)" * rehearsal,
             f"tests: {passed} passed, {failed} failed, {skipped} skipped, of {total}",
             *(f"  FAILED {file['file']}: {file['problem']}" for file in tests if file["problem"]),
+            *(f"  passed only alone: {file['file']}" for file in tests if file.get("only_alone")),
             output.table(rows),
         ]
     )

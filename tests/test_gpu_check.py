@@ -58,6 +58,7 @@ def test_a_job_that_hangs_is_killed_with_its_children(tmp_path):
 
 def test_a_file_of_tests_that_hangs_or_fails_does_not_stop_the_others(tmp_path, monkeypatch):
     bodies = {"a": "open('hung', 'w').close(); time.sleep(600)", "b": "assert False", "c": "pass"}
+    bodies["d"] = "assert open('tries', 'a').tell() or open('tries', 'w').write('1') == 0"
     for name, body in bodies.items():
         (tmp_path / f"test_{name}.py").write_text(f"import time\ndef test_it(): {body}")
 
@@ -70,12 +71,15 @@ def test_a_file_of_tests_that_hangs_or_fails_does_not_stop_the_others(tmp_path, 
     monkeypatch.setattr(gpu_check, "Job", Impatient)
     monkeypatch.setattr("benchmarks.gpu_jobs.ROOT", tmp_path)
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    monkeypatch.setattr("os.cpu_count", lambda: 6)
     found = gpu_check.run_tests([], tmp_path, time.monotonic() + 100)
     assert [(file["passed"], file["failed"], file["problem"]) for file in found] == [
         (0, 0, "out of time"),
         (0, 1, "exit code 1"),
         (1, 0, None),
+        (1, 0, None),
     ]
+    assert [file["only_alone"] for file in found] == [False, False, False, True]
 
 
 def test_sides_after_a_hang_or_a_failure_get_a_new_cluster(tmp_path, monkeypatch):
