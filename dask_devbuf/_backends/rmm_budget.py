@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import rmm.mr
 from rmm.mr import DeviceMemoryResource
@@ -28,7 +28,8 @@ class _OwnPool:
         self.resource = rmm.mr.PoolMemoryResource(upstream, _aligned(first), _aligned(limit))
 
 
-class _Callback(NamedTuple):
+@dataclass(frozen=True)
+class _Callback:
     """Other libraries' buffers hold the resource, which holds this, which holds the pool."""
 
     make_room: Callable[[int], bool]

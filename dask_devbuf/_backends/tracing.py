@@ -190,7 +190,7 @@ class Value(NDArrayOperatorsMixin):
             raise CannotFuse(f"it calls numpy.{name} in a way that has no kernel")
         *loop, dtype = ufunc.resolve_dtypes((*map(_kind_of, args), None))
         if name == "power" and type(args[1]) is int and 1 <= args[1] <= 4:
-            result: Value = self._trace.cast(args[0], dtype)
+            result: Any = self._trace.cast(args[0], dtype)
             for _ in range(args[1] - 1):
                 result = np.multiply(result, args[0])
         elif name == "power" and type(args[1]) is float and args[1] == 0.5:
@@ -199,7 +199,7 @@ class Value(NDArrayOperatorsMixin):
             operands = tuple(self._trace.cast(a, t).index for a, t in zip(args, loop, strict=True))
             result = self._trace.add(Step(name, operands, dtype, expression_of(name, loop)))
         if out is None:
-            return result
+            return result  # type: ignore[no-any-return]
         out.index = self._trace.cast(result, out.dtype).index
         return out  # type: ignore[no-any-return]
 
