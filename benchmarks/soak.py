@@ -14,6 +14,7 @@ import sys
 import time
 from collections import Counter
 
+import dask
 import numpy as np
 import psutil
 from distributed import Client, wait
@@ -191,6 +192,8 @@ def main():
         logger.setLevel(logging.INFO)
 
     with (
+        # A local cluster drops a worker for good if it is absent 15 s after an earlier death.
+        dask.config.set({"distributed.deploy.lost-worker-timeout": "1 day"}),
         db.local_cluster(
             backend=options.backend,
             protocol=options.protocol,

@@ -61,6 +61,8 @@ class Claim:
     alone: bool = False
     waiting: bool = False
     must_repeat: bool = False
+    #: There were bytes enough for it, but not in one piece.
+    fragmented: bool = False
 
     @property
     def seceded(self) -> bool:
@@ -173,6 +175,12 @@ class Pressure:
             if claim:
                 claim.waiting = False
 
+    def clear_device(self) -> None:
+        """Spill all that can be, so that the free space joins up."""
+        for spill in tuple(self.spillers):
+            spill(self._pool.limit + 1)
+        self._pool._trim_idle()
+
     def _spill(self, nbytes: int) -> bool:
         return any(spill(nbytes) for spill in tuple(self.spillers))
 
@@ -214,7 +222,11 @@ class Pressure:
                     return False
             else:
                 stuck = deadlocked = 0
-        return pool._collect_garbage()
+        if pool._collect_garbage():
+            return True
+        if claim and claim.repeatable and pool.stats().in_use + nbytes <= limit:
+            claim.must_repeat = claim.fragmented = True
+        return False
 
     def _holdings(self) -> dict[Claim, Blocks]:
         """Each running task's blocks, those of its inputs among them."""

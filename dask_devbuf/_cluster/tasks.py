@@ -144,18 +144,21 @@ class TaskRunner:
                 return event
             if task.state == "cancelled":
                 return event
+            if claim.fragmented:
+                self._pressure.clear_device()
             claim.must_repeat, claim.started, claim.alone = False, False, True
 
     def _claim(self, task: TaskState) -> Claim:
         keys = [dep.key for dep in task.dependencies]
         if self._store is None:
             return Claim(task, _HostSurvey(self._worker, self._scheduler, keys))
-        entries = self._store.entries
-        return Claim(
-            task,
-            lambda: [entry for key in keys if (entry := entries.get(key))],
-            {key: entries[key].nbytes for key in keys if key in entries},
-        )
+        entries, memory = self._store.entries, self._scheduler._memory
+
+        def survey() -> list[Entry]:
+            embedded = Entry.of(device_parts(task.run_spec, memory.backend), memory)
+            return [embedded, *(entry for key in keys if (entry := entries.get(key)))]
+
+        return Claim(task, survey, {key: entries[key].nbytes for key in keys if key in entries})
 
     async def _attempt(self, execute: Any, claim: Claim, stimulus_id: str) -> Any:
         task, worker = claim.task, self._worker

@@ -5,6 +5,7 @@ import signal
 import time
 from contextlib import ExitStack
 
+import dask
 import dask.array as da
 import pytest
 from distributed import wait
@@ -37,7 +38,11 @@ LARGE = 32
 def shared(request):
     backend, protocol = request.param
     skip_unless_available(backend, protocol)
-    with cluster_client(backend, protocol=protocol, pool_limit="48 MiB") as client:
+    with (
+        # A local cluster drops a worker for good if it is absent 15 s after an earlier death.
+        dask.config.set({"distributed.deploy.lost-worker-timeout": "1 day"}),
+        cluster_client(backend, protocol=protocol, pool_limit="48 MiB") as client,
+    ):
         client.route = "direct" if protocol == "ucx" else "staged"
         yield client
 

@@ -5,7 +5,7 @@ import threading
 import dask
 import numpy as np
 import pytest
-from distributed import Event, Variable, wait, worker_client
+from distributed import Event, Variable, get_worker, wait, worker_client
 
 import dask_devbuf as db
 from dask_devbuf._comm import parcel
@@ -264,6 +264,28 @@ def test_arrays_in_waiting_tasks_do_not_keep_the_device(client):
     assert eventually(lambda: ask(client, lambda dask_worker: len(dask_worker.state.tasks)) == 12)
     go.set()
     assert all(client.gather(futures))
+
+
+def test_a_task_that_finds_the_free_space_split_runs_again_on_an_empty_device(client):
+    def find_no_room_at_first(array):
+        pool, runs = db.get_device_scheduler().pool, vars(get_worker()).setdefault("runs", [])
+        runs.append(source := pool._source)
+
+        def refuse(nbytes):
+            raise MemoryError
+
+        if len(runs) == 1:
+            pool._source = source._replace(allocate=refuse)
+        try:
+            return matches(make(1, 5), 1, 5) and matches(array, 0, 2) and len(runs)
+        finally:
+            pool._source = source
+
+    (source,) = fill(client, 1)
+    ask(client, lambda: db.get_device_scheduler().pool.trim())
+    before = status(client)["spill"]["to_device"]
+    assert run(client, find_no_room_at_first, source).result() == 2
+    assert status(client)["spill"]["to_device"] == before + 2 * MiB
 
 
 class Keeper:
