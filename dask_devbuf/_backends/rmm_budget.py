@@ -50,6 +50,9 @@ class _Stack:
     def __init__(self, previous: DeviceMemoryResource, limit: int, callback: _Callback) -> None:
         self.previous = previous
         self.own_bytes = 0
+        self.adopted = callback.pool is None
+        #: The sizes that the RecyclingPool was refused when it last asked for them.
+        self.refused: set[int] = set()
         pool = callback.pool.resource if callback.pool else previous
         self.limited = rmm.mr.LimitingResourceAdaptor(pool, limit)
         # The callback sits above the pool: beneath it, freeing a block would deadlock.
@@ -89,12 +92,24 @@ class Budget:
 
     def allocate(self, nbytes: int) -> int:
         """A block that is idle once the stream has caught up."""
-        source = self._stack or self._current()
-        if isinstance(source, _Stack):
-            ptr = source.limited.allocate(nbytes, self._stream)
-            source.own_bytes += nbytes
-        else:
-            ptr = source.allocate(nbytes, self._stream)
+        stack = self._stack
+        source = stack.previous if stack else self._current()
+        if stack is not None:
+            again = nbytes in stack.refused
+            stack.refused.discard(nbytes)
+            try:
+                ptr = stack.limited.allocate(nbytes, self._stream)
+            except MemoryError:
+                # The RecyclingPool keeps the limit, and asks again after making room. So
+                # live blocks split the slab, and only the driver has so many bytes in a row.
+                if stack.adopted or not again:
+                    stack.refused.add(nbytes)
+                    raise
+            else:
+                stack.own_bytes += nbytes
+                self._sources[ptr] = stack
+                return ptr
+        ptr = source.allocate(nbytes, self._stream)
         self._sources[ptr] = source
         return ptr
 

@@ -67,6 +67,19 @@ def test_cupy_and_rmm_draw_on_one_budget(scheduler, install):
     assert scheduler.pool.stats().in_use == 0
 
 
+def test_what_fits_the_limit_is_served_even_if_live_blocks_split_the_slab(scheduler, install):
+    taken = counted()
+    install()
+    blocks = [cupy.empty(nbytes * MiB, "u1") for nbytes in (14, 4)]
+    del blocks[0]
+    blocks.append(cupy.empty(24 * MiB, "u1"))
+    with pytest.raises(db.OutOfDeviceMemory):
+        cupy.empty(8 * MiB, "u1")
+    blocks.clear()
+    scheduler.pool.trim()
+    assert taken() == LIMIT
+
+
 def test_cupys_temporaries_are_recycled(scheduler, install):
     install()
     addresses = {cupy.empty(MiB).data.ptr for _ in range(10)}
