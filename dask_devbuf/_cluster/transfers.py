@@ -140,10 +140,15 @@ class Transfers:
             raise
         finally:
             rpc.reuse(peer, comm)
+            # A logged error keeps this frame, and a broken comm keeps what it was reading into.
+            del comm
 
     def _clean_up_after(self, error: BaseException) -> None:
         """Dask's log keeps the *error*, and a broken comm keeps its frames in a cycle."""
         drop_locals(error)
+        # The socket's own error leads, through its callers' frames, to the stream's buffer.
+        if (real_error := getattr(error.__cause__, "real_error", None)) is not None:
+            real_error.__traceback__ = None
         if self._collection is None:
             self._collection = asyncio.get_running_loop().call_later(COLLECT_AFTER, self._collect)
 

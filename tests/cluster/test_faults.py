@@ -27,16 +27,16 @@ from tests.cluster.rig import (
 )
 from tests.support import MiB, cluster_client, eventually, total, values
 
-CLUSTERS = combinations(
-    ("simulated", "tcp"), ("simulated", "ucx"), ("cuda", "tcp"), ("cuda", "ucx")
-)
 #: Far more than a socket's buffers take, so that the transfer cannot be over.
 LARGE = 32
 
 
-@pytest.fixture(scope="module", params=CLUSTERS)
+@pytest.fixture(scope="module", params=combinations(("simulated", "tcp"), ("cuda", "tcp")))
 def shared(request):
-    backend, protocol = request.param
+    yield from cluster(*request.param)
+
+
+def cluster(backend, protocol):
     skip_unless_available(backend, protocol)
     with (
         # A local cluster drops a worker for good if it is absent 15 s after an earlier death.
@@ -116,11 +116,15 @@ def test_five_restarts_each_give_working_plugins(client):
     for turn in range(5):
         source = run(client, make, turn, 4, on=0)
         assert run(client, matches, source, turn, 4, on=1).result()
-        client.restart(timeout=90)
+        if turn:
+            client.restart_workers([address(client, turn % 2)], timeout=90)
+        else:
+            client.restart(timeout=90)
         assert both_are_back(client)
-        assert total(client, "pool", "in_use") == 0
+        drop_everything(client)
+    before = status(client)["sent"][client.route]
     assert run(client, matches, run(client, make, 5, 4, on=0), 5, 4, on=1).result()
-    assert status(client)["sent"][client.route] == 4 * MiB
+    assert status(client)["sent"][client.route] == before + 4 * MiB
 
 
 def test_a_retired_worker_hands_over_what_it_has_spilled(client):

@@ -40,7 +40,7 @@ if __name__ == "__main__":
 @pytest.mark.parametrize(
     "settings",
     combinations(
-        ("simulated", "tcp", 20), ("simulated", "ucx", 2), ("cuda", "tcp", 20), ("cuda", "ucx", 2)
+        ("simulated", "tcp", 20), ("simulated", "ucx", 1), ("cuda", "tcp", 20), ("cuda", "ucx", 3)
     ),
 )
 def test_starts_and_stops_are_prompt_and_quiet(settings, tmp_path):
