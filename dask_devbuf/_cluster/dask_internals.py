@@ -10,9 +10,11 @@ from types import TracebackType
 from typing import Any
 
 import distributed.comm.tcp
+import distributed.shuffle._core
 import distributed.utils
 import distributed.worker
 from dask._task_spec import Task
+from dask.sizeof import sizeof
 from dask.typing import Key
 from distributed import Client, Scheduler, Worker, WorkerPlugin
 from distributed.core import Status
@@ -75,6 +77,18 @@ def wrap_fetch(undo: ExitStack, wrapper: Callable[..., Any]) -> None:
 
 def wrap_async_tasks(undo: ExitStack, wrapper: Callable[..., Any]) -> None:
     wrap(undo, distributed.worker, "_run_task_async", wrapper)
+
+
+def let_p2p_measure_device_shards(undo: ExitStack) -> None:
+    """P2P takes a memoryview of its shards to learn their size, which device arrays refuse."""
+
+    def mean_size(measure: Callable[[Any], int], shards: Any) -> int:
+        try:
+            return measure(shards)
+        except TypeError:
+            return int(sizeof(shards)) // max(len(shards), 1)
+
+    wrap(undo, distributed.shuffle._core, "_mean_shard_size", mean_size)
 
 
 def wrap_tcp_allocator(undo: ExitStack, wrapper: Callable[..., Any]) -> None:

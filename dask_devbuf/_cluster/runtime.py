@@ -121,6 +121,7 @@ def _hook_dask(undo: ExitStack) -> None:
     dask_internals.wrap_client_calls(undo, _client_call)
     dask_internals.wrap_fetch(undo, _fetch)
     dask_internals.wrap_async_tasks(undo, run_async_task)
+    dask_internals.let_p2p_measure_device_shards(undo)
     landing.hook_tcp(undo)
 
 

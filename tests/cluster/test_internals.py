@@ -189,6 +189,14 @@ def test_an_unfused_task_keeps_its_key(kind, kept):
     assert ("a" in fuse_linear_task_spec(graph, {"b"})) == kept
 
 
+def test_p2p_measures_shards_through_the_wrapped_name():
+    core, shards = distributed.shuffle._core, [(0, object())]
+    assert "_mean_shard_size(shards)" in inspect.getsource(core.ShuffleRun.send)
+    with ExitStack() as undo:
+        internals.let_p2p_measure_device_shards(undo)
+        assert core._mean_shard_size(shards) > 0
+
+
 def test_every_blocking_call_of_a_client_goes_through_sync():
     for method in (Client.gather, distributed.Future.result):
         assert ".sync(" in inspect.getsource(method)
