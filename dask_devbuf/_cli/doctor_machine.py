@@ -132,7 +132,7 @@ def _check_backend(driver: discovery.Driver | None) -> Finding:
     obstacle = discovery.cuda_problem()
     if obstacle is None:
         return ok("backend", "cuda", backend="cuda")
-    install = f"pip install 'dask-devbuf[{driver.extra}]'" if driver and driver.gpus else None
+    install = f"install dask-devbuf[{driver.extra}]" if driver and driver.gpus else None
     if wanted == "cuda":
         fix = install or "make a GPU visible, or set devbuf.backend to auto"
         return error("backend", f"devbuf.backend is cuda, but {obstacle}", fix, backend=None)

@@ -205,7 +205,7 @@ def test_driver_alone_counts_the_gpus(machine, run, monkeypatch):
         ({"driver": None, "problem": "no driver"}, True, "NVIDIA_DRIVER_CAPABILITIES"),
         ({"driver": discovery.Driver(12080, 1)}, False, "then install dask-devbuf[cu12]"),
         ({"driver": discovery.Driver(11080, 1), "versions": PLAIN}, True, "CUDA 12 or later"),
-        ({"problem": "no module cupy", "versions": PLAIN}, True, "install 'dask-devbuf[cu13]'"),
+        ({"problem": "no module cupy", "versions": PLAIN}, True, "install dask-devbuf[cu13]"),
         ({"versions": PLAIN | {"cupy-cuda12x": "14", "rmm-cu13": "26"}}, True, "are mixed"),
         ({"versions": PLAIN | {"dask": "2026.8.0"}}, True, "dask and distributed"),
     ],
