@@ -28,7 +28,7 @@ class HostBackend:
     unified = True
     array_type: type = np.ndarray
     #: A few float64 temporaries of this length stay in cache, and outweigh Python's cost.
-    tile_size = 2**16
+    tile_size = 2**17
     poison: Callable[[int, int, Stream | None], None] | None = None
 
     def __init__(self, device_id: int) -> None:

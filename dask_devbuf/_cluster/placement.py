@@ -74,6 +74,8 @@ class Workers(NamedTuple):
     addresses: list[str]
     #: The smallest pool_limit, if the workers have the plugin.
     pool_limit: int | None
+    #: The most threads that one has.
+    threads: int = 1
 
 
 def current_client() -> Client | None:
@@ -90,10 +92,18 @@ def use_placement(client: Client) -> None:
 
 
 def describe_workers(client: Client) -> Workers:
-    limits = client.run(_pool_limit, on_error="ignore")
-    return Workers(sorted(limits), min(filter(None, limits.values()), default=None))
+    found = client.run(_describe, on_error="ignore")
+    limit = min((limit for limit, _ in found.values() if limit), default=None)
+    return Workers(sorted(found), limit, max((n for _, n in found.values()), default=1))
 
 
-def _pool_limit(dask_worker: Worker) -> int | None:
+def find_holders(client: Client, keys: list[Any]) -> dict[Any, list[str]]:
+    """The workers that hold each of *keys* now."""
+    assert client.scheduler is not None
+    holders: dict[Any, list[str]] = client.sync(client.scheduler.who_has, keys=keys)
+    return holders
+
+
+def _describe(dask_worker: Worker) -> tuple[int | None, int]:
     agent = agents.get(dask_worker.address)
-    return agent.scheduler.pool.limit if agent else None
+    return agent.scheduler.pool.limit if agent else None, dask_worker.state.nthreads

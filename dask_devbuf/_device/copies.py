@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from dask_devbuf._backends.hostmem import BYTE, address, copy_bytes
 from dask_devbuf._backends.cuda_rules import assign
+from dask_devbuf._backends.hostmem import BYTE, address, copy_bytes
 from dask_devbuf._backends.protocol import Array, Shape
 from dask_devbuf._device.lease import Lease
 from dask_devbuf._device.queue import DeviceQueue, Event

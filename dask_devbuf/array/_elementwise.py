@@ -3,32 +3,27 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import dask.array as da
 import numpy as np
-from dask._task_spec import List, Task, TaskRef
 from dask.array.core import normalize_chunks
-from dask.base import tokenize
-from dask.blockwise import Blockwise
 from dask.utils import funcname
 from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.typing import DTypeLike
-from tlz import partition_all
 
-from dask_devbuf._backends.protocol import Array
 from dask_devbuf._device.copies import device_dtype
-from dask_devbuf.array._chunks import Chunks, Graph, infer_dtype, make_array, require_known_chunks
+from dask_devbuf.array._batches import FAN_IN, batched
+from dask_devbuf.array._chunks import Chunks, infer_dtype, require_known_chunks
 from dask_devbuf.array._convert import as_dask, asarray
 from dask_devbuf.array._exchange import exchange
 from dask_devbuf.array._fused import FusedPass
 from dask_devbuf.array._meta import placeholder
 
 REDUCTIONS = ("sum", "mean", "min", "max")
-#: The least and the most partial results that one task combines.
-FAN_IN = (4, 64)
+#: Partial results may be as large as chunks, and then a task combines only this many.
+LEAST_FAN_IN = 4
 
 
 def elementwise(
@@ -84,7 +79,7 @@ def elementwise(
     work = FusedPass(func, scalars, dtype, fold, axes, total)
     label = f"elementwise-{funcname(func)}"
     whole = fold and len(axes) == len(shape)
-    if whole and (partial := _pair_mirrors(label, work, inputs, chunks)) is not None:
+    if whole and (partial := batched(label, work, inputs, chunks)) is not None:
         axes = (0,)
     else:
         indexed = [item for x in inputs for item in (x, everything[len(shape) - x.ndim :])]
@@ -101,7 +96,7 @@ def elementwise(
         return partial
 
     shrinkage = math.prod(max(chunks[i], default=1) for i in work.axes)
-    fan_in = min(max(shrinkage, FAN_IN[0]), FAN_IN[1])
+    fan_in = min(max(shrinkage, LEAST_FAN_IN), FAN_IN)
     # Not partial.min(), which mistakes the shape of an empty chunk.
     result = da.reduction(
         partial,
@@ -137,50 +132,3 @@ def _aligned(x: Any, chunks: Chunks) -> da.Array:
     own = zip(x.shape, chunks[len(chunks) - x.ndim :], strict=True)
     wanted = tuple(lengths if length == sum(lengths) else (1,) for length, lengths in own)
     return exchange(x, wanted) if isinstance(x, da.Array) else asarray(x, wanted)
-
-
-def _untransposed(x: da.Array) -> tuple[str, tuple[int, ...]]:
-    """The name of the array that *x* is a transpose of, and the order of its axes in *x*."""
-    layer = x.dask.layers[x.name]
-    if isinstance(layer, Blockwise) and getattr(layer.task, "func", None) is np.transpose:
-        sources = [name for name, indices in layer.indices if indices is not None]
-        order = layer.task.kwargs.get("axes")
-        if len(sources) == 1 and isinstance(order, tuple):
-            return str(sources[0]), order
-    return x.name, tuple(range(x.ndim))
-
-
-def _pair_mirrors(
-    label: str, work: FusedPass, inputs: list[da.Array], chunks: Chunks
-) -> da.Array | None:
-    """Partial results of a full reduction over an array and its transposes; else None.
-
-    Blocks that read the same chunks share one task, so those chunks meet only once.
-    """
-    origins = [_untransposed(x) for x in inputs]
-    if len({name for name, _ in origins}) == len(set(origins)):
-        return None
-    if any(x.chunks != chunks for x in inputs):
-        return None
-    groups = defaultdict(list)
-    for index in np.ndindex(*map(len, chunks)):
-        keys = [
-            (name, *(index[order.index(i)] for i in range(len(order)))) for name, order in origins
-        ]
-        groups[frozenset(keys)].append(keys)
-    name = f"{label}-{tokenize(work, *inputs)}"
-    orders = [order for _, order in origins]
-    tasks: Graph = {}
-    for i, blocks in enumerate(groups.values()):
-        key, operands = (f"mirrors-{name}", i), (List(*map(TaskRef, keys)) for keys in blocks)
-        tasks[key] = Task(key, _fold_blocks, work, orders, *operands)
-    # Dask's reduction would add a task for each of these, so gather them first.
-    batches = list(partition_all(FAN_IN[1], tasks))
-    for i, batch in enumerate(batches):
-        tasks[name, i] = Task((name, i), np.concatenate, List(*map(TaskRef, batch)))
-    return make_array(name, tasks, (tuple(map(len, batches)),), work.total, inputs)
-
-
-def _fold_blocks(work: FusedPass, orders: list[tuple[int, ...]], *blocks: list[Array]) -> Array:
-    parts = [work(*map(np.transpose, block, orders)).reshape(1) for block in blocks]
-    return work.reduce(np.concatenate(parts), (0,))

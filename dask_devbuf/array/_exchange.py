@@ -27,6 +27,7 @@ from dask_devbuf._cluster.placement import (
     Workers,
     current_client,
     describe_workers,
+    find_holders,
     use_placement,
 )
 from dask_devbuf._device.copies import device_dtype
@@ -71,12 +72,11 @@ def exchange(x: da.Array, chunks: Any) -> da.Array:
         return x
     client, workers, places = current_client(), Workers([], None), {}
     if client:
-        assert client.scheduler is not None
         use_placement(client)
         workers = describe_workers(client)
         slots = {address: slot for slot, address in enumerate(workers.addresses)}
         keys = [(x.name, *index) for index, _ in chunk_boxes(x.chunks)]
-        for key, holders in client.sync(client.scheduler.who_has, keys=keys).items():
+        for key, holders in find_holders(client, keys).items():
             if found := sorted(slots[address] for address in holders if address in slots):
                 places[key[1:]] = found
     return _Plan(x, chunks, workers, places).build()

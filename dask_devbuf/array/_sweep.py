@@ -20,8 +20,6 @@ BOUNDARIES = ("reflect", "periodic", "nearest", "none")
 HALOS_PER_TILE = 8
 #: A tile is this many times as long on its last axis, where NumPy's inner loop runs.
 ELONGATION = 8
-#: Tiles are larger than those of `elementwise`, since their edges are computed twice.
-TILE_FACTOR = 2
 #: NumPy copies strided operands whose rows are much shorter than its buffer, which by
 #: default is every slice of a tile.
 UFUNC_BUFFER = 512
@@ -45,7 +43,7 @@ class Rule:
         chunk = source_chunk(chunk, box)
         pieces = [(box, chunk), *self._surroundings(box, steps, chunk, halos)]
         out = scheduler._memory.empty(shape_of(box), dtype)
-        for tile in split(box, self._tile(box, steps, TILE_FACTOR * scheduler._backend.tile_size)):
+        for tile in split(box, self._tile(box, steps, scheduler._backend.tile_size)):
             region = self._reach(tile, steps)
             # Always a copy, since the function may write to its argument.
             if overlap(region, box) == region:

@@ -61,7 +61,7 @@ def test_mirrored_chunks_share_a_task(local, reduce):
     a = np.random.default_rng(0).random((9, 9))
     x = dba.asarray(a, (4, 4))
     result = dba.elementwise(lambda p, q: p - 2 * q, x, x.T, reduce=reduce)
-    assert sum(key[0].startswith("mirrors") for key in result.dask) == 6
+    assert sum(key[0].startswith("batch") for key in result.dask) == 6
     np.testing.assert_allclose(values(result), getattr(a - 2 * a.T, reduce)())
 
 

@@ -94,6 +94,15 @@ def test_rechunk_sends_each_byte_at_most_once(client, persisted, rows):
     np.testing.assert_array_equal(values(result), array)
 
 
+@pytest.mark.parametrize("reduce", ["sum", "min"])
+def test_a_full_reduction_batches_the_chunks_that_a_worker_holds(client, reduce):
+    x = spread(client, DATA, 2)
+    for other, expected in ((x, DATA), (x.T, DATA.T)):
+        result = dba.elementwise(np.multiply, x, other, reduce=reduce)
+        assert 4 <= sum(key[0].startswith("batch") for key in result.dask) < 21
+        np.testing.assert_allclose(values(result), getattr(DATA * expected, reduce)())
+
+
 def test_a_stencil_sends_only_halos(client):
     array = np.random.default_rng(0).random((900, 900))
     x = spread(client, array, 300)
