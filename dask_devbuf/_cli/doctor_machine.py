@@ -36,7 +36,10 @@ SMALLEST_SHM = 256 * 2**20
 RDMA_DEVICES = Path("/sys/class/infiniband")
 
 #: UCX reads its settings once in a process, and it can crash or hang, so ask in another.
-UCX_PROBE = "import ucxx; print('transports:', *ucxx.get_active_transports())"
+#: With a progress thread, a process that has started UCX can hang in a normal exit.
+UCX_PROBE = (
+    "import os, ucxx; print('transports:', *ucxx.get_active_transports(), flush=True); os._exit(0)"
+)
 UCX_SECONDS = 20
 
 

@@ -220,6 +220,7 @@ def test_ucx_allocates_frames_through_the_wrapped_names():
 def test_ucx_says_whether_it_can_carry_device_memory():
     # In a process of its own, because UCX starts once and stays tied to one event loop.
     script = """if True:
+        import os
         from distributed_ucxx import ucxx as module
         from dask_devbuf._cluster.ucxx_internals import direct_problem
         module.init_once()
@@ -227,7 +228,8 @@ def test_ucx_says_whether_it_can_carry_device_memory():
         assert (direct_problem(needs_cuda=True) is None) == supported
         assert direct_problem(needs_cuda=False) is None
         module.multi_buffer = True
-        print(direct_problem(needs_cuda=False))
+        print(direct_problem(needs_cuda=False), flush=True)
+        os._exit(0)  # UCX's progress thread can hang a normal exit.
     """
     environment = {**os.environ, **ucxx_internals.TUNING, "UCX_NET_DEVICES": "lo"}
     done = subprocess.run(

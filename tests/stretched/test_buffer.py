@@ -138,4 +138,6 @@ def test_a_lost_worker_is_named(client):
         for call in (vector.allgather, vector.get):
             with pytest.raises(RuntimeError, match=victim):
                 call()
+    # Closing the cluster while the worker restarts would time out.
+    assert eventually(lambda: len(db.report(client).to_dict().keys() - {victim}) == 3, timeout=90)
     assert eventually(lambda: total(client, "pool", "in_use") == 0)
