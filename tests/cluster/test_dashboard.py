@@ -192,10 +192,14 @@ def test_page_counts_the_workers_without_the_plugin(client):
     async def remove_plugin(dask_worker):
         await dask_worker.plugin_remove("devbuf")
 
-    view = Devbuf(client.cluster.scheduler)
+    async def call(func, *args):
+        return func(*args)
+
+    # On the scheduler's loop, as in the server: Dask's pages switch a global of Bokeh's there.
+    view = client.sync(call, Devbuf, client.cluster.scheduler)
 
     def summary():
-        view.update()
+        client.sync(call, view.update)
         return view.summary.text
 
     assert eventually(lambda: summary().startswith("2 workers"))
