@@ -101,7 +101,10 @@ def replace_plugin(client, name, replacement):
 
 @both_routes
 @every_protocol
-def test_bytes_are_counted_on_the_route_that_they_take(client, taken):
+def test_bytes_are_counted_on_the_route_that_they_take(client, taken, request):
+    # Dask would drop the receiver's copy as a spare, at any moment.
+    client.amm.stop()
+    request.addfinalizer(client.amm.start)
     source = run(client, make, 3, 4, on=0)
     assert run(client, matches, source, 3, 4, on=1).result()
     assert sent(client) == {taken: 4 * MiB}
