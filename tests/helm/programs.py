@@ -1,6 +1,8 @@
 """Finding and running the programs that these tests need."""
 
+import atexit
 import contextlib
+import itertools
 import os
 import shutil
 import signal
@@ -41,11 +43,29 @@ def run(*command, check=True, **options):
 
 
 def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        sockets = [stack.enter_context(socket.socket()) for _ in range(count)]
-        for sock in sockets:
-            sock.bind(("127.0.0.1", 0))
-        return [sock.getsockname()[1] for sock in sockets]
+    """Ports that nothing else will take before a program that starts later listens on them.
+
+    They lie below the range from which the kernel serves ``bind`` to port 0 and ``connect``.
+    """
+    first_automatic = int(Path("/proc/sys/net/ipv4/ip_local_port_range").read_text().split()[0])
+    candidates = range(first_automatic - 1, 1023, -1)
+    ports = list(itertools.islice(filter(_reserve, candidates), count))
+    assert len(ports) == count, f"no free port is left below {first_automatic}"
+    return ports
+
+
+def _reserve(port):
+    """Claim *port* against other test processes, by a name that lasts as long as this one."""
+    claim = socket.socket(socket.AF_UNIX)
+    try:
+        claim.bind(f"\0dask-devbuf-test-port-{port}")
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", port))
+    except OSError:
+        claim.close()
+        return False
+    atexit.register(claim.close)
+    return True
 
 
 def wait_until(condition, what, seconds=60):
