@@ -22,6 +22,7 @@ from dask_devbuf._comm.serializers import register_cupy
 from dask_devbuf._device.context import DeviceContext
 from dask_devbuf._device.memory import choose_limits
 from dask_devbuf._device.scheduler import DeviceScheduler, worker_schedulers
+from dask_devbuf._kernels.tally import Tally
 from dask_devbuf._options import Options
 
 #: The key of our figures in a worker's heartbeat.
@@ -47,6 +48,7 @@ class Agent:
         self.worker = worker
         #: Closing this restores the worker to what it was.
         self.undo = ExitStack()
+        self.tally = Tally()
 
     async def start(self, options: Options) -> None:
         """Set everything up; if that raises, close `undo`."""
@@ -102,6 +104,7 @@ class Agent:
             "cached": pool.cached,
             "pinned": pinned.in_use + pinned.cached,
             "spilled": self.spilling.counters()["to_host"],
+            "kernels": self.tally.figures(),
             **self.transfers.sent,
         }
 
@@ -130,4 +133,5 @@ class Agent:
             "send_seconds": dict(self.transfers.seconds),
             "fallbacks": self.transfers.fallbacks,
             "spill": self.spilling.counters(),
+            "kernels": self.tally.figures(),
         }
