@@ -6,12 +6,13 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any
+from typing import Any, Literal
 
 import dask.config
 from dask.utils import format_bytes, parse_bytes
 
 Size = int | float | str
+Fuse = bool | Literal["always"]
 
 BACKENDS = ("auto", "cuda", "host", "simulated")
 ROUTES = ("auto", "direct", "staged")
@@ -21,6 +22,7 @@ DEFAULTS = {
     "staging-limit": "auto",
     "route": "auto",
     "spill": True,
+    "fuse": True,
 }
 NAMES = tuple(key.replace("-", "_") for key in DEFAULTS)
 
@@ -31,6 +33,7 @@ _SWITCH = {
     **dict.fromkeys(("true", "yes", "on", "1"), True),
     **dict.fromkeys(("false", "no", "off", "0"), False),
 }
+_FUSE: dict[str, Fuse] = {**_SWITCH, "always": "always"}
 
 dask.config.update_defaults({"devbuf": DEFAULTS})
 
@@ -44,6 +47,7 @@ class Options:
     staging_limit: int | float | None
     route: str
     spill: bool
+    fuse: Fuse
 
     @classmethod
     def load(cls, given: Mapping[str, Any] | None = None) -> Options:
@@ -55,6 +59,7 @@ class Options:
             staging_limit=_limit("staging_limit", values.get("staging_limit", "auto"), 0),
             route=choose("route", values.get("route", "auto"), ROUTES),
             spill=_SWITCH[choose("spill", values.get("spill", True), tuple(_SWITCH))],
+            fuse=_FUSE[choose("fuse", values.get("fuse", True), tuple(_FUSE))],
         )
 
 

@@ -33,16 +33,31 @@ def test_a_bad_size_names_the_option(spelling):
         DevbufPlugin(pool_limit=spelling)
 
 
-@pytest.mark.parametrize("option", ["backend", "route", "spill"])
+@pytest.mark.parametrize("option", ["backend", "route", "spill", "fuse"])
 def test_an_unknown_word_lists_the_choices(option):
     with pytest.raises(ValueError, match=f"{option}='maybe' is not one of"):
         DevbufPlugin(**{option: "maybe"})
 
 
+@pytest.mark.parametrize(
+    ("spelling", "meaning"),
+    [
+        *((word, True) for word in (True, "true", "Yes", "on", 1)),
+        *((word, False) for word in (False, "False", "no", "OFF", 0)),
+        *((word, "always") for word in ("always", " Always ")),
+    ],
+)
+def test_fuse_is_read_as_people_type_it(spelling, meaning):
+    given = Options.load({"fuse": spelling}).fuse
+    with dask.config.set(dask.config.collect_env({"DASK_DEVBUF__FUSE": str(spelling)})):
+        assert Options.load().fuse == given == meaning
+    assert type(given) is type(meaning)
+
+
 def test_arguments_win_over_the_config():
     environment = {"DASK_DEVBUF__POOL_LIMIT": "1 GiB", "DASK_DEVBUF__SPILL": "no"}
     with dask.config.set({"devbuf": dask.config.collect_env(environment)["devbuf"]}):
-        assert Options.load() == Options("auto", GiB, None, "auto", False)
+        assert Options.load() == Options("auto", GiB, None, "auto", False, True)
         assert Options.load({"pool_limit": "auto", "route": " Staged"}).pool_limit is None
 
 

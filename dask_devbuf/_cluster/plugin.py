@@ -12,11 +12,11 @@ from distributed.core import Status
 
 from dask_devbuf._cluster.agent import Agent
 from dask_devbuf._cluster.dask_internals import hold_paused, is_starting
-from dask_devbuf._options import Options, Size, configured
+from dask_devbuf._options import Fuse, Options, Size, configured
 
 
 class DevbufPlugin(WorkerPlugin):
-    """Gives each worker a recycling pool, a DeviceScheduler, serializers and spilling.
+    """Gives each worker compiled kernels, a pool, a DeviceScheduler, serializers and spilling.
 
     An option that is left out comes from the Dask config key of the same name under
     ``devbuf.``, here or else on the worker.
@@ -35,6 +35,9 @@ class DevbufPlugin(WorkerPlugin):
         ``"auto"`` (the default), ``"direct"`` or ``"staged"``.
     spill
         Whether results move to the host when the pool is full. True by default.
+    fuse
+        Whether the known steps of a task run as compiled kernels. True by default. False leaves
+        every task as Dask made it, and ``"always"`` also compiles chunks too small to gain.
     """
 
     name = "devbuf"
@@ -47,6 +50,7 @@ class DevbufPlugin(WorkerPlugin):
         staging_limit: Size | None = None,
         route: str | None = None,
         spill: bool | None = None,
+        fuse: Fuse | None = None,
     ) -> None:
         given = {
             "backend": backend,
@@ -54,6 +58,7 @@ class DevbufPlugin(WorkerPlugin):
             "staging_limit": staging_limit,
             "route": route,
             "spill": spill,
+            "fuse": fuse,
         }
         self._options = configured() | {k: v for k, v in given.items() if v is not None}
         Options.load(self._options)
