@@ -1,0 +1,5 @@
+"""The one way in which the compiler says no."""
+
+
+class CannotFuse(TypeError):
+    """There is no kernel for this. The message is the reason that the report counts."""

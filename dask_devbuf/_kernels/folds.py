@@ -1,0 +1,229 @@
+"""The reductions, each as a state that takes in elements and merges with its like."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from dask_devbuf._kernels import complex_ufuncs, ufuncs
+from dask_devbuf._kernels.errors import CannotFuse
+from dask_devbuf._kernels.nodes import (
+    BOOL,
+    FLOAT64,
+    INT64,
+    Complex,
+    DType,
+    Element,
+    Node,
+    choose,
+    constant,
+    convert,
+    from_parts,
+    literal,
+    parts,
+    select,
+)
+from dask_devbuf._kernels.program import Reduction, routine
+
+Nodes = Sequence[Node]
+
+
+class Fold(NamedTuple):
+    """One result of a reduction: a kind of folding, what it is given, and the result's dtype."""
+
+    kind: str
+    values: tuple[Node, ...]
+    dtype: DType
+
+
+def fold(name: str, element: Element, dtype: DType) -> Fold:
+    """NumPy's reduction *name* of *element*, computed in *dtype*.
+
+    Two names are not NumPy's. ``nancount`` counts what is not NaN, and ``squares`` (or
+    ``nansquares``) adds up the squared distances from the mean. It is infinite where the
+    variance is NaN, which shows in the sum of the same elements.
+    """
+    kind = name.removeprefix("nan")
+    skips = kind != name
+    if kind == "count":
+        return Fold("sum", ((~element.is_nan()).cast(INT64),), dtype)
+    if kind == "squares":
+        counted = ~element.is_nan() if skips else literal(True, BOOL)
+        return Fold(kind, (counted, *(part.cast(FLOAT64) for part in parts(element))), dtype)
+    if kind in ("min", "max"):
+        if isinstance(element, Complex):
+            raise CannotFuse(f"{name} of complex numbers")
+        return Fold(name if dtype.kind == "f" else kind, (element.cast(dtype),), dtype)
+    converted = convert(element, dtype)
+    if skips:
+        converted = choose(element.is_nan(), constant(kind == "prod", dtype), converted)
+    return Fold({"any": "sum", "all": "prod"}.get(kind, kind), parts(converted), dtype)
+
+
+class _State(Protocol):
+    empty: Nodes
+
+    def add(self, state: Nodes, values: Nodes) -> Nodes: ...
+
+    def merge(self, one: Nodes, other: Nodes) -> Nodes: ...
+
+    def finish(self, state: Nodes) -> Element: ...
+
+
+class _Running:
+    """The state is the result so far."""
+
+    def __init__(self, combine: Callable[..., Node], start: float, dtypes: Sequence[DType]) -> None:
+        self._combine = combine
+        self.empty: Nodes = [literal(start, dtype) for dtype in dtypes]
+
+    def merge(self, one: Nodes, other: Nodes) -> Nodes:
+        return list(map(self._combine, one, other))
+
+    def add(self, state: Nodes, values: Nodes) -> Nodes:
+        return self.merge(state, values)
+
+    def finish(self, state: Nodes) -> Element:
+        return from_parts(list(state))
+
+
+class _Squares:
+    """A count, and for each part a centre with the sums of distances and of squares from it.
+
+    The centre is first an element and then close to the mean, so nothing large cancels. The sum
+    of distances makes up for its not being the mean exactly.
+    """
+
+    def __init__(self, part_count: int) -> None:
+        self.empty: Nodes = [literal(0, FLOAT64)] * (1 + 3 * part_count)
+
+    @staticmethod
+    def _triples(state: Nodes) -> list[Nodes]:
+        return [state[start : start + 3] for start in range(1, len(state), 3)]
+
+    def add(self, state: Nodes, values: Nodes) -> Nodes:
+        count, (counted, *numbers) = state[0], values
+        result = [select(counted, count + 1, count)]
+        for (centre, distances, squares), x in zip(self._triples(state), numbers, strict=True):
+            centre = select(counted & count.equals(0), x, centre)
+            distance = select(counted, x - centre, 0)
+            result += [centre, distances + distance]
+            result.append(distance.apply("multiply_add", distance, squares))
+        return result
+
+    def merge(self, one: Nodes, other: Nodes) -> Nodes:
+        count = one[0] + other[0]
+        result = [count]
+        for first, second in zip(self._triples(one), self._triples(other), strict=True):
+            origin = select(one[0].equals(0), second[0], first[0])
+            excess = first[1] + second[1] + other[0] * (second[0] - origin)
+            centre = origin + excess / select(count.equals(0), 1, count)
+            moved = self._about(centre, one[0], first), self._about(centre, other[0], second)
+            result += [centre, *map(operator.add, *moved)]
+        return result
+
+    @staticmethod
+    def _about(centre: Node, count: Node, triple: Nodes) -> tuple[Node, Node]:
+        """The two sums of *triple*, had they been measured from *centre*."""
+        old_centre, distances, squares = triple
+        shift = centre - old_centre
+        moved = distances - count * shift
+        return moved, squares - shift * (distances + moved)
+
+    def finish(self, state: Nodes) -> Element:
+        count = select(state[0].equals(0), 1, state[0])
+        each = (squares - sums * (sums / count) for _, sums, squares in self._triples(state))
+        total = functools.reduce(operator.add, each)
+        # A square that overflows leaves infinity minus infinity.
+        return select(total.is_nan(), np.inf, select(total > 0, total, 0))
+
+
+class _Product:
+    """A float's product as a count of factors of `STEP`, and what is left.
+
+    A part of a product can overflow where the whole does not, and then meet a zero.
+    """
+
+    STEP = 2.0**700
+    LARGE = 2.0**300
+
+    def __init__(self, part_count: int) -> None:
+        self.empty: Nodes = [literal(value, FLOAT64) for value in (0, 1, 0)[: 1 + part_count]]
+
+    def _rescaled(self, steps: Node, number: Nodes) -> Nodes:
+        size = functools.reduce(ufuncs.maximum, map(abs, number))
+        large, small = size > self.LARGE, size < 1 / self.LARGE
+        factor = select(large, 1 / self.STEP, select(small, self.STEP, size.like(1)))
+        steps = select(large, steps + 1, select(small, steps - 1, steps))
+        return [steps, *(part * factor for part in number)]
+
+    def add(self, state: Nodes, values: Nodes) -> Nodes:
+        number = [value.cast(FLOAT64) for value in values]
+        return self.merge(state, self._rescaled(literal(0, FLOAT64), number))
+
+    def merge(self, one: Nodes, other: Nodes) -> Nodes:
+        a, b = (from_parts(list(state[1:])) for state in (one, other))
+        multiply: Any = complex_ufuncs.multiply if isinstance(a, Complex) else operator.mul
+        return self._rescaled(one[0] + other[0], parts(multiply(a, b)))
+
+    def finish(self, state: Nodes) -> Element:
+        steps, *number = state
+        # Three steps take anything that is left out of the range of a float.
+        for done in range(3):
+            factor = select(steps < -done, 1 / self.STEP, steps.like(1))
+            number = [part * select(steps > done, self.STEP, factor) for part in number]
+        return from_parts(number)
+
+
+def _extremes(dtype: DType) -> tuple[float, float]:
+    if dtype.kind in "iu":
+        return np.iinfo(dtype).min, np.iinfo(dtype).max
+    return (-np.inf, np.inf) if dtype.kind == "f" else (False, True)
+
+
+def _state(kind: str, dtypes: Sequence[DType]) -> _State:
+    if kind == "squares":
+        return _Squares(len(dtypes) - 1)
+    if kind == "prod" and dtypes[0].kind == "f":
+        return _Product(len(dtypes))
+    lowest, highest = _extremes(dtypes[0])
+    running: dict[str, tuple[Callable[..., Node], float]] = {
+        "sum": (operator.add, 0),
+        "prod": (operator.mul, 1),
+        "min": (ufuncs.minimum, highest),
+        "max": (ufuncs.maximum, lowest),
+        "nanmin": (ufuncs.fmin, np.nan),
+        "nanmax": (ufuncs.fmax, np.nan),
+    }
+    return _Running(*running[kind], dtypes)
+
+
+def reduction_of(folds: Sequence[Fold]) -> Reduction:
+    """The routines that carry out all *folds* together, given their values in order."""
+    return _reduction(tuple((f.kind, tuple(v.dtype for v in f.values), f.dtype) for f in folds))
+
+
+@functools.lru_cache(maxsize=256)
+def _reduction(folds: tuple[tuple[str, tuple[DType, ...], DType], ...]) -> Reduction:
+    states = [_state(kind, dtypes) for kind, dtypes, _ in folds]
+    state_dtypes = [[node.dtype for node in state.empty] for state in states]
+
+    def arguments(groups: Sequence[Sequence[DType]], first: int) -> list[list[Node]]:
+        positions = itertools.count(first)
+        return [[Node("argument", (), d, next(positions)) for d in group] for group in groups]
+
+    size = sum(map(len, state_dtypes))
+    ones, others = arguments(state_dtypes, 0), arguments(state_dtypes, size)
+    values = arguments([dtypes for _, dtypes, _ in folds], size)
+    empty, add, merge, finish = (list[Node]() for _ in Reduction._fields)
+    for i, state in enumerate(states):
+        empty += state.empty
+        add += state.add(ones[i], values[i])
+        merge += state.merge(ones[i], others[i])
+        finish += parts(convert(state.finish(ones[i]), folds[i][2]))
+    return Reduction(routine(empty), routine(add), routine(merge), routine(finish))

@@ -1,0 +1,112 @@
+"""Turns traced values into a program and its loops, and has a target run them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dask_devbuf._kernels import tally
+from dask_devbuf._kernels.errors import CannotFuse
+from dask_devbuf._kernels.folds import Fold, reduction_of
+from dask_devbuf._kernels.layout import Layout, Shape
+from dask_devbuf._kernels.nodes import DTYPES, DType, Node, parts
+from dask_devbuf._kernels.program import Program, Reduction, routine
+from dask_devbuf._kernels.target import Allocate, Launch, Loop, Target
+from dask_devbuf._kernels.tracer import Source, Value
+
+#: Compiling takes longer than in proportion to the steps.
+MOST_STEPS = 4000
+
+
+class Runner(NamedTuple):
+    """A target, and where its results and temporaries get memory."""
+
+    target: Target
+    allocate: Allocate
+
+    def empty(self, layout: Layout, dtype: DType) -> Any:
+        if layout.in_c_order:
+            return self.allocate(layout.shape, dtype)
+        order = layout.order
+        array = self.allocate(tuple(layout.shape[axis] for axis in order), dtype)
+        return array.transpose([order.index(axis) for axis in range(len(order))])
+
+    def evaluate(self, values: Sequence[Value]) -> list[Any]:
+        """New arrays for *values*, which have one shape, from one pass."""
+        outputs = [self.empty(value.layout, value.dtype) for value in values]
+        nodes = [part for value in values for part in parts(value.element)]
+        self._run(nodes, None, values[0].layout.shape, (), outputs)
+        return outputs
+
+    def reduce(
+        self, folds: Sequence[Fold], shape: Shape, axes: Sequence[int], outputs: Sequence[Any]
+    ) -> None:
+        """Fill *outputs*, which have *shape* with length 1 on the *axes*, from one pass."""
+        for output in outputs:
+            if output.dtype not in DTYPES:
+                raise CannotFuse(f"dtype {output.dtype}")
+        nodes = [node for each in folds for node in each.values]
+        self._run(nodes, reduction_of(folds), shape, axes, outputs)
+
+    def _run(
+        self,
+        nodes: Sequence[Node],
+        reduction: Reduction | None,
+        shape: Shape,
+        axes: Sequence[int],
+        outputs: Sequence[Any],
+    ) -> None:
+        leaves = _Leaves()
+        body = routine(nodes, leaves.number)
+        if len(body.steps) > MOST_STEPS:
+            raise CannotFuse("too many steps")
+        inputs = tuple(source.array for source in leaves.sources)
+        dtypes = (tuple(x.dtype for x in group) for group in (inputs, leaves.scalars, outputs))
+        program = Program(next(dtypes), next(dtypes), next(dtypes), body, reduction)
+        layouts = [source.layout for source in leaves.sources]
+        layouts += [Layout(output.shape, output.strides) for output in outputs]
+        loops = _loops(shape, axes, layouts, reduces=reduction is not None)
+        scalars = tuple(leaves.scalars)
+        self.target.run(Launch(program, inputs, scalars, tuple(outputs), loops, self.allocate))
+        tally.note_kernel()
+
+
+class _Leaves:
+    """Numbers the arrays and scalars of a program as they are met."""
+
+    def __init__(self) -> None:
+        self.sources: list[Source] = []
+        self.scalars: list[np.generic] = []
+        self._positions: dict[tuple[int, Layout], int] = {}
+
+    def number(self, node: Node) -> Any:
+        if node.op == "scalar":
+            self.scalars.append(node.detail)
+            return len(self.scalars) - 1
+        source, part = node.detail
+        position = self._positions.setdefault((id(source.array), source.layout), len(self.sources))
+        if position == len(self.sources):
+            self.sources.append(source)
+        return position, part
+
+
+def _loops(
+    shape: Shape, axes: Sequence[int], layouts: Sequence[Layout], *, reduces: bool
+) -> tuple[Loop, ...]:
+    strides = [layout.broadcast(len(shape)).strides for layout in layouts]
+    separate = [
+        Loop(length, tuple(each[axis] for each in strides), axis in axes)
+        for axis, length in enumerate(shape)
+        if length != 1
+    ]
+    loops: list[Loop] = []
+    for loop in sorted(separate, key=lambda loop: -sum(map(abs, loop.strides))):
+        span = tuple(loop.length * stride for stride in loop.strides)
+        if loops and (loops[-1].strides, loops[-1].reduced) == (span, loop.reduced):
+            loop = loop._replace(length=loop.length * loops.pop().length)
+        loops.append(loop)
+    if not any(loop.reduced == reduces for loop in loops):
+        loops.insert(0, Loop(1, (0,) * len(layouts), reduces))
+    return tuple(loops)

@@ -1,0 +1,64 @@
+"""The order in memory of a result that NumPy never made. NumPy is asked, with tiny arrays."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+Shape = tuple[int, ...]
+
+
+class Layout(NamedTuple):
+    """Where no array exists yet, the strides only rank the axes."""
+
+    shape: Shape
+    strides: Shape
+
+    def broadcast(self, ndim: int) -> Layout:
+        """With *ndim* axes, and a stride of 0 on each that has one element."""
+        missing = ndim - len(self.shape)
+        strides = (stride if length != 1 else 0 for length, stride in zip(*self, strict=True))
+        return Layout((1,) * missing + self.shape, (0,) * missing + tuple(strides))
+
+    def rearranged(self, axes: Sequence[int | None]) -> Layout:
+        """With these of its *axes*, where None adds one of length 1."""
+        shape = tuple(1 if axis is None else self.shape[axis] for axis in axes)
+        return Layout(shape, tuple(0 if axis is None else self.strides[axis] for axis in axes))
+
+    @property
+    def order(self) -> list[int]:
+        """The axes, from the slowest in memory to the fastest."""
+        return sorted(range(len(self.shape)), key=lambda axis: -abs(self.strides[axis]))
+
+    @property
+    def in_c_order(self) -> bool:
+        moving = [axis for axis in self.order if self.shape[axis] != 1]
+        return moving == sorted(moving)
+
+
+def c_layout(shape: Shape) -> Layout:
+    return Layout(shape, tuple(range(len(shape), 0, -1)))
+
+
+def _miniature(layout: Layout) -> Any:
+    """An array that ranks its axes as *layout* does. Its elements must never be read."""
+    shape = [min(length, 2) for length in layout.shape]
+    return as_strided(np.empty(1, "u1"), shape, layout.strides, writeable=False)
+
+
+@functools.lru_cache(maxsize=1024)
+def of_ufunc(operands: tuple[Layout, ...], keeps_order: bool) -> Layout:
+    shape = np.broadcast_shapes(*(operand.shape for operand in operands))
+    if not keeps_order:
+        return c_layout(shape)
+    arrays: Any = [*map(_miniature, operands), None]
+    return Layout(shape, np.nditer(arrays, ["zerosize_ok"]).operands[-1].strides)
+
+
+@functools.lru_cache(maxsize=1024)
+def of_copy(layout: Layout) -> Layout:
+    return Layout(layout.shape, np.empty_like(_miniature(layout)).strides)

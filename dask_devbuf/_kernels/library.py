@@ -1,0 +1,23 @@
+"""What differs between the array libraries whose results a kernel must equal."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from dask_devbuf._kernels.complex_ufuncs import COMPLEX
+from dask_devbuf._kernels.ufuncs import REAL, Table
+
+
+@dataclass(frozen=True, eq=False)
+class Library:
+    #: A ufunc that is missing here has no kernel.
+    ufuncs: Table
+    #: Whether a result's axes lie in memory as its operands' do, rather than in C order.
+    keeps_order: bool
+    #: Whether ``x ** 0.5`` is ``sqrt(x)``, which differs at -0.0 and at minus infinity.
+    half_power_is_root: bool
+    #: The functions of `functions.FUNCTIONS` that this library computes in another way.
+    declined: frozenset[str] = frozenset()
+
+
+NUMPY = Library(REAL | COMPLEX, keeps_order=True, half_power_is_root=True)

@@ -1,0 +1,100 @@
+"""What a code generator is given, and what the layers above may ask of it."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Hashable
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+import zict
+
+from dask_devbuf._kernels import tally
+from dask_devbuf._kernels.errors import CannotFuse
+from dask_devbuf._kernels.layout import Shape
+from dask_devbuf._kernels.library import Library
+from dask_devbuf._kernels.nodes import DType
+from dask_devbuf._kernels.program import Program
+
+logger = logging.getLogger(__name__)
+
+#: The compiled kernels that a process keeps for each target.
+KERNELS_KEPT = 512
+
+#: Gives an uninitialised array in C order.
+Allocate = Callable[[Shape, DType], Any]
+Key = TypeVar("Key", bound=Hashable)
+Kernel = TypeVar("Kernel")
+
+
+class Loop(NamedTuple):
+    length: int
+    #: In bytes, for each input and then each output. A reduced loop's are 0 for the outputs.
+    strides: tuple[int, ...]
+    reduced: bool
+
+
+class Launch(NamedTuple):
+    """One run of a program. No output shares memory with an input or with another output."""
+
+    program: Program
+    inputs: tuple[Any, ...]
+    scalars: tuple[np.generic, ...]
+    outputs: tuple[Any, ...]
+    #: Outermost first by their strides, and joined where those allow. There is at least one,
+    #: and a reduced one if the program has a reduction. Only those two may have length 1.
+    loops: tuple[Loop, ...]
+    #: For the target's own temporaries, which live as long as work on the current stream.
+    allocate: Allocate
+
+
+class Target(Protocol):
+    """Compiles and runs programs on one type of array. Thread-safe."""
+
+    array_type: type
+    #: The library of that type, whose results an unchanged program expects.
+    library: Library
+    #: With fewer elements than this, the library is as quick as tracing and running a kernel.
+    smallest_gain: int
+
+    def sample(self, dtype: DType) -> Any:
+        """An array of shape (0,), on which the library shows its dtypes and errors for free."""
+
+    def check(self, array: Any) -> None:
+        """Raise CannotFuse if a kernel cannot read *array*, which has a supported dtype."""
+
+    def run(self, launch: Launch) -> None:
+        """Run the kernel or queue it on the current stream; or raise CannotFuse, before either."""
+
+
+class KernelCache(Generic[Key, Kernel]):
+    """Compiles each key once, and remembers the failures too. Thread-safe."""
+
+    def __init__(self, build: Callable[[Key], Kernel]) -> None:
+        self._build = build
+        self._kernels: zict.LRU[Key, Kernel | str] = zict.LRU(KERNELS_KEPT, {})
+        self._compiling = threading.Lock()
+
+    def get(self, key: Key) -> Kernel:
+        if (found := self._kernels.get(key)) is None:
+            # The threads of a worker all want the same kernel at the same moment.
+            with self._compiling:
+                if (found := self._kernels.get(key)) is None:
+                    found = self._kernels[key] = self._compile(key)
+        if isinstance(found, str):
+            raise CannotFuse(found)
+        return found
+
+    def _compile(self, key: Key) -> Kernel | str:
+        start = time.perf_counter()
+        try:
+            kernel = self._build(key)
+        except CannotFuse as refusal:
+            return str(refusal)
+        except Exception as error:
+            logger.warning("A kernel failed to compile, so its steps run unfused: %r", error)
+            return f"failed to compile: {type(error).__name__}"
+        tally.note_compiled(time.perf_counter() - start)
+        return kernel

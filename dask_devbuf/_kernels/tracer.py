@@ -1,0 +1,208 @@
+"""An array that records what is done to it, as an expression for one of its elements."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
+from dask_devbuf._kernels import layout as layouts
+from dask_devbuf._kernels.errors import CannotFuse
+from dask_devbuf._kernels.layout import Layout
+from dask_devbuf._kernels.library import Library
+from dask_devbuf._kernels.nodes import (
+    DTYPES,
+    DType,
+    Element,
+    Node,
+    convert,
+    from_parts,
+    part_dtype,
+    parts,
+)
+from dask_devbuf._kernels.program import in_order
+from dask_devbuf._kernels.target import Target
+
+#: The NumPy functions that can be traced, by name. `functions` fills it.
+FUNCTIONS: dict[str, Callable[..., Any]] = {}
+
+
+class Source(NamedTuple):
+    """An array that a kernel reads, and how its axes line up with the last ones of a value."""
+
+    array: Any
+    layout: Layout
+
+
+class Trace:
+    """What the values of one expression share."""
+
+    def __init__(self, target: Target, library: Library) -> None:
+        self.target = target
+        self.library = library
+        #: The first refusal, which a user's function might catch and hide.
+        self.refusal: str | None = None
+
+    def refuse(self, reason: str) -> NoReturn:
+        self.refusal = self.refusal or reason
+        raise CannotFuse(reason)
+
+    def require(self, dtype: DType) -> None:
+        if dtype not in DTYPES:
+            self.refuse(f"dtype {dtype if dtype.kind in 'biufc' else dtype.type.__name__}")
+
+    def read(self, array: Any) -> Value:
+        """The value of an *array* of the target's type."""
+        dtype = array.dtype
+        self.require(dtype)
+        self.target.check(array)
+        source = Source(array, Layout(array.shape, array.strides))
+        count = 2 if dtype.kind == "c" else 1
+        nodes = [Node("input", (), part_dtype(dtype), (source, part)) for part in range(count)]
+        return Value(self, from_parts(nodes), dtype, source.layout)
+
+    def kind(self, operand: object) -> Any:
+        """What NumPy's promotion sees: Python's numbers are weak, and stay types."""
+        kind = type(operand)
+        if kind in (int, float, complex):
+            return kind
+        if kind is bool:
+            return np.dtype(bool)
+        known: Any = operand
+        # NumPy's scalars turn into 0-d arrays when they are compared.
+        if kind is Value or issubclass(kind, np.generic) or (kind is np.ndarray and not known.ndim):
+            self.require(known.dtype)
+            return known.dtype
+        self.refuse(f"operand of type {kind.__name__}")
+
+    def element(self, operand: Any, dtype: DType) -> Element:
+        """A value or a scalar, in *dtype*."""
+        self.require(dtype)
+        if type(operand) is Value:
+            return convert(operand.element, dtype)
+        self.kind(operand)
+        scalar = dtype.type(operand)
+        numbers = (scalar.real, scalar.imag) if dtype.kind == "c" else (scalar,)
+        return from_parts([Node("scalar", (), number.dtype, number) for number in numbers])
+
+    def result(self, element: Element, dtype: DType, operands: Sequence[Any]) -> Value:
+        """The value of an elementwise function of *operands*."""
+        given = tuple(operand.layout for operand in operands if type(operand) is Value)
+        return Value(self, element, dtype, layouts.of_ufunc(given, self.library.keeps_order))
+
+    def apply(self, name: str, operands: Sequence[Any], loop: Sequence[DType]) -> Value:
+        """The library's ufunc *name*. The *loop* has its operands' dtypes and its result's."""
+        *dtypes, dtype = loop
+        elements = list(map(self.element, operands, dtypes))
+        lower = self.library.ufuncs.get((name, dtypes[0].kind))
+        if lower is None or len(set(dtypes)) > 1:
+            self.refuse(f"{name} of {' and '.join(map(str, dict.fromkeys(dtypes)))}")
+        return self.result(lower(*elements), dtype, operands)
+
+
+def _refusing(reason: str) -> Any:
+    return lambda self, *args, **kwargs: self.trace.refuse(reason)
+
+
+def _method(name: str) -> Any:
+    return lambda self, *args, **kwargs: self.call(name, (self, *args), kwargs)
+
+
+class Value(NDArrayOperatorsMixin):
+    """It has no ``shape``, on which a function of single elements has no reason to depend."""
+
+    __slots__ = ("dtype", "element", "layout", "shares_memory", "trace")
+
+    def __init__(self, trace: Trace, element: Element, dtype: DType, layout: Layout) -> None:
+        self.trace = trace
+        self.element = element
+        self.dtype = dtype
+        self.layout = layout
+        #: With another value, which a write to this one would have to change too.
+        self.shares_memory = False
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """A function that asks ``isinstance`` must take the branch that it takes for arrays."""
+        return self.trace.target.array_type
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        self.trace.refuse(f"attribute {name}")
+
+    def rearranged(self, axes: Sequence[int | None]) -> Value:
+        """A transpose, where None adds an axis of length 1."""
+        moved: dict[Node, Node] = {}
+        for node in in_order(parts(self.element)):
+            detail = node.detail
+            if node.op == "input":
+                source, part = detail
+                layout = source.layout.broadcast(len(self.layout.shape)).rearranged(axes)
+                detail = Source(source.array, layout), part
+            moved[node] = Node(node.op, tuple(moved[o] for o in node.operands), node.dtype, detail)
+        element = from_parts([moved[part] for part in parts(self.element)])
+        return Value(self.trace, element, self.dtype, self.layout.rearranged(axes))
+
+    def overwrite(self, value: Value) -> Value:
+        if self.shares_memory:
+            self.trace.refuse("writing to a view")
+        self.element = convert(value.element, self.dtype)
+        return self
+
+    def call(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if name not in FUNCTIONS or name in self.trace.library.declined:
+            self.trace.refuse(f"function {name}")
+        try:
+            return FUNCTIONS[name](self.trace, *args, **kwargs)
+        except CannotFuse:
+            raise
+        except Exception:
+            self.trace.refuse(f"these arguments of {name}")
+
+    def __array_function__(self, func: Any, types: object, args: Any, kwargs: Any) -> Any:
+        ours = getattr(np, func.__name__, None) is func
+        return self.call(
+            func.__name__ if ours else f"{func.__module__}.{func.__name__}", args, kwargs
+        )
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+        name = ufunc.__name__
+        if getattr(np, name, None) is not ufunc or ufunc.nout != 1 or ufunc.signature:
+            self.trace.refuse(f"function {name}")
+        if method != "__call__":
+            self.trace.refuse(f"function {name}.{method}")
+        return self.call("ufunc", (ufunc, *args), kwargs)
+
+    def __cupy_override_elementwise_kernel__(self, kernel: Any, *args: Any, **kwargs: Any) -> Any:
+        """CuPy's hook, through which ``cupy.exp`` and its like are traced too."""
+        func = getattr(np, kernel.name.removeprefix("cupy_"), None)
+        if func is None or not kernel.name.startswith("cupy_"):
+            self.trace.refuse(f"kernel {kernel.name}")
+        return func(*args, **kwargs)
+
+    def __ipow__(self, exponent: Any) -> Value:
+        return self.call("power_operator", (self, exponent), {"out": self})  # type: ignore[no-any-return]
+
+    __pow__ = _method("power_operator")
+    __setitem__ = _method("setitem")
+    __copy__ = copy = _method("copy")
+    astype = _method("astype")
+    clip = _method("clip")
+    round = _method("round")
+    conj = conjugate = _method("conjugate_method")
+    real = property(_method("real"))
+    imag = property(_method("imag"))
+
+    __bool__ = _refusing("branching on the data")
+    __array__ = _refusing("conversion to an array")
+    __float__ = __int__ = __complex__ = _refusing("conversion to a number")
+    __len__ = __iter__ = __getitem__ = _refusing("indexing")
+    __repr__ = __reduce_ex__ = __deepcopy__ = _refusing("inspecting the data")
+
+
+def reports_errors() -> bool:
+    """Whether ``np.seterr`` asks for more than a warning, which no kernel can give."""
+    return not {"warn", "ignore"}.issuperset(np.geterr().values())
