@@ -17,6 +17,8 @@ plugin:
   # auto, direct or staged.
   route: auto
   spill: true
+  # true runs the steps that it knows as compiled kernels. Also false, or always for tests.
+  fuse: true
 
 scheduler:
   cpu: 1

@@ -9,6 +9,7 @@ import yaml
 from dask.utils import parse_bytes
 
 import dask_devbuf
+from dask_devbuf._options import Options
 from tests.helm import programs
 from tests.helm.chart import CHART, VALUES_FILES, container, pod_spec, render, template, variables
 from tests.helm.programs import ROOT
@@ -94,6 +95,19 @@ def test_plugin_options_reach_dask_config_unchanged(limit):
     dask_devbuf.DevbufPlugin(**config)
 
 
+@pytest.mark.parametrize("fuse", [True, False, "always"])
+def test_fuse_reaches_the_plugin(fuse):
+    with dask.config.set(dask_config(render(plugin={"fuse": fuse})["Deployment/worker"])):
+        assert Options.load().fuse == fuse
+
+
+def test_values_that_lack_fuse_give_the_same_workers(defaults):
+    # Null removes the key, as --reuse-values does for a release that never had it.
+    worker = render(plugin={"fuse": None})["Deployment/worker"]
+    assert container(worker) == container(defaults["Deployment/worker"])
+    assert "DASK_DEVBUF__FUSE" not in variables(worker)
+
+
 @pytest.mark.parametrize(
     ("values", "named"),
     [
@@ -104,6 +118,7 @@ def test_plugin_options_reach_dask_config_unchanged(limit):
         ({"plugin": {"poolLimit": "120%"}}, "poolLimit"),
         ({"plugin": {"poolLimit": 80}}, "poolLimit"),
         ({"plugin": {"stagingLimit": -1}}, "stagingLimit"),
+        ({"plugin": {"fuse": "sometimes"}}, "fuse"),
         ({"worker": {"memory": "16GB"}}, "memory"),
         ({"tls": {"enabled": None}}, "enabled"),
         ({"networkPolicy": {"clients": [{}]}}, "clients"),

@@ -6,6 +6,10 @@
 {{- range $option, $value := .Values.plugin }}
   {{- $_ := set $env (printf "DASK_DEVBUF__%s" (snakecase $option | upper)) $value }}
 {{- end }}
+{{- /* An image from before this option refuses its variable, so the default goes unsaid. */}}
+{{- if eq (toString .Values.plugin.fuse) "true" }}
+  {{- $_ := unset $env "DASK_DEVBUF__FUSE" }}
+{{- end }}
 {{- /* Kubernetes evicts a Pod that overfills a volume, so Dask stops short of that. */}}
 {{- $spill := div (mul (include "dask-devbuf.mebibytes" $worker.spillSize) 1024 9) (mul 10 (len $nannies)) }}
 {{- $_ := set $env "DASK_DISTRIBUTED__WORKER__MEMORY__MAX_SPILL" (printf "%dKiB" $spill) }}
