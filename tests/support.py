@@ -13,6 +13,8 @@ from distributed.utils import LoopRunner
 import dask_devbuf as db
 import dask_devbuf.array as dba
 from dask_devbuf._backends.discovery import cuda_problem
+from dask_devbuf._cluster.agent import agents
+from dask_devbuf._kernels import tally
 
 MiB = 2**20
 
@@ -75,6 +77,16 @@ def total(client, *path):
     for key in path:
         figures = [figure[key] for figure in figures]
     return sum(figures)
+
+
+def count_task(dask_worker, reasons=(), compile_seconds=None):
+    """Have a worker count one task, which ran a new kernel if *compile_seconds* is given."""
+    with agents[dask_worker.address].tally.task():
+        if compile_seconds is not None:
+            tally.note_compiled(compile_seconds)
+            tally.note_kernel()
+        for reason in reasons:
+            tally.note_unfused(reason)
 
 
 def eventually(condition, timeout=20):

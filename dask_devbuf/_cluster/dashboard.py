@@ -14,6 +14,7 @@ from bokeh.models import (
     CustomJSTickFormatter,
     FactorRange,
     HoverTool,
+    NumeralTickFormatter,
     Range1d,
 )
 from bokeh.models.annotations.legends import Legend
@@ -23,10 +24,14 @@ from dask.utils import format_bytes
 from distributed import Scheduler
 
 from dask_devbuf._cluster.agent import HEARTBEAT
+from dask_devbuf._cluster.kernel_counts import KernelCounts
 from dask_devbuf._cluster.report import name_order, printable
 
 ROUTES = {"direct": "#1b9e77", "staged": "#e6851f"}
 IN_USE, CACHED, LIMIT = "#2f6db5", "#a6c8ec", "#eef0f3"
+FUSED, UNFUSED = "#6a51a3", "#b4b9c2"
+#: The reasons that get a bar. The report has them all.
+MOST_REASONS_DRAWN = 7
 #: With more workers than this the names would overlap, and only the tooltips give them.
 MOST_LABELS = 32
 LONGEST_LABEL = 28
@@ -53,6 +58,7 @@ class Devbuf:
         self._opened = time.monotonic()
         self.workers = ColumnDataSource({key: [] for key in ("label", "name", "device", *_SIZES)})
         self.history = ColumnDataSource({key: [] for key in ("time", *ROUTES)})
+        self.kernels = ColumnDataSource({key: [] for key in ("label", "text", "tasks", "colour")})
         self.summary = Div(
             render_as_text=True,
             disable_math=True,
@@ -61,9 +67,12 @@ class Devbuf:
         )
         self._labels = FactorRange()
         self._memory, self._sent = self._memory_plot(), self._sent_plot()
-        self._traffic = self._traffic_plot()
+        self._kernels, self._traffic = self._kernels_plot(), self._traffic_plot()
         self.root = column(
-            self.summary, row(self._memory, self._sent, **layout), self._traffic, **layout
+            self.summary,
+            row(self._memory, self._sent, **layout),
+            row(self._kernels, self._traffic, **layout),
+            **layout,
         )
 
     def _memory_plot(self) -> Any:
@@ -88,6 +97,21 @@ class Devbuf:
         plot = _plot(title, x_range=Range1d(start=0, end=1), y_range=self._labels)
         _in_bytes(plot.xaxis)
         plot.ygrid.visible = False
+        return plot
+
+    def _kernels_plot(self) -> Any:
+        plot = _plot(
+            "Tasks that ran a kernel, and why steps ran unfused",
+            x_range=Range1d(start=0, end=1),
+            y_range=FactorRange(),
+            x_axis_label="tasks of the whole cluster",
+        )
+        plot.xaxis.ticker = AdaptiveTicker(min_interval=1, desired_num_ticks=5)
+        plot.xaxis.formatter = NumeralTickFormatter(format="0,0")
+        plot.ygrid.visible = False
+        bars = plot.hbar(y="label", right="tasks", height=0.7, color="colour", source=self.kernels)
+        rows = [("what", "@text"), ("tasks", "@tasks{0,0}")]
+        plot.add_tools(HoverTool(renderers=[bars], tooltips=rows))
         return plot
 
     def _traffic_plot(self) -> Any:
@@ -129,6 +153,21 @@ class Devbuf:
         points = zip(*(self.history.data[key] for key in ("time", *ROUTES)), strict=True)
         self._traffic.y_range.end = _room_for([max(rest) for at, *rest in points if at >= start])
         self.summary.text = summary(beats, len(everyone) - len(ours))
+        self._update_kernels(KernelCounts.total(beats))
+
+    def _update_kernels(self, counts: KernelCounts) -> None:
+        reasons = counts.reasons()[:MOST_REASONS_DRAWN]
+        texts = ["ran a kernel", *(printable(reason) for reason, _ in reasons)]
+        data: dict[str, Any] = {
+            "label": labels(texts),
+            "text": texts,
+            "tasks": [counts.tasks, *(tasks for _, tasks in reasons)],
+            "colour": [FUSED] + [UNFUSED] * len(reasons),
+        }
+        if data != self.kernels.data:
+            self._kernels.y_range.factors = data["label"][::-1]
+            self._kernels.x_range.end = _room_for(data["tasks"], least=5)
+            self.kernels.data = data
 
 
 class Rates:
@@ -166,18 +205,21 @@ def summary(beats: list[dict[str, Any]], absent: int) -> str:
     total = {key: format_bytes(sum(beat[key] for beat in beats)) for key in _SIZES}
     backends = " and ".join(sorted({beat["backend"] for beat in beats}))
     routes = Counter(beat["route"] for beat in beats)
+    kernels = KernelCounts.total(beats)
     parts = [
         f"{len(beats)} worker{'s' * (len(beats) > 1)}, {backends} backend",
         ", ".join(f"{count} {route}" for route, count in sorted(routes.items())),
         f"{total['in_use']} of {total['limit']} in use",
         f"{total['pinned']} pinned",
         f"{total['spilled']} spilled",
+        f"{kernels.compiled:,} kernel{'s' * (kernels.compiled != 1)} compiled "
+        f"in {kernels.compile_seconds:.2f} s",
     ]
     return "  ·  ".join(parts + [f"{absent} without the plugin"] * bool(absent))
 
 
-def _room_for(values: list[float]) -> float:
-    return max([2**20, *values]) * 1.04
+def _room_for(values: list[float], least: float = 2**20) -> float:
+    return max([least, *values]) * 1.04
 
 
 def _plot(title: str, **options: Any) -> Any:

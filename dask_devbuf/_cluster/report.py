@@ -5,13 +5,14 @@ from __future__ import annotations
 import copy
 import html
 import re
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from dask.utils import format_bytes
 from distributed import Client, Worker
 
 from dask_devbuf._cluster.agent import agents
+from dask_devbuf._cluster.kernel_counts import KernelCounts
 
 _HEADINGS = (
     "worker",
@@ -26,8 +27,10 @@ _HEADINGS = (
     "sent staged",
     "spilled",
 )
-#: The rest hold figures, and are set to the right.
-_TEXT_COLUMNS = 3
+_KERNEL_HEADINGS = ("worker", "tasks with a kernel", "compiled", "compile time")
+_REASON_HEADINGS = ("a step ran unfused because of", "tasks")
+MOST_REASONS_SHOWN = 10
+_TABLE = "border-collapse: collapse; font-variant-numeric: tabular-nums; margin-top: 1em"
 #: Translucent grey suits light and dark notebooks alike.
 _CELL = "padding: 0.3em 0.7em; white-space: nowrap; border-bottom: 1px solid rgba(128,128,128,0.35)"
 _NOTE = "margin: 0.5em 0.7em; opacity: 0.75"
@@ -41,6 +44,35 @@ def printable(text: str) -> str:
 def name_order(name: str) -> str:
     """A sort key that puts worker-2 before worker-10."""
     return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), name)
+
+
+class _Table(NamedTuple):
+    headings: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    notes: Sequence[str] = ()
+    #: The columns after these hold figures, and are set to the right.
+    text_columns: int = 1
+
+    def as_text(self) -> str:
+        rows = [tuple(map(printable, row)) for row in (self.headings, *self.rows)]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        formats = [f"{'<' if i < self.text_columns else '>'}{w}" for i, w in enumerate(widths)]
+        lines = ["  ".join(map(format, row, formats)) for row in rows]
+        return "\n".join([*lines, *map(printable, self.notes)])
+
+    def as_html(self) -> str:
+        head = self._html_row(self.headings, "th")
+        body = "".join(self._html_row(cells, "td") for cells in self.rows)
+        notes = "".join(f'<p style="{_NOTE}">{html.escape(note)}</p>' for note in self.notes)
+        return f'<table style="{_TABLE}"><thead>{head}</thead><tbody>{body}</tbody></table>{notes}'
+
+    def _html_row(self, cells: Sequence[str], tag: str) -> str:
+        inner = (
+            f'<{tag} style="{_CELL}; text-align: {"left" if i < self.text_columns else "right"}">'
+            f"{html.escape(printable(cell))}</{tag}>"
+            for i, cell in enumerate(cells)
+        )
+        return f"<tr>{''.join(inner)}</tr>"
 
 
 class Report:
@@ -82,29 +114,36 @@ class Report:
         notes += [f"{address} {why}" for address, why in self._absent.items()]
         return notes or ["the cluster has no workers"]
 
+    def _kernel_tables(self) -> list[_Table]:
+        """There are none until a worker has something to count."""
+        total = KernelCounts.total(self._workers.values())
+        if not total:
+            return []
+        rows = []
+        for status in self._workers.values():
+            own = KernelCounts.total([status])
+            cells = f"{own.tasks:,}", f"{own.compiled:,}", f"{own.compile_seconds:.2f} s"
+            rows.append((status["name"], *(cells if "kernels" in status else ("-", "-", "-"))))
+        tables = [_Table(_KERNEL_HEADINGS, rows)]
+        if reasons := [(reason, f"{tasks:,}") for reason, tasks in total.reasons()]:
+            hidden = len(reasons) - MOST_REASONS_SHOWN
+            notes = [f"and {hidden} more: see to_dict()"] if hidden > 0 else []
+            tables.append(_Table(_REASON_HEADINGS, reasons[:MOST_REASONS_SHOWN], notes))
+        return tables
+
+    def _tables(self) -> list[_Table]:
+        memory = _Table(_HEADINGS, self._rows(), self._notes(), text_columns=3)
+        return [memory, *self._kernel_tables()]
+
     def __repr__(self) -> str:
-        rows = [tuple(map(printable, row)) for row in (_HEADINGS, *self._rows())]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        formats = [f"{'<' if i < _TEXT_COLUMNS else '>'}{width}" for i, width in enumerate(widths)]
-        lines = ["  ".join(map(format, row, formats)) for row in rows]
-        return "\n".join([*lines, *map(printable, self._notes())])
+        return "\n\n".join(table.as_text() for table in self._tables())
 
     def _repr_html_(self) -> str:
-        def row(cells: tuple[str, ...], tag: str) -> str:
-            inner = (
-                f'<{tag} style="{_CELL}; text-align: {"left" if i < _TEXT_COLUMNS else "right"}">'
-                f"{html.escape(printable(cell))}</{tag}>"
-                for i, cell in enumerate(cells)
-            )
-            return f"<tr>{''.join(inner)}</tr>"
-
-        body = "".join(row(cells, "td") for cells in self._rows())
-        notes = "".join(f'<p style="{_NOTE}">{html.escape(note)}</p>' for note in self._notes())
+        tables = "".join(table.as_html() for table in self._tables())
         # The classes keep a notebook from reading dollar signs in a name as mathematics.
         return (
             '<div class="tex2jax_ignore mathjax_ignore" style="font-family: sans-serif">'
-            '<table style="border-collapse: collapse; font-variant-numeric: tabular-nums">'
-            f"<thead>{row(_HEADINGS, 'th')}</thead><tbody>{body}</tbody></table>{notes}</div>"
+            f"{tables}</div>"
         )
 
 

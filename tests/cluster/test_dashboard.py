@@ -18,7 +18,8 @@ from distributed import Client
 
 import dask_devbuf as db
 import dask_devbuf.array as dba
-from tests.support import MiB, eventually, need, values
+from dask_devbuf._cluster.kernel_counts import KernelCounts
+from tests.support import MiB, count_task, eventually, need, values
 
 PAGE = "/individual-devbuf"
 HOSTILE = "<img src=x onerror=pwned=1>$$x$$"
@@ -80,9 +81,10 @@ class Browser:
         result = self.call("Runtime.evaluate", expression=expression, returnByValue=True)
         return result["result"].get("value")
 
-    def column(self, name):
-        """What the page's plots hold under *name*."""
-        return next((data[name] for data in self.evaluate(SOURCES) or () if name in data), [])
+    def column(self, name, beside=None):
+        """What the page's plots hold under *name*, in the source that has *beside* if given."""
+        sources = self.evaluate(SOURCES) or ()
+        return next((data[name] for data in sources if (beside or name) in data), [])
 
 
 @contextmanager
@@ -178,10 +180,48 @@ def test_hostile_name_stays_text_in_the_tooltip(page):
     assert page.evaluate("[typeof pwned, typeof MathJax]") == ["undefined"] * 2
 
 
+def test_open_page_follows_kernels_and_keeps_a_reason_as_text(page, client):
+    reason = f"unknown step {HOSTILE}"
+    client.run(count_task, reasons=[reason], compile_seconds=0.5)
+    counts = KernelCounts.total(db.report(client).to_dict().values())
+    expected = [("ran a kernel", counts.tasks), *counts.reasons()]
+    assert (reason, 2) in expected
+
+    def drawn():
+        return list(zip(page.column("text"), page.column("tasks"), strict=False))
+
+    assert eventually(lambda: drawn() == expected)
+    assert any(f"{counts.compiled} kernels compiled" in text for text in page.evaluate(TEXTS))
+    plot = "[...Bokeh.index.all_views()].find(v => v.model.title?.text?.startsWith('Tasks'))"
+    x, y = page.evaluate(
+        f"""(v => [
+            v.el.getBoundingClientRect().x + v.frame.x_scale.compute(1),
+            v.el.getBoundingClientRect().y + v.frame.y_scale.compute(
+                {json.dumps(page.column("label", beside="tasks")[expected.index((reason, 2))])}),
+        ])({plot})"""
+    )
+
+    def hovered():
+        page.call("Input.dispatchMouseEvent", type="mouseMoved", x=x, y=y)
+        return reason in page.evaluate(TEXTS)
+
+    assert eventually(hovered)
+    assert page.evaluate("[typeof pwned, typeof MathJax]") == ["undefined"] * 2
+    assert page.errors == []
+
+
+def test_summary_takes_the_heartbeat_of_a_release_without_kernels():
+    dashboard = pytest.importorskip("dask_devbuf._cluster.dashboard", exc_type=ImportError)
+    older = dict.fromkeys(dashboard._SIZES, 0) | {"backend": "host", "route": "direct"}
+    kernels = {"tasks": 9, "compiled": 1, "compile_seconds": 0.5, "unfused": {}}
+    text = dashboard.summary([older, older | {"kernels": kernels}], absent=0)
+    assert text.endswith("1 kernel compiled in 0.50 s")
+
+
 def test_hostile_name_stays_text_in_the_reports_html(page, client):
     markup = json.dumps(db.report(client)._repr_html_())
     page.evaluate(f"box = document.createElement('div'); box.innerHTML = {markup}")
-    cells = page.evaluate("[...box.querySelectorAll('tr')].map(row => row.cells[0].textContent)")
+    cells = page.evaluate("[...box.querySelector('table').rows].map(r => r.cells[0].textContent)")
     assert cells == ["worker", "0", HOSTILE]
     assert page.evaluate("box.querySelectorAll('img').length") == 0
 

@@ -6,7 +6,7 @@ import pytest
 
 import dask_devbuf as db
 import dask_devbuf.array as dba
-from tests.support import CUDA, MiB, cluster_client, eventually, values
+from tests.support import CUDA, MiB, cluster_client, count_task, eventually, values
 
 HOSTILE = 'a"} 1\ndask_devbuf_forged{x="\\'
 IN_PROCESS = {"processes": False, "host": "127.0.0.1", "protocol": "tcp"}
@@ -29,7 +29,7 @@ def ours(families):
 
 def expected(status):
     """Every documented series but the info, by name and label."""
-    pool = status["pool"]
+    pool, kernels = status["pool"], status["kernels"]
     return {
         **{("memory_bytes", kind): n for kind, n in status["memory"].items()},
         **{(f"pool_{key}_bytes",): pool[key] for key in ("limit", "in_use", "cached", "peak")},
@@ -38,6 +38,10 @@ def expected(status):
         **{("send_seconds_total", route): n for route, n in status["send_seconds"].items()},
         **{("spill_bytes_total", way): n for way, n in status["spill"].items()},
         ("fallbacks_total",): status["fallbacks"],
+        ("kernel_tasks_total",): kernels["tasks"],
+        ("kernels_compiled_total",): kernels["compiled"],
+        ("compile_seconds_total",): kernels["compile_seconds"],
+        **{("unfused_tasks_total", reason): n for reason, n in kernels["unfused"].items()},
     }
 
 
@@ -48,6 +52,7 @@ def test_each_workers_metrics_agree_with_the_report(backend, parse):
             dba.asarray(np.ones((2048, 1), "f8"), chunks=64) * dba.asarray(np.ones(1536))
         ).persist()
         assert values((x + x[::-1]).sum()) == 2 * x.size
+        client.run(count_task, reasons=[HOSTILE], compile_seconds=0.5)
 
         def scraped(worker):
             samples = ours(parse(get(client, worker)))
@@ -68,6 +73,9 @@ def test_each_workers_metrics_agree_with_the_report(backend, parse):
             ("sent_bytes_total", "staged"),
             ("send_seconds_total", "staged"),
             ("spill_bytes_total", "to_host"),
+            ("kernel_tasks_total",),
+            ("compile_seconds_total",),
+            ("unfused_tasks_total", HOSTILE),
         ]:
             assert sum(series[key] for series in found) > 0, key
 

@@ -33,6 +33,7 @@ def test_dict_has_the_documented_fields_in_plain_types(client, status):
         "sent": {"direct", "staged"},
         "send_seconds": {"direct", "staged"},
         "spill": {"to_host", "to_device"},
+        "kernels": {"tasks", "compiled", "compile_seconds", "unfused"},
     }
     assert status.keys() >= {"name", "device", "route", "route_reason", "fallbacks"}
     assert (status["backend"], status["pool"]["limit"]) == ("simulated", 32 * MiB)
@@ -67,6 +68,49 @@ def test_hostile_text_steers_neither_terminal_nor_page(status):
     assert "<script" not in report._repr_html_()
     assert report._repr_html_().count("&lt;script&gt;") == 3
     assert report.to_dict()["a"]["name"] == text
+
+
+def with_kernels(status, name, tasks=0, compiled=0, seconds=0.0, unfused=()):
+    kernels = {"tasks": tasks, "compiled": compiled, "compile_seconds": seconds}
+    return status | {"name": name, "kernels": kernels | {"unfused": dict(unfused)}}
+
+
+def test_kernels_are_listed_by_worker_and_reasons_for_the_cluster(status):
+    older = {key: value for key, value in status.items() if key != "kernels"}
+    answers = {
+        "a": with_kernels(status, "a", 1200, 3, 0.25, {"small chunks": 4, "dtype float16": 5}),
+        "b": with_kernels(status, "b", unfused={"small chunks": 2}),
+        "c": older | {"name": "c"},
+    }
+    _, kernels, reasons = str(Report(answers)).split("\n\n")
+    assert kernels.splitlines() == [
+        "worker  tasks with a kernel  compiled  compile time",
+        "a                     1,200         3        0.25 s",
+        "b                         0         0        0.00 s",
+        "c                         -         -             -",
+    ]
+    assert reasons.splitlines() == [
+        "a step ran unfused because of  tasks",
+        "small chunks                       6",
+        "dtype float16                      5",
+    ]
+    assert Report(answers)._repr_html_().count("<table") == 3
+    assert "kernel" not in str(Report({"c": older}))
+
+
+def test_only_the_commonest_reasons_are_printed(status):
+    unfused = {f"unknown step f{n}": n for n in range(1, 14)}
+    report = Report({"a": with_kernels(status, "a", unfused=unfused)})
+    *_, last_shown, note = str(report).splitlines()
+    assert last_shown.startswith("unknown step f4 ")
+    assert note == "and 3 more: see to_dict()"
+    assert report.to_dict()["a"]["kernels"]["unfused"] == unfused
+
+
+def test_a_reason_stays_text(status):
+    report = Report({"a": with_kernels(status, "a", unfused={"step \x1b[2J<lambda>\n": 1})})
+    assert str(report).splitlines()[-1].startswith(r"step \x1b[2J<lambda>\n ")
+    assert "&lt;lambda&gt;" in report._repr_html_()
 
 
 def test_notes_name_fallbacks_and_absent_workers(status):
