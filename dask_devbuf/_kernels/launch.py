@@ -69,7 +69,9 @@ class Runner(NamedTuple):
         layouts += [Layout(output.shape, output.strides) for output in outputs]
         loops = _loops(shape, axes, layouts, reduces=reduction is not None)
         scalars = tuple(leaves.scalars)
-        self.target.run(Launch(program, inputs, scalars, tuple(outputs), loops, self.allocate))
+        flushes = any(source.flushes_denormals for source in leaves.sources)
+        launch = Launch(program, inputs, scalars, tuple(outputs), loops, self.allocate, flushes)
+        self.target.run(launch)
         tally.note_kernel()
 
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 from dask_devbuf._kernels.complex_ufuncs import COMPLEX
 from dask_devbuf._kernels.ufuncs import REAL, Table
@@ -18,6 +20,10 @@ class Library:
     half_power_is_root: bool
     #: The functions of `functions.FUNCTIONS` that this library computes in another way.
     declined: frozenset[str] = frozenset()
+    #: This library's own versions of some of those functions.
+    functions: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    #: Whether float32 arithmetic takes a denormal for zero, and gives zero in place of one.
+    flushes_denormals: bool = False
 
 
 NUMPY = Library(REAL | COMPLEX, keeps_order=True, half_power_is_root=True)

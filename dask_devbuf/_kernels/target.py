@@ -48,6 +48,8 @@ class Launch(NamedTuple):
     loops: tuple[Loop, ...]
     #: For the target's own temporaries, which live as long as work on the current stream.
     allocate: Allocate
+    #: See `Library`. Only the CUDA target is ever asked for this.
+    flushes_denormals: bool = False
 
 
 class Target(Protocol):

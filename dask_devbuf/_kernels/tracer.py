@@ -34,6 +34,8 @@ class Source(NamedTuple):
 
     array: Any
     layout: Layout
+    #: As the library does whose results are expected.
+    flushes_denormals: bool = False
 
 
 class Trace:
@@ -58,7 +60,7 @@ class Trace:
         dtype = array.dtype
         self.require(dtype)
         self.target.check(array)
-        source = Source(array, Layout(array.shape, array.strides))
+        source = Source(array, Layout(array.shape, array.strides), self.library.flushes_denormals)
         count = 2 if dtype.kind == "c" else 1
         nodes = [Node("input", (), part_dtype(dtype), (source, part)) for part in range(count)]
         return Value(self, from_parts(nodes), dtype, source.layout)
@@ -141,7 +143,7 @@ class Value(NDArrayOperatorsMixin):
             if node.op == "input":
                 source, part = detail
                 layout = source.layout.broadcast(len(self.layout.shape)).rearranged(axes)
-                detail = Source(source.array, layout), part
+                detail = source._replace(layout=layout), part
             moved[node] = Node(node.op, tuple(moved[o] for o in node.operands), node.dtype, detail)
         element = from_parts([moved[part] for part in parts(self.element)])
         return Value(self.trace, element, self.dtype, self.layout.rearranged(axes))
@@ -156,7 +158,8 @@ class Value(NDArrayOperatorsMixin):
         if name not in FUNCTIONS or name in self.trace.library.declined:
             self.trace.refuse(f"function {name}")
         try:
-            return FUNCTIONS[name](self.trace, *args, **kwargs)
+            func = self.trace.library.functions.get(name, FUNCTIONS[name])
+            return func(self.trace, *args, **kwargs)
         except CannotFuse:
             raise
         except Exception:
