@@ -36,7 +36,7 @@ gpu-test: $(VENV)/.test
 gpu-check: $(if $(OFFLINE),,$(VENV)/.test)
 	$(ISOLATED) $(if $(OFFLINE),$(PYTHON),$(BIN)/python) -m benchmarks.gpu_check $(ARGS)
 
-bench: $(VENV)/.test
+bench: $(VENV)/.bench
 	$(ISOLATED) $(BIN)/python -m benchmarks $(ARGS)
 
 soak: $(VENV)/.test
@@ -51,6 +51,10 @@ $(VENV)/.demo: pyproject.toml | $(BIN)/python
 
 $(VENV)/.test: pyproject.toml | $(BIN)/python
 	$(INSTALL) --editable '.[test$(WITH_GPU)]' $(ALSO)
+	touch $@
+
+$(VENV)/.bench: $(VENV)/.test
+	$(INSTALL) --editable '.[test,bench$(WITH_GPU)]'
 	touch $@
 
 $(VENV)/.lint: $(VENV)/.test
