@@ -11,8 +11,9 @@ import numpy as np
 
 from dask_devbuf._backends import malloc
 from dask_devbuf._backends.hostmem import BYTE, Pages, address, copy_bytes, host_owner, host_view
-from dask_devbuf._backends.launch import Launch
 from dask_devbuf._backends.protocol import Array, Marker, Owner, Shape, Stream
+from dask_devbuf._kernels.host.target import HostTarget
+from dask_devbuf._kernels.target import Target
 
 
 class _Stream(NamedTuple):
@@ -27,6 +28,7 @@ class HostBackend:
     name = "host"
     unified = True
     array_type: type = np.ndarray
+    kernels: Target = HostTarget()
     #: A few float64 temporaries of this length stay in cache, and outweigh Python's cost.
     tile_size = 2**17
     poison: Callable[[int, int, Stream | None], None] | None = None
@@ -110,6 +112,3 @@ class HostBackend:
 
     def import_frame(self, frame: Any) -> Array | None:
         return np.frombuffer(frame, BYTE)
-
-    def run_kernel(self, launch: Launch) -> None:
-        launch.run_with_numpy(launch.inputs, launch.out)

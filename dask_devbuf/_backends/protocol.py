@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from dask_devbuf._backends.launch import Launch
+from dask_devbuf._kernels.target import Target
 
 #: The backend's own array type.
 Array = Any
@@ -41,6 +41,8 @@ class Backend(Protocol):
     #: Device memory is ordinary memory, and queued work is done when the call returns.
     unified: bool
     array_type: type
+    #: Compiles and runs kernels on arrays of that type.
+    kernels: Target
     #: How many elements a NumPy-style function should be given at a time.
     tile_size: int
     #: Overwrites a block that nobody may read, in order with a stream if one is given.
@@ -116,6 +118,3 @@ class Backend(Protocol):
 
     def import_frame(self, frame: Any) -> Array | None:
         """An array over *frame* if that is device memory, else None."""
-
-    def run_kernel(self, launch: Launch) -> None:
-        """Queue a fused kernel on the current stream."""

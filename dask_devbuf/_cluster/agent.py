@@ -6,6 +6,7 @@ import time
 from contextlib import ExitStack
 from typing import Any
 
+import numpy as np
 from distributed import Worker
 from distributed.comm.addressing import parse_address
 from distributed.system import MEMORY_LIMIT
@@ -22,8 +23,10 @@ from dask_devbuf._comm.serializers import register_cupy
 from dask_devbuf._device.context import DeviceContext
 from dask_devbuf._device.memory import choose_limits
 from dask_devbuf._device.scheduler import DeviceScheduler, worker_schedulers
-from dask_devbuf._kernels.tally import Tally
+from dask_devbuf._kernels.host.target import HostTarget
+from dask_devbuf._kernels.launch import Runner
 from dask_devbuf._options import Options
+from dask_devbuf._worker.steps.fuser import Fuser
 
 #: The key of our figures in a worker's heartbeat.
 HEARTBEAT = "devbuf"
@@ -38,6 +41,7 @@ class Agent:
     options: Options
     scheduler: DeviceScheduler
     route: Route
+    fuser: Fuser
     spilling: Spilling
     tasks: TaskRunner
     transfers: Transfers
@@ -48,7 +52,6 @@ class Agent:
         self.worker = worker
         #: Closing this restores the worker to what it was.
         self.undo = ExitStack()
-        self.tally = Tally()
 
     async def start(self, options: Options) -> None:
         """Set everything up; if that raises, close `undo`."""
@@ -76,10 +79,14 @@ class Agent:
         if parse_address(worker.address)[0] in ucxx_internals.SCHEMES:
             runtime.ucx_hooks.use(undo)
 
+        # On a host backend the second takes the first one's place.
+        runners = Runner(backend.kernels, shared.memory.empty), Runner(HostTarget(), np.empty)
+        self.fuser = Fuser(runners, options.fuse)
+
         # Nothing is awaited between these, so no task or request sees only some of them.
         pressure = shared.pressure
         self.spilling = Spilling(undo, worker, scheduler, pressure, enabled=options.spill)
-        self.tasks = TaskRunner(undo, worker, scheduler, pressure, self.spilling.store)
+        self.tasks = TaskRunner(undo, worker, scheduler, pressure, self.spilling.store, self.fuser)
         self.transfers = Transfers(undo, worker, scheduler, pressure)
         put(undo, runtime.transfers, worker.address, self.transfers)
 
@@ -104,7 +111,7 @@ class Agent:
             "cached": pool.cached,
             "pinned": pinned.in_use + pinned.cached,
             "spilled": self.spilling.counters()["to_host"],
-            "kernels": self.tally.figures(),
+            "kernels": self.fuser.tally.figures(),
             **self.transfers.sent,
         }
 
@@ -133,5 +140,5 @@ class Agent:
             "send_seconds": dict(self.transfers.seconds),
             "fallbacks": self.transfers.fallbacks,
             "spill": self.spilling.counters(),
-            "kernels": self.tally.figures(),
+            "kernels": self.fuser.tally.figures(),
         }

@@ -27,6 +27,7 @@ from dask_devbuf._comm.parcel import Parcel, stand_ins
 from dask_devbuf._device.pool import holder
 from dask_devbuf._device.queue import DeviceQueue, this_thread
 from dask_devbuf._device.scheduler import DeviceScheduler
+from dask_devbuf._worker.steps.fuser import Fuser
 
 T = TypeVar("T")
 
@@ -39,15 +40,17 @@ class TaskRunner:
         scheduler: DeviceScheduler,
         pressure: Pressure,
         store: DeviceStore | None,
+        fuser: Fuser,
     ) -> None:
         self._worker = worker
         self._scheduler = scheduler
         self._pressure = pressure
         self._store = store
+        self._fuser = fuser
         self._queues: weakref.WeakKeyDictionary[threading.Thread, DeviceQueue]
         self._queues = weakref.WeakKeyDictionary()
         self._lock = threading.Lock()
-        executors = task_executors(worker)
+        self._executors = executors = task_executors(worker)
         self._executor = worker.executor if worker.executor in executors else None
         for executor in executors:
             wrap(undo, executor, "submit", self._submit)
@@ -182,6 +185,10 @@ class TaskRunner:
         ):
             return RescheduleEvent(key=task.key, stimulus_id=stimulus_id)
         claim.started = True
+        # Any other executor may send the task to another process.
+        executor = (task.annotations or {}).get("executor", "default")
+        if worker.executors.get(executor) in self._executors:
+            revived = self._fuser.wrap(revived)
         task.run_spec = revived
         try:
             return await execute(task.key, stimulus_id=stimulus_id)

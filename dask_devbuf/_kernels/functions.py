@@ -63,13 +63,18 @@ def _ufunc_takes_roots() -> bool:
 
 
 @_traced
-def _power_operator(trace: Trace, base: Value, exponent: Any, out: Any = None) -> Any:
+def _power_operator(trace: Trace, base: Value, exponent: Any) -> Value:
     if type(exponent) is int and exponent == 2:
-        return _ufunc(trace, np.square, base, out=out)
+        return _ufunc(trace, np.square, base)
     is_half = type(exponent) is float and exponent == 0.5
     if is_half and base.dtype.kind in "fc" and trace.library.half_power_is_root:
-        return _ufunc(trace, np.sqrt, base, out=out)
-    return _ufunc(trace, np.power, base, exponent, out=out)
+        return _ufunc(trace, np.sqrt, base)
+    return _ufunc(trace, np.power, base, exponent)
+
+
+@_traced
+def _power_in_place(trace: Trace, base: Value, exponent: Any) -> Value:
+    return _into(base, base**exponent)
 
 
 def _power(trace: Trace, base: Value, exponent: Any, dtype: DType, takes_roots: bool) -> Value:
@@ -237,8 +242,8 @@ def _nan_to_num(
     if x.dtype.kind in "fc":
         dtype = part_dtype(x.dtype)
         limits = np.finfo(dtype)
-        numbers = nan, limits.max if posinf is None else posinf
-        numbers += (limits.min if neginf is None else neginf,)
+        posinf = limits.max if posinf is None else posinf
+        numbers = nan, posinf, limits.min if neginf is None else neginf
         for_nan, high, low = (parts(trace.element(number, dtype))[0] for number in numbers)
         replaced = [
             select(p.is_nan(), for_nan, select(p.is_infinite(), select(p > 0, high, low), p))

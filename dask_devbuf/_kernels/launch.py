@@ -11,7 +11,7 @@ from dask_devbuf._kernels import tally
 from dask_devbuf._kernels.errors import CannotFuse
 from dask_devbuf._kernels.folds import Fold, reduction_of
 from dask_devbuf._kernels.layout import Layout, Shape
-from dask_devbuf._kernels.nodes import DTYPES, DType, Node, parts
+from dask_devbuf._kernels.nodes import DType, Node, parts
 from dask_devbuf._kernels.program import Program, Reduction, routine
 from dask_devbuf._kernels.target import Allocate, Launch, Loop, Target
 from dask_devbuf._kernels.tracer import Source, Value
@@ -33,9 +33,9 @@ class Runner(NamedTuple):
         array = self.allocate(tuple(layout.shape[axis] for axis in order), dtype)
         return array.transpose([order.index(axis) for axis in range(len(order))])
 
-    def evaluate(self, values: Sequence[Value]) -> list[Any]:
-        """New arrays for *values*, which have one shape, from one pass."""
-        outputs = [self.empty(value.layout, value.dtype) for value in values]
+    def evaluate(self, values: Sequence[Value], outputs: list[Any] | None = None) -> list[Any]:
+        """Put *values*, which have one shape, in *outputs* or in new arrays, in one pass."""
+        outputs = outputs or [self.empty(value.layout, value.dtype) for value in values]
         nodes = [part for value in values for part in parts(value.element)]
         self._run(nodes, None, values[0].layout.shape, (), outputs)
         return outputs
@@ -44,9 +44,6 @@ class Runner(NamedTuple):
         self, folds: Sequence[Fold], shape: Shape, axes: Sequence[int], outputs: Sequence[Any]
     ) -> None:
         """Fill *outputs*, which have *shape* with length 1 on the *axes*, from one pass."""
-        for output in outputs:
-            if output.dtype not in DTYPES:
-                raise CannotFuse(f"dtype {output.dtype}")
         nodes = [node for each in folds for node in each.values]
         self._run(nodes, reduction_of(folds), shape, axes, outputs)
 

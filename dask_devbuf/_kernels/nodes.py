@@ -86,7 +86,8 @@ class Node:
         return self.apply("xor", other)
 
     def __invert__(self) -> Node:
-        return self ^ (~self.dtype.type(0)).item()
+        ones: int = (~self.dtype.type(0)).item()
+        return self ^ ones
 
     def __neg__(self) -> Node:
         return self.apply("negative") if self.dtype.kind == "f" else self.like(0) - self

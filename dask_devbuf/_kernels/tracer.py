@@ -186,9 +186,7 @@ class Value(NDArrayOperatorsMixin):
             self.trace.refuse(f"kernel {kernel.name}")
         return func(*args, **kwargs)
 
-    def __ipow__(self, exponent: Any) -> Value:
-        return self.call("power_operator", (self, exponent), {"out": self})  # type: ignore[no-any-return]
-
+    __ipow__ = _method("power_in_place")
     __pow__ = _method("power_operator")
     __setitem__ = _method("setitem")
     __copy__ = copy = _method("copy")

@@ -128,6 +128,7 @@ def _heaviside(a: Node, at_zero: Node) -> Node:
     return select(a > 0, 1, select(a < 0, 0, select(a.equals(0), at_zero, a)))
 
 
+_EXACT = ("sqrt", "floor", "ceil", "trunc", "rint", "copysign", "fmod")
 _NUMPY_NAMES = {"pow": "power"} | {
     name: f"arc{name[1:]}" for name in FUNCTIONS if name.startswith("a")
 }
@@ -199,10 +200,7 @@ REAL: Table = {
         rad2deg=_to_degrees,
         degrees=_to_degrees,
         float_power=_operation("pow"),
-        **{
-            op: _operation(op)
-            for op in ["sqrt", "floor", "ceil", "trunc", "rint", "copysign", "fmod"]
-        },
+        **{op: _operation(op) for op in _EXACT},
         **{_NUMPY_NAMES.get(op, op): _operation(op) for op in FUNCTIONS},
     ),
 }

@@ -60,9 +60,12 @@ def batched(label: str, work: FusedPass, inputs: list[da.Array], chunks: Chunks)
         tasks[key] = Task(key, _fold_blocks, work, orders, *operands)
     # Dask's reduction would add a task for each of these, so gather them first.
     parts = list(partition_all(FAN_IN, tasks))
+    extra = work.partials.extra_shape
     for i, keys in enumerate(parts):
-        tasks[name, i] = Task((name, i), np.concatenate, List(*map(TaskRef, keys)))
-    return make_array(name, tasks, (tuple(map(len, parts)),), work.total, inputs)
+        gathered = (name, i, *[0] * len(extra))
+        tasks[gathered] = Task(gathered, np.concatenate, List(*map(TaskRef, keys)))
+    lengths = (tuple(map(len, parts)), *((width,) for width in extra))
+    return make_array(name, tasks, lengths, work.total, inputs)
 
 
 def _untransposed(x: da.Array) -> tuple[str, tuple[int, ...]]:
@@ -100,5 +103,6 @@ def _join_neighbours(groups: list[list[Block]], block_bytes: int) -> list[list[B
 
 
 def _fold_blocks(work: FusedPass, orders: list[tuple[int, ...]], *blocks: list[Array]) -> Array:
-    parts = [work(*map(np.transpose, block, orders)).reshape(1) for block in blocks]
+    shape = (1, *work.partials.extra_shape)
+    parts = [work(*map(np.transpose, block, orders)).reshape(shape) for block in blocks]
     return work.reduce(np.concatenate(parts), (0,))

@@ -20,8 +20,8 @@ from dask_devbuf.array._convert import as_dask, asarray
 from dask_devbuf.array._exchange import exchange
 from dask_devbuf.array._fused import FusedPass
 from dask_devbuf.array._meta import placeholder
+from dask_devbuf.array._partials import REDUCTIONS, Partials, finish
 
-REDUCTIONS = ("sum", "mean", "min", "max")
 #: Partial results may be as large as chunks, and then a task combines only this many.
 LEAST_FAN_IN = 4
 
@@ -32,24 +32,28 @@ def elementwise(
     dtype: DTypeLike | None = None,
     reduce: str | None = None,
     axis: int | Sequence[int] | None = None,
+    keepdims: bool = False,
 ) -> da.Array:
     """``func(*arrays)`` in one pass over each chunk, with no chunk-sized temporaries.
 
     Parameters
     ----------
     func
-        Maps elements to elements with NumPy's operators and ufuncs. It may be given any tile.
+        Maps elements to elements with NumPy's operators and ufuncs. It may be given any tile,
+        or a stand-in that records it, and may change its arguments.
     arrays
         Arrays, which are broadcast and aligned, and scalars.
     dtype
         What to cast the result of *func* to. By default *func* is tried on a NumPy sample.
-    reduce, axis
-        ``"sum"``, ``"mean"``, ``"min"`` or ``"max"``, in the same pass, over these axes or all.
+    reduce, axis, keepdims
+        NumPy's reduction of this name, in the same pass, over these axes or all: ``"sum"``,
+        ``"prod"``, ``"mean"``, ``"var"``, ``"std"``, ``"min"``, ``"max"``, their ``nan`` forms,
+        ``"any"`` or ``"all"``.
     """
     if reduce not in (None, *REDUCTIONS):
         raise ValueError(f"reduce={reduce!r} is not one of {', '.join(REDUCTIONS)}")
-    if reduce is None and axis is not None:
-        raise ValueError("axis means nothing without reduce")
+    if reduce is None and (axis is not None or keepdims):
+        raise ValueError(f"{'keepdims' if keepdims else 'axis'} means nothing without reduce")
     scalars = {i: value for i, value in enumerate(arrays) if np.isscalar(value)}
     if len(scalars) == len(arrays):
         raise TypeError("elementwise needs at least one array")
@@ -67,49 +71,72 @@ def elementwise(
         samples = [np.ones((2,) * len(shape), device_dtype(x.dtype)) for x in inputs]
         dtype = infer_dtype(func, FusedPass.merge(scalars, samples), samples[0].shape)
     dtype = device_dtype(dtype)
-    count = math.prod(shape[i] for i in axes)
-    if reduce in ("min", "max") and not count:
-        raise ValueError(f"there is no {reduce} of zero elements")
-    fold = ("sum" if reduce == "mean" else reduce) if axes else None
-    final = getattr(np, reduce)(np.ones(1, dtype)).dtype if reduce else dtype
-    total = np.dtype("f4") if fold == "sum" and final == np.float16 else final
-
     chunks = _common_chunks(inputs, shape, axes)
     inputs = [_aligned(x, chunks) for x in inputs]
-    work = FusedPass(func, scalars, dtype, fold, axes, total)
-    label = f"elementwise-{funcname(func)}"
-    whole = fold and len(axes) == len(shape)
-    if whole and (partial := batched(label, work, inputs, chunks)) is not None:
+    if reduce is None:
+        return _blockwise(FusedPass(func, scalars, dtype, None, (), dtype), inputs, chunks)
+
+    count = math.prod(shape[i] for i in axes)
+    if reduce.endswith(("min", "max")) and not count:
+        raise ValueError(f"there is no {reduce} of zero elements")
+    final = getattr(np, reduce)(np.ones(1, dtype)).dtype
+    partials = Partials.of(reduce, dtype, final)
+    work = FusedPass(func, scalars, dtype, partials.fold, axes, partials.dtype)
+    result = _merged(work, inputs, chunks, f"elementwise-{reduce}")
+    if partials.extra_shape:
+        meta = placeholder(result.ndim - 1, final)
+        result = result.map_blocks(finish, reduce, final, drop_axis=result.ndim - 1, meta=meta)
+    elif reduce.endswith("mean"):
+        result = result / count
+    if keepdims and axes:
+        result = result[tuple(None if i in axes else slice(None) for i in everything)]
+    reduced: da.Array = result.astype(final)
+    return reduced
+
+
+def _label(work: FusedPass) -> str:
+    return f"elementwise-{funcname(work.func)}"
+
+
+def _blockwise(work: FusedPass, inputs: list[da.Array], chunks: Chunks) -> da.Array:
+    """The result of *work* for each block."""
+    axes = tuple(range(len(chunks)))
+    extra = dict(enumerate(work.partials.extra_shape, len(axes)))
+    result: da.Array = da.blockwise(
+        work,
+        (*axes, *extra),
+        *(item for x in inputs for item in (x, axes[len(axes) - x.ndim :])),
+        token=_label(work),
+        meta=placeholder(len(axes) + len(extra), work.total),
+        align_arrays=False,
+        adjust_chunks={i: (1,) * len(c) if i in work.axes else c for i, c in enumerate(chunks)},
+        new_axes=extra,
+    )
+    return result
+
+
+def _merged(work: FusedPass, inputs: list[da.Array], chunks: Chunks, name: str) -> da.Array:
+    """The partial results of *work*, merged over its axes, which are dropped."""
+    if not work.axes:
+        return _blockwise(work, inputs, chunks)
+    whole, axes = len(work.axes) == len(chunks), work.axes
+    if whole and (partial := batched(_label(work), work, inputs, chunks)) is not None:
         axes = (0,)
     else:
-        indexed = [item for x in inputs for item in (x, everything[len(shape) - x.ndim :])]
-        partial = da.blockwise(
-            work,
-            everything,
-            *indexed,
-            token=label,
-            meta=placeholder(len(shape), total),
-            align_arrays=False,
-            adjust_chunks={i: (1,) * len(c) if i in axes else c for i, c in enumerate(chunks)},
-        )
-    if fold is None:
-        return partial
-
+        partial = _blockwise(work, inputs, chunks)
     shrinkage = math.prod(max(chunks[i], default=1) for i in work.axes)
-    fan_in = min(max(shrinkage, LEAST_FAN_IN), FAN_IN)
     # Not partial.min(), which mistakes the shape of an empty chunk.
-    result = da.reduction(
+    result: da.Array = da.reduction(
         partial,
         work.reduce,
         work.reduce,
         axis=axes,
-        dtype=total,
-        split_every=fan_in,
-        name=f"elementwise-{reduce}",
-        meta=placeholder(partial.ndim - len(axes), total),
+        dtype=work.total,
+        split_every=min(max(shrinkage, LEAST_FAN_IN), FAN_IN),
+        name=name,
+        meta=placeholder(partial.ndim - len(axes), work.total),
     )
-    reduced: da.Array = (result / count if reduce == "mean" else result).astype(final)
-    return reduced
+    return result
 
 
 def _common_chunks(inputs: list[Any], shape: tuple[int, ...], axes: Sequence[int]) -> Chunks:

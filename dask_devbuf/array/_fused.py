@@ -1,7 +1,8 @@
-"""One pass of `elementwise` over one chunk: a fused kernel, or else tile by tile."""
+"""One pass of `elementwise` over one chunk: a kernel, or else tile by tile."""
 
 from __future__ import annotations
 
+import functools
 import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -11,18 +12,22 @@ from typing import Any
 import numpy as np
 from dask.utils import funcname
 
-from dask_devbuf._backends.launch import FOLDS, Launch, count_lanes
 from dask_devbuf._backends.protocol import Array
-from dask_devbuf._backends.tracing import C_TYPES, CannotFuse, trace
 from dask_devbuf._device.scheduler import DeviceScheduler, get_device_scheduler
+from dask_devbuf._kernels import tally
+from dask_devbuf._kernels.errors import CannotFuse
+from dask_devbuf._kernels.launch import Runner
+from dask_devbuf._kernels.layout import c_layout
+from dask_devbuf._kernels.library import NUMPY
+from dask_devbuf._kernels.tracer import Trace, Value
 from dask_devbuf.array._chunks import checked, on_device, row_tile, shape_of, split
-
-#: The functions that this process has warned about, with the reason.
-_warned: set[tuple[str, str]] = set()
+from dask_devbuf.array._partials import Partials
 
 
 @dataclass(frozen=True)
 class FusedPass:
+    """Pickled graphs name this class, its fields and `reduce`."""
+
     func: Callable[..., Any]
     #: The scalar arguments, by position.
     scalars: Mapping[int, Any]
@@ -41,55 +46,72 @@ class FusedPass:
             args.insert(position, value)
         return args
 
+    @property
+    def partials(self) -> Partials:
+        return Partials(self.fold or "", self.total)
+
     def __call__(self, *chunks: Any) -> Array:
         scheduler = get_device_scheduler()
         shape = np.broadcast_shapes(*(np.shape(chunk) for chunk in chunks))
         inputs = [np.broadcast_to(on_device(chunk, scheduler), shape) for chunk in chunks]
         kept = tuple(1 if i in self.axes else length for i, length in enumerate(shape))
+        out = scheduler._memory.empty(kept + self.partials.extra_shape, self.total)
         if not math.prod(shape):
-            out = scheduler._memory.empty(kept, self.total)
-            out[...] = np.zeros((), self.total)[()]
+            out[...] = self.partials.identity
             return out
+        try:
+            self._compiled(Runner(scheduler._backend.kernels, scheduler._memory.empty), inputs, out)
+        except CannotFuse as refusal:
+            reason = str(refusal)
+        else:
+            return out
+        tally.note_unfused(f"elementwise: {reason}")
         if not scheduler._backend.unified:
-            try:
-                return self._fused(scheduler, inputs, math.prod(kept)).reshape(kept)
-            except CannotFuse as reason:
-                _warn_once(funcname(self.func), str(reason))
-        return self._tiled(scheduler, inputs, kept)
-
-    def _fused(self, scheduler: DeviceScheduler, inputs: list[Array], kept: int) -> Array:
-        program = trace(self.func, self.merge(self.scalars, [x.dtype for x in inputs]), self.dtype)
-        if self.total not in C_TYPES:
-            raise CannotFuse(f"it reduces to {self.total}")
-        lanes = count_lanes(inputs[0].shape, self.axes)
-        out = scheduler._memory.empty((kept, lanes), self.total)
-        scheduler._backend.run_kernel(Launch(program, tuple(inputs), out, self.fold, self.axes))
-        return out if lanes == 1 else self.reduce(out, (1,))
+            _warn_once(funcname(self.func), reason)
+        self._tiled(scheduler, inputs, out)
+        return out
 
     def reduce(self, values: Array, axis: tuple[int, ...], keepdims: bool = True) -> Array:
-        options = {"dtype": self.total} if self.fold == "sum" else {}
-        return getattr(values, str(self.fold))(axis=axis, keepdims=keepdims, **options)
+        return self.partials.merge(values, axis, keepdims)
 
-    def _tiled(
-        self, scheduler: DeviceScheduler, inputs: list[Array], kept: tuple[int, ...]
-    ) -> Array:
+    def _traced(self, trace: Trace, inputs: list[Array]) -> Value:
+        """Traced for each chunk, since *func* may draw numbers or read variables that change."""
+        args = self.merge(self.scalars, [trace.read(x) for x in inputs])
+        try:
+            result = self.func(*args)
+        except Exception as error:
+            raise CannotFuse(trace.refusal or f"{type(error).__name__} while tracing") from None
+        if trace.refusal or type(result) is not Value:
+            raise CannotFuse(trace.refusal or f"a result of type {type(result).__name__}")
+        element = trace.element(result, self.dtype)
+        return Value(trace, element, self.dtype, c_layout(inputs[0].shape))
+
+    def _compiled(self, runner: Runner, inputs: list[Array], out: Array) -> None:
+        value = self._traced(Trace(runner.target, NUMPY), inputs)
+        if self.fold is None:
+            runner.evaluate([value.astype(self.total)], [out])
+            return
+        partials = self.partials
+        value.trace.require(self.total)
+        folds = partials.folds(value.element)
+        runner.reduce(folds, inputs[0].shape, self.axes, partials.outputs(out))
+
+    def _tiled(self, scheduler: DeviceScheduler, inputs: list[Array], out: Array) -> None:
         shape = inputs[0].shape
-        out = scheduler._memory.empty(kept, self.total)
         tile = _choose_tile([*inputs, *([] if self.fold else [out])], scheduler._backend.tile_size)
         for box in split(tuple((0, length) for length in shape), tile):
             index = (*(slice(*bounds) for bounds in box), ...)
-            values = self.func(*self.merge(self.scalars, [x[index] for x in inputs]))
+            # The function may write to its arguments.
+            values = self.func(*self.merge(self.scalars, [x[index].copy() for x in inputs]))
             values = checked(values, shape_of(box)).astype(self.dtype, copy=False)
             if self.fold is None:
                 out[index] = values
                 continue
-            part = self.reduce(values, self.axes)
+            part = self.partials.of_values(values, self.axes)
             target = out[tuple(slice(None) if i in self.axes else s for i, s in enumerate(index))]
             if any(box[axis][0] for axis in self.axes):
-                FOLDS[self.fold](target, part, out=target)
-            else:
-                target[...] = part
-        return out
+                part = self.reduce(np.concatenate([target, part], self.axes[0]), self.axes[:1])
+            target[...] = part
 
 
 def _choose_tile(arrays: list[Array], size: int) -> list[int]:
@@ -108,8 +130,7 @@ def _choose_tile(arrays: list[Array], size: int) -> list[int]:
     return list(map(max, tile, rest))
 
 
+@functools.lru_cache(maxsize=256)
 def _warn_once(name: str, reason: str) -> None:
-    if (name, reason) not in _warned:
-        _warned.add((name, reason))
-        message = f"elementwise runs {name} unfused, which is slower: {reason}"
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    message = f"elementwise runs {name} unfused, which is slower; there is no kernel for: {reason}"
+    warnings.warn(message, RuntimeWarning, stacklevel=2)

@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 
 import dask_devbuf as db
 import dask_devbuf.array as dba
+from dask_devbuf._kernels.tally import Tally
+from dask_devbuf.array._partials import REDUCTIONS
 from tests.array.strategies import chunkings, data, shapes
 from tests.support import DEVICES, MiB, values
 
@@ -19,7 +21,13 @@ FUNCS = [
     lambda a, b, s: a >= b,
     lambda a, b, s: b,
     lambda a, b, s: a + 1j * b,
+    lambda a, b, s: np.where(a > b, np.nan, a / 4),
 ]
+
+
+def untraceable(func):
+    """The same function, which now has to run tile by tile."""
+    return lambda a, *others: func(a.reshape(a.shape), *others)
 
 
 @pytest.fixture
@@ -27,7 +35,7 @@ def small_tiles(local, monkeypatch):
     monkeypatch.setattr(db.get_device_scheduler()._backend, "tile_size", 6)
 
 
-@settings(max_examples=150)
+@settings(max_examples=250)
 @given(st.data(), shapes(), st.sampled_from(FUNCS), st.sampled_from([2, 0.5, np.float32(3)]))
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_values_and_dtypes_are_those_of_numpy(small_tiles, draws, shape, func, scalar):
@@ -36,27 +44,29 @@ def test_values_and_dtypes_are_those_of_numpy(small_tiles, draws, shape, func, s
     a, b = draw(data(shape[::-1])), draw(data(narrow))
     x, y = (dba.asarray(v, draw(chunkings(v.shape))) for v in (a, b))
     expected = np.asarray(func(*np.broadcast_arrays(a.T, b), scalar))
-    reduce, axis = draw(st.sampled_from([None, "sum", "mean", "min", "max"])), None
+    if draw(st.booleans()):
+        func = untraceable(func)
+    reduce, axis, keepdims = draw(st.sampled_from([None, *REDUCTIONS])), None, False
     if reduce:
         axis = (
             draw(st.none() | st.sets(st.sampled_from(range(-len(shape), 0))).map(tuple))
             if shape
             else None
         )
+        keepdims = draw(st.booleans())
         try:
-            expected = getattr(np, reduce)(expected, axis=axis)
+            expected = getattr(np, reduce)(expected, axis=axis, keepdims=keepdims)
         except ValueError:
             with pytest.raises(ValueError, match="of zero elements"):
                 dba.elementwise(func, x.T, y, scalar, reduce=reduce, axis=axis)
             return
-    result = dba.elementwise(
-        func, x.T, draw(st.sampled_from([y, b])), scalar, reduce=reduce, axis=axis
-    )
+    second = draw(st.sampled_from([y, b]))
+    result = dba.elementwise(func, x.T, second, scalar, reduce=reduce, axis=axis, keepdims=keepdims)
     assert (result.dtype, result.shape) == (expected.dtype, expected.shape)
-    np.testing.assert_allclose(values(result), expected, rtol=1e-5, strict=True)
+    np.testing.assert_allclose(values(result), expected, rtol=1e-5, atol=1e-9, strict=True)
 
 
-@pytest.mark.parametrize("reduce", ["sum", "mean", "max"])
+@pytest.mark.parametrize("reduce", ["sum", "mean", "max", "std"])
 def test_mirrored_chunks_share_a_task(local, reduce):
     a = np.random.default_rng(0).random((9, 9))
     x = dba.asarray(a, (4, 4))
@@ -89,14 +99,105 @@ def test_there_are_no_chunk_sized_temporaries(local):
 
 @pytest.mark.parametrize("backend", DEVICES, indirect=True)
 def test_an_unfusable_function_warns_once(local):
-    def rounded(v):
-        return np.round(v, 1)
+    def fraction(v):
+        return np.modf(v)[0]
 
-    rounded.__name__ += local
+    fraction.__name__ += local
     a = np.linspace(0, 1, 12)
     with warnings.catch_warnings(record=True, action="always") as caught:
-        np.testing.assert_allclose(values(dba.elementwise(rounded, dba.asarray(a, 3))), rounded(a))
-    assert ["unfused" in str(w.message) and "round" in str(w.message) for w in caught] == [True]
+        np.testing.assert_allclose(
+            values(dba.elementwise(fraction, dba.asarray(a, 3))), fraction(a)
+        )
+    assert ["unfused" in str(w.message) and "modf" in str(w.message) for w in caught] == [True]
+
+
+def counted(x):
+    """The values of *x*, and what a worker would report of computing them."""
+    tally = Tally()
+    with tally.task():
+        found = values(x)
+    return found, tally.figures()
+
+
+def scale_in_place(v):
+    v *= 2
+    v[v > 10] = -1
+    return np.add(v, 1, out=v)
+
+
+@pytest.mark.filterwarnings("ignore:elementwise runs")
+@pytest.mark.parametrize("wrap", [lambda func: func, untraceable], ids=["kernel", "tiles"])
+def test_a_function_may_change_its_argument_and_the_input_stays(local, wrap):
+    a = np.arange(12.0)
+    x = dba.asarray(a, 5).persist()
+    found, figures = counted(dba.elementwise(wrap(scale_in_place), x))
+    np.testing.assert_array_equal(found, scale_in_place(a.copy()))
+    np.testing.assert_array_equal(values(x), np.arange(12.0))
+    assert figures["tasks"] == (wrap is not untraceable)
+
+
+@pytest.mark.parametrize("backend", ["host"], indirect=True)
+def test_a_function_of_scipys_runs_on_tiles_and_is_counted(local):
+    special = pytest.importorskip("scipy.special")
+    a = np.linspace(0, 1, 12)
+    with warnings.catch_warnings(action="error"):
+        found, figures = counted(dba.elementwise(lambda v: special.erf(v) * 2, a))
+    np.testing.assert_array_equal(found, special.erf(a) * 2)
+    assert (figures["tasks"], figures["unfused"]) == (0, {"elementwise: function erf": 1})
+
+
+@pytest.mark.parametrize("backend", ["host"], indirect=True)
+@pytest.mark.parametrize("size", [lambda v: None, lambda v: v.shape], ids=["scalar", "array"])
+def test_no_random_draw_is_frozen(local, size):
+    random = np.random.default_rng(0)
+    noisy = dba.elementwise(lambda v: v + random.random(size(v)), dba.asarray(np.zeros(6), 2))
+    drawn = np.concatenate([values(noisy), values(noisy)])
+    assert len(set(drawn)) == (6 if size(drawn) is None else 12)
+
+
+def test_a_variable_that_has_changed_is_read_again(local):
+    settings = {"factor": 2, "op": np.multiply}
+    x = dba.elementwise(lambda v: settings["op"](v, settings["factor"]), np.arange(3))
+    assert values(x).tolist() == [0, 2, 4]
+    settings["factor"] = 3
+    assert values(x).tolist() == [0, 3, 6]
+    settings["op"] = np.add
+    assert values(x).tolist() == [3, 4, 5]
+
+
+def asks_for_its_type(v):
+    return v + 1 if isinstance(v, np.ndarray) else v - 1
+
+
+def hides_a_refusal(v):
+    try:
+        return np.asarray(v) + 1
+    except TypeError:
+        return v - 1
+
+
+@pytest.mark.parametrize("backend", ["host"], indirect=True)
+@pytest.mark.parametrize("func", [asks_for_its_type, hides_a_refusal])
+def test_a_function_takes_the_branch_that_it_takes_for_an_array(local, func):
+    assert values(dba.elementwise(func, np.arange(3))).tolist() == [1, 2, 3]
+
+
+@pytest.mark.parametrize("backend", ["host"], indirect=True)
+def test_a_function_that_asks_for_floating_point_errors_gets_them(local):
+    def strict(v):
+        with np.errstate(divide="raise"):
+            return 1 / v
+
+    with pytest.raises(FloatingPointError):
+        values(dba.elementwise(strict, np.arange(3.0)))
+
+
+@pytest.mark.filterwarnings("ignore:elementwise runs")
+@pytest.mark.parametrize("wrap", [lambda func: func, untraceable], ids=["kernel", "tiles"])
+def test_a_deviation_survives_a_large_mean(local, wrap):
+    a = 1e9 + np.random.default_rng(0).random((300, 40))
+    found = dba.elementwise(wrap(lambda v: v), dba.asarray(a, (70, 30)), reduce="std", axis=0)
+    np.testing.assert_allclose(values(found), (a - 1e9).std(0), rtol=1e-6)
 
 
 def test_dtype_casts_and_skips_the_sample(local):
@@ -119,8 +220,12 @@ def test_bad_calls_get_clear_errors(local):
         dba.elementwise(abs, da.ones(4)[da.ones(4) > 0])
     with pytest.raises(ValueError, match="broadcast"):
         dba.elementwise(np.add, x, np.ones(3))
-    with pytest.raises(ValueError, match="reduce='prod' is not one of"):
-        dba.elementwise(abs, x, reduce="prod")
+    with pytest.raises(ValueError, match="reduce='median' is not one of"):
+        dba.elementwise(abs, x, reduce="median")
+    with pytest.raises(ValueError, match="keepdims means nothing without reduce"):
+        dba.elementwise(abs, x, keepdims=True)
+    with pytest.raises(TypeError, match="needs numbers"):
+        dba.elementwise(lambda v: v, x, dtype="m8[s]", reduce="nanmin")
     with pytest.raises(ValueError, match="without reduce"):
         dba.elementwise(abs, x, axis=0)
     with pytest.raises(np.exceptions.AxisError):

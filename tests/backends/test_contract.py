@@ -12,9 +12,10 @@ import pytest
 from dask_devbuf._backends.cuda_rules import assign
 from dask_devbuf._backends.discovery import backend_of, create_backend
 from dask_devbuf._backends.hostmem import BYTE
-from dask_devbuf._backends.launch import Launch
 from dask_devbuf._backends.protocol import Backend
-from dask_devbuf._backends.tracing import trace
+from dask_devbuf._kernels.folds import fold
+from dask_devbuf._kernels.launch import Runner
+from dask_devbuf._kernels.tracer import Trace
 from tests.backends.helpers import Block
 from tests.support import MiB, eventually, on_host
 
@@ -172,11 +173,12 @@ def test_strided_views_of_any_plain_dtype_can_be_assigned(device, dtype):
 
 def test_a_kernel_runs_on_the_current_stream(device):
     values = np.arange(12.0).reshape(3, 4)
-    stream, out = device.backend.new_stream(), device.upload(np.zeros((4, 1)))
-    program = trace(lambda x: x * 2 + 1, [F8], F8)
-    launch, target = Launch(program, (device.upload(values),), out, "sum", (0,)), device.pinned(32)
+    stream, out = device.backend.new_stream(), device.upload(np.zeros((1, 4)))
+    kernels, target = device.backend.kernels, device.pinned(32)
+    value = Trace(kernels, kernels.library).read(device.upload(values)) * 2 + 1
+    runner = Runner(kernels, lambda shape, dtype: device.upload(np.empty(shape, dtype)))
     with device.backend.activate(stream):
-        device.backend.run_kernel(launch)
+        runner.reduce([fold("sum", value.element, F8)], values.shape, (0,), [out])
     device.backend.copy(target.ctypes.data, device.backend.locate(out)[0], 32, stream)
     device.finish(stream)
     assert np.array_equal(target.view(F8), (values * 2 + 1).sum(0))

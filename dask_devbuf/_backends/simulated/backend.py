@@ -18,11 +18,10 @@ from dask_devbuf._backends.hostmem import (
     host_owner,
     host_view,
 )
-from dask_devbuf._backends.launch import Launch
 from dask_devbuf._backends.protocol import Array, Marker, Owner, Shape, Stream
 from dask_devbuf._backends.simulated.array import SimulatedArray
 from dask_devbuf._backends.simulated.engine import engine
-from dask_devbuf._backends.wrapped import unwrap
+from dask_devbuf._backends.simulated.kernels import SimulatedTarget
 
 #: Reads as NaN in every float type and as -1 in every signed one.
 POISON = 0xFF
@@ -44,6 +43,7 @@ class SimulatedBackend(HostBackend):
     def __init__(self, device_id: int) -> None:
         super().__init__(device_id)
         self.poison = self._poison
+        self.kernels = SimulatedTarget(lambda dtype: self.view(0, None, (0,), dtype, None))
         # dask.array is slow to import, and only this backend needs it here.
         importlib.import_module("dask_devbuf._backends.simulated.dispatch")
 
@@ -118,8 +118,3 @@ class SimulatedBackend(HostBackend):
             return frame
         owner = host_owner(frame)
         return owner.array if isinstance(owner, _DeviceFrame) else None
-
-    def run_kernel(self, launch: Launch) -> None:
-        inputs, out = unwrap((launch.inputs, launch.out))
-        run = launch.without_arrays().run_with_numpy
-        engine.enqueue(engine.current, lambda: run(inputs, out))

@@ -1,0 +1,35 @@
+"""The simulated device's kernels: the host's, run late on the current stream."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from dask_devbuf._backends.simulated.array import SimulatedArray
+from dask_devbuf._backends.simulated.engine import engine
+from dask_devbuf._backends.wrapped import unwrap
+from dask_devbuf._kernels.host.target import HostTarget, prepare
+from dask_devbuf._kernels.library import NUMPY
+from dask_devbuf._kernels.nodes import DType
+from dask_devbuf._kernels.target import Launch
+
+
+class SimulatedTarget:
+    array_type: type = SimulatedArray
+    #: Its arrays compute with NumPy, but into memory in C order, as CuPy's do.
+    library = replace(NUMPY, keeps_order=False)
+    smallest_gain = HostTarget.smallest_gain
+
+    def __init__(self, sample: Callable[[DType], Any]) -> None:
+        self._sample = sample
+
+    def sample(self, dtype: DType) -> Any:
+        return self._sample(dtype)
+
+    def check(self, array: Any) -> None:
+        """All its arrays are on the one device."""
+
+    def run(self, launch: Launch) -> None:
+        inputs, outputs = unwrap((launch.inputs, launch.outputs))
+        engine.enqueue(engine.current, prepare(launch._replace(inputs=inputs, outputs=outputs)))

@@ -1,0 +1,215 @@
+"""Writes a kernel's loops, as `plan` has nested them.
+
+No vector is partial. The last one of a loop steps back to end where the loop does, and so
+writes some results twice, or leaves out of a reduction the lanes that were counted before.
+A reduction folds a few vectors in registers, and then puts that state into a `Tree`.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
+
+from dask_devbuf._kernels.host.builder import (
+    Builder,
+    Integer,
+    Vector,
+    constant,
+)
+from dask_devbuf._kernels.host.memory import Memory
+from dask_devbuf._kernels.host.operations import Operations
+from dask_devbuf._kernels.host.plan import Variant, state_bytes
+from dask_devbuf._kernels.host.processor import KERNEL_NAME, Processor
+from dask_devbuf._kernels.host.tree import Tree
+from dask_devbuf._kernels.program import LONGEST_CHAIN, Reduction, Step
+
+#: The rows that a reduction reads side by side. A processor follows only so many streams.
+ROWS_AT_ONCE = 8
+#: The bytes by which prefetching runs ahead. A processor's own stops at the end of each page.
+AHEAD = 2048
+AHEAD_IN_ROWS = 512
+
+#: Of each input and then each output.
+Addresses = Sequence[Integer]
+
+
+class _Loop(NamedTuple):
+    length: str
+    strides: Sequence[Integer]
+
+
+def source(variant: Variant, processor: Processor) -> str:
+    return KernelWriter(variant, processor).write()
+
+
+class KernelWriter:
+    def __init__(self, variant: Variant, processor: Processor) -> None:
+        self._variant, self._program, self._lanes = variant, variant.program, variant.lanes
+        self._builder = builder = Builder()
+        self._operations = Operations(builder, processor, variant.lanes)
+        self._memory = Memory(builder, variant.lanes)
+        self._dtypes = (*self._program.inputs, *self._program.outputs)
+
+        first, offsets = builder.value("ptrtoint i8* %arguments to i64"), itertools.count(0, 8)
+
+        def slot() -> str:
+            return builder.integer("add", first, next(offsets))
+
+        def argument() -> str:
+            return builder.load(slot(), "i64")
+
+        def loops(count: int) -> list[_Loop]:
+            return [_Loop(argument(), [argument() for _ in self._dtypes]) for _ in range(count)]
+
+        self._addresses = [argument() for _ in self._dtypes]
+        self._scratch, self._tile = argument(), argument()
+        (vector,) = loops(1)
+        self._outer, self._inner = loops(variant.outer), loops(variant.inner)
+        self._reduced = loops(variant.reduced)
+        self._scalars = [self._memory.read(slot(), 0, dtype)[0] for dtype in self._program.scalars]
+
+        along = zip(variant.accesses, self._dtypes, vector.strides, strict=True)
+        self._strides: list[Integer] = [
+            {"contiguous": dtype.itemsize, "constant": 0}.get(access, stride)
+            for access, dtype, stride in along
+        ]
+        self._last_start = builder.integer("sub", vector.length, self._lanes)
+        rounded_up = builder.integer("add", vector.length, self._lanes - 1)
+        self._vectors = builder.integer("udiv", rounded_up, self._lanes)
+
+    def write(self) -> str:
+        reduction = self._program.reduction
+        with self._nest(self._outer, self._addresses) as addresses:
+            if reduction is None:
+                self._map(addresses)
+            elif self._variant.reduces_lanes:
+                self._reduce_lanes(reduction, addresses)
+            else:
+                self._reduce_rows(reduction, addresses)
+        return self._builder.source(KERNEL_NAME)
+
+    def _moved(self, addresses: Addresses, count: str, strides: Sequence[Integer]) -> Addresses:
+        pairs = zip(addresses, strides, strict=True)
+        return [self._builder.moved(address, count, stride) for address, stride in pairs]
+
+    @contextmanager
+    def _nest(
+        self, loops: Sequence[_Loop], addresses: Addresses, carried: list[Vector] | None = None
+    ) -> Iterator[Addresses]:
+        with ExitStack() as nest:
+            for loop in loops:
+                counter = nest.enter_context(self._builder.loop(0, loop.length, carried=carried))
+                addresses = self._moved(addresses, counter, loop.strides)
+            yield addresses
+
+    @contextmanager
+    def _pieces(
+        self, start: Integer, stop: Integer, size: Integer, carried: list[Vector] | None = None
+    ) -> Iterator[tuple[str, str]]:
+        """Loop over a range in pieces of at most *size*, and give the ends of each."""
+        builder = self._builder
+        with builder.loop(start, stop, size, carried) as first:
+            yield first, builder.lesser(builder.integer("add", first, size), stop)
+
+    def _start_of(self, vector: str) -> str:
+        """The first element of the vector with this number."""
+        start = self._builder.integer("mul", vector, self._lanes)
+        return self._builder.lesser(start, self._last_start)
+
+    def _body(self, addresses: Addresses, ahead: int) -> list[Vector]:
+        """Compute one vector, and ask for the memory that lies so many bytes *ahead* of it."""
+        for i, dtype in enumerate(self._dtypes):
+            is_used = i < len(self._program.inputs) or self._program.reduction is None
+            if is_used and self._variant.accesses[i] == "contiguous":
+                self._memory.prefetch(self._builder.integer("add", addresses[i], ahead), dtype)
+        elements = [
+            self._memory.read(addresses[i], self._strides[i], dtype)
+            for i, dtype in enumerate(self._program.inputs)
+        ]
+
+        def leaf(step: Step) -> Vector:
+            if step.op == "scalar":
+                return self._scalars[int(step.detail)]
+            position: int = step.detail[0]
+            return elements[position][int(step.detail[1])]
+
+        return self._operations.run(self._program.body, leaf)
+
+    def _store(self, addresses: Addresses, results: Sequence[Vector]) -> None:
+        remaining = iter(results)
+        for i, dtype in enumerate(self._program.outputs, len(self._program.inputs)):
+            parts = list(itertools.islice(remaining, 2 if dtype.kind == "c" else 1))
+            self._memory.write(addresses[i], self._strides[i], dtype, parts)
+
+    def _map(self, outer: Addresses) -> None:
+        with (
+            self._pieces(0, self._vectors, self._tile) as tile,
+            self._nest(self._inner, outer) as row,
+            self._builder.loop(*tile) as vector,
+        ):
+            addresses = self._moved(row, self._start_of(vector), self._strides)
+            self._store(addresses, self._body(addresses, AHEAD))
+
+    def _reduce_lanes(self, reduction: Reduction, outer: Addresses) -> None:
+        builder, call, lanes = self._builder, self._operations.call, self._lanes
+        tree = Tree(builder, self._operations, self._memory, reduction)
+        size = state_bytes(self._program, self._lanes)
+        with (
+            self._pieces(0, self._vectors, self._tile, tree.counter) as tile,
+            self._nest(self._inner, outer, tree.counter) as row,
+            self._pieces(*tile, LONGEST_CHAIN, tree.counter) as chain,
+        ):
+            state = call(reduction.empty)
+            with builder.loop(*chain, carried=state) as vector:
+                start = self._start_of(vector)
+                values = self._body(self._moved(row, start, self._strides), AHEAD)
+                fresh = self._fresh_lanes(vector, start)
+                pairs = zip(call(reduction.add, state, values), state, strict=True)
+                state[:] = [builder.select(fresh, added, before) for added, before in pairs]
+            tree.insert(self._scratch, size, state)
+            tree.count()
+        state = tree.total(self._scratch, size)
+        for shift in (lanes >> n for n in range(1, lanes.bit_length())):
+            picks = [(lane + shift) % lanes for lane in range(lanes)]
+            state = call(reduction.merge, state, [builder.shuffle(v, v, picks) for v in state])
+        self._store(outer, call(reduction.finish, state))
+
+    def _fresh_lanes(self, vector: str, start: str) -> Vector:
+        """Those that the vector before this one did not have."""
+        builder, lanes = self._builder, self._lanes
+        repeated = builder.integer("sub", builder.integer("mul", vector, lanes), start)
+        first = builder.splat(builder.value(f"trunc i64 {repeated} to i8"), "i8", lanes)
+        return builder.vector(f"icmp sle {first}, {constant(range(lanes), 'i8').name}", first, "i1")
+
+    def _reduce_rows(self, reduction: Reduction, outer: Addresses) -> None:
+        """Each lane has a result of its own, so each vector of a tile has a tree."""
+        builder, call = self._builder, self._operations.call
+        *planes, rows = self._reduced
+        size = state_bytes(self._program, self._lanes)
+        level_bytes = builder.integer("mul", self._tile, size)
+        with (
+            self._pieces(0, self._vectors, self._tile) as tile,
+            self._nest(self._inner, outer) as kept,
+        ):
+            tree = Tree(builder, self._operations, self._memory, reduction)
+
+            def root(vector: str) -> str:
+                return builder.moved(self._scratch, builder.integer("sub", vector, tile[0]), size)
+
+            with (
+                self._nest(planes, kept, tree.counter) as plane,
+                self._pieces(0, rows.length, ROWS_AT_ONCE, tree.counter) as chain,
+            ):
+                with builder.loop(*tile) as vector:
+                    column = self._moved(plane, self._start_of(vector), self._strides)
+                    state = call(reduction.empty)
+                    with builder.loop(*chain, carried=state) as row:
+                        values = self._body(self._moved(column, row, rows.strides), AHEAD_IN_ROWS)
+                        state[:] = call(reduction.add, state, values)
+                    tree.insert(root(vector), level_bytes, state)
+                tree.count()
+            with builder.loop(*tile) as vector:
+                results = call(reduction.finish, tree.total(root(vector), level_bytes))
+                self._store(self._moved(kept, self._start_of(vector), self._strides), results)

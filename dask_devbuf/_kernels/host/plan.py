@@ -1,0 +1,126 @@
+"""Chooses how a launch's loops are nested, and which of them runs along the vectors' lanes.
+
+From the outside in, a kernel has `outer` loops, a loop over tiles of the vector loop, `inner`
+loops, and the vectors of the tile. Between the last two, a reduction that keeps the vector loop
+has its `reduced` loops. Tiles keep in the cache what the inner loops come back to.
+"""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from dask_devbuf._kernels.nodes import FUNCTIONS, part_dtype
+from dask_devbuf._kernels.program import Program
+from dask_devbuf._kernels.target import Launch, Loop
+
+#: A cache line, and the widest register. Narrower processors take a vector in several.
+VECTOR_BYTES = 64
+#: Strided elements are moved one by one, so more lanes would only make more code.
+MOST_STRIDED_LANES = 16
+#: The shortest loops worth running along the lanes. Reduced lanes have to be merged.
+SHORTEST_KEPT, SHORTEST_REDUCED = 8, 32
+#: The elements of a tile. Where an operand is strided, each may be in a cache line of its own.
+STRIDED_TILE = 256
+#: The bytes of a tile's states, at each level of a reduction's tree.
+STATE_TILE_BYTES = 2**16
+
+Access = Literal["contiguous", "constant", "strided"]
+
+
+class Variant(NamedTuple):
+    """All that a kernel's code depends on."""
+
+    program: Program
+    lanes: int
+    #: How the vector loop moves through each input, and then each output.
+    accesses: tuple[Access, ...]
+    reduces_lanes: bool
+    #: How many loops there are of each kind.
+    outer: int
+    inner: int
+    reduced: int
+
+
+class Plan(NamedTuple):
+    variant: Variant
+    #: The vector loop, then the outer, the inner and the reduced ones.
+    loops: tuple[Loop, ...]
+    #: The vectors in a tile.
+    tile: int
+    scratch_bytes: int
+
+    def arguments(self, addresses: Sequence[int], scalars: Sequence[bytes], scratch: int) -> bytes:
+        """Eight bytes each, in the order in which `KernelWriter` reads them."""
+        numbers = [*addresses, scratch, self.tile]
+        for loop in self.loops:
+            numbers += [loop.length, *loop.strides]
+        padded = (scalar.ljust(8, b"\0") for scalar in scalars)
+        return struct.pack(f"{len(numbers)}q", *numbers) + b"".join(padded)
+
+
+def state_bytes(program: Program, lanes: int) -> int:
+    """What a vector of states takes in the scratch memory."""
+    dtypes = program.reduction.empty.result_dtypes if program.reduction else ()
+    return lanes * sum(dtype.itemsize for dtype in dtypes)
+
+
+def plan(launch: Launch) -> Plan:
+    program, loops = launch.program, list(launch.loops)
+    position = _vector_position(loops)
+    vector = loops.pop(position)
+    operands = zip(vector.strides, (*program.inputs, *program.outputs), strict=True)
+    accesses = tuple(_access(stride, dtype.itemsize) for stride, dtype in operands)
+    lanes = _lanes(program, vector.length, strided="strided" in accesses)
+    vectors = -(-vector.length // lanes)
+
+    outer, inner, reduced = list[Loop](), list[Loop](), list[Loop]()
+    for loop in loops:
+        if vector.reduced:
+            (inner if loop.reduced else outer).append(loop)
+        elif loop.reduced:
+            reduced.append(loop)
+        else:
+            (inner if _shares_cache_lines(loop, vector) else outer).append(loop)
+    tile = vectors
+    if any(_shares_cache_lines(loop, vector) for loop in (*inner, *reduced)):
+        tile = min(tile, STRIDED_TILE // lanes)
+    if reduced:
+        tile = min(tile, max(1, STATE_TILE_BYTES // state_bytes(program, lanes)))
+
+    levels = math.prod(loop.length for loop in launch.loops if loop.reduced).bit_length()
+    scratch = levels * state_bytes(program, lanes) * (tile if reduced else 1)
+    counts = map(len, (outer, inner, reduced))
+    variant = Variant(program, lanes, accesses, vector.reduced, *counts)
+    return Plan(variant, (vector, *outer, *inner, *reduced), tile, scratch)
+
+
+def _vector_position(loops: Sequence[Loop]) -> int:
+    """The innermost loop that is long enough, or else the longest."""
+    for position, loop in reversed(list(enumerate(loops))):
+        if loop.length >= (SHORTEST_REDUCED if loop.reduced else SHORTEST_KEPT):
+            return position
+    return max(range(len(loops)), key=lambda position: loops[position].length)
+
+
+def _access(stride: int, itemsize: int) -> Access:
+    return "contiguous" if stride == itemsize else "strided" if stride else "constant"
+
+
+def _shares_cache_lines(loop: Loop, vector: Loop) -> bool:
+    """Whether an operand's elements lie closer along *loop* than along the vector loop."""
+    pairs = zip(loop.strides, vector.strides, strict=True)
+    return any(0 < abs(stride) < abs(along) for stride, along in pairs)
+
+
+def _lanes(program: Program, length: int, *, strided: bool) -> int:
+    """No more than the loop has elements, since the last vector steps back to stay inside."""
+    routines = (program.body, *(program.reduction or ()))
+    dtypes = {step.dtype for routine in routines for step in routine.steps}
+    lanes: int = VECTOR_BYTES // max(part_dtype(dtype).itemsize for dtype in dtypes)
+    if any(step.op in FUNCTIONS for step in program.body.steps):
+        # Each step of these waits for the one before, so a second vector fills the gaps.
+        lanes *= 2
+    return min(lanes, MOST_STRIDED_LANES if strided else lanes, 1 << (length.bit_length() - 1))

@@ -1,0 +1,127 @@
+"""This machine: LLVM's compiler for it, and its maths libraries."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import platform
+from typing import Any, NamedTuple
+
+from dask_devbuf._kernels.errors import CannotFuse
+
+KERNEL_NAME = "devbuf_kernel"
+#: The letter of each instruction set in the names of glibc's vector functions, by the feature
+#: that it needs, with the bytes of its vectors. The widest comes first.
+_VECTOR_SETS = {
+    "avx512f": ("e", 64),
+    "avx2": ("d", 32),
+    "avx": ("c", 32),
+    "sse2": ("b", 16),
+    "neon": ("n", 16),
+}
+
+
+class Processor(NamedTuple):
+    name: str
+    features: frozenset[str]
+
+    @property
+    def fuses_products(self) -> bool:
+        """Whether it multiplies and adds with one rounding."""
+        return not self.features.isdisjoint({"fma", "neon"})
+
+
+class Function(NamedTuple):
+    """A function of the system's, and how many numbers it takes at once."""
+
+    address: int
+    lanes: int
+
+
+@functools.cache
+def _llvm() -> Any:
+    # Importing this takes a tenth of a second, and clients and schedulers never need it.
+    from llvmlite import binding
+
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    return binding
+
+
+@functools.cache
+def this_processor() -> Processor:
+    llvm = _llvm()
+    features = frozenset(name for name, found in llvm.get_host_cpu_features().items() if found)
+    return Processor(llvm.get_host_cpu_name(), features)
+
+
+@functools.cache
+def _library(name: str | None) -> ctypes.CDLL | None:
+    try:
+        return ctypes.CDLL(name)
+    except OSError:
+        return None
+
+
+def _address(library: str | None, symbol: str) -> int | None:
+    function = getattr(_library(library), symbol, None)
+    return function and ctypes.cast(function, ctypes.c_void_p).value
+
+
+def scalar_function(symbol: str) -> Function:
+    """From the maths library that Python itself has loaded."""
+    if address := _address(None, symbol):
+        return Function(address, 1)
+    raise CannotFuse(f"the system has no {symbol}")
+
+
+def widest_function(processor: Processor, symbol: str, arity: int, itemsize: int) -> Function:
+    """glibc has few vector functions before 2.35, and musl has none."""
+    for feature, (letter, width) in _VECTOR_SETS.items():
+        lanes = width // itemsize
+        name = f"_ZGV{letter}N{lanes}{'v' * arity}_{symbol}"
+        if feature in processor.features and (address := _address("libmvec.so.1", name)):
+            return Function(address, lanes)
+    return scalar_function(symbol)
+
+
+def passes_complex_as_pair() -> bool:
+    """Whether C takes and gives a complex double as it does two doubles."""
+    return platform.machine() in ("x86_64", "aarch64")
+
+
+def _machine(processor: Processor) -> Any:
+    llvm = _llvm()
+    known = {*llvm.get_host_cpu_features(), *processor.features}
+    features = ",".join(f"{'+' if f in processor.features else '-'}{f}" for f in sorted(known))
+    target = llvm.Target.from_triple(llvm.get_process_triple())
+    return target.create_target_machine(processor.name, features, opt=2, jit=True)
+
+
+def _parse(source: str, context: Any) -> Any:
+    module = _llvm().parse_assembly(source, context)
+    module.verify()
+    return module
+
+
+def assembly(source: str, processor: Processor) -> str:
+    with _llvm().create_context() as context, _parse(source, context) as module:
+        return str(_machine(processor).emit_assembly(module))
+
+
+class Kernel:
+    """Machine code, which is freed with this object. A call releases the GIL."""
+
+    def __init__(self, source: str, processor: Processor) -> None:
+        llvm, machine = _llvm(), _machine(processor)
+        # LLVM's shared context never frees its types and constants.
+        with llvm.create_context() as context, _parse(source, context) as module:
+            code = machine.emit_object(module)
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+        self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        self._engine.finalize_object()
+        address = self._engine.get_function_address(KERNEL_NAME)
+        self._function = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(address)
+
+    def __call__(self, arguments: bytes) -> None:
+        self._function(arguments)

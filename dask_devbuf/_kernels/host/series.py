@@ -1,0 +1,245 @@
+"""The functions that glibc's vector maths is slow at or lacks, in the kernel's own code.
+
+Each gives its result, and whether the operands are among the few that it leaves to the system's
+function. The polynomials are Taylor's. They need a ``multiply_add`` that rounds once, and an
+operation that only the host has: ``bits`` reads a value as another dtype of its size.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from decimal import Decimal
+from fractions import Fraction
+
+import numpy as np
+
+from dask_devbuf._kernels.nodes import BOOL, FLOAT64, INT64, DType, Node, literal, select
+from dask_devbuf._kernels.program import Routine, routine
+
+_HALF_PI = Fraction(Decimal("1.570796326794896619231321691639751442098584699687552910487472"))
+_LOG_2 = Fraction(Decimal("0.693147180559945309417232121458176568075500134360255254120680"))
+#: Adding this to a small double rounds it to an integer, which the sum's lowest bits then hold.
+_ROUNDER = 1.5 * 2**52
+_SIGN_BIT = -(2**63)
+
+#: Beyond this, three pieces of pi are not enough to find an angle's place in its period.
+_LARGEST_ANGLE = 2.0**30
+#: A power multiplies the error of its logarithm by the exponent.
+_LARGEST_EXPONENT = 64
+
+_NEVER = literal(False, BOOL)
+#: A result, and whether the system's function must be asked instead.
+Attempt = tuple[Node, Node]
+
+
+def _bits(value: Node, dtype: DType) -> Node:
+    return Node("bits", (value,), dtype)
+
+
+def _fused(a: Node, b: Node | float, c: Node | float) -> Node:
+    return a.apply("multiply_add", b, c)
+
+
+def _pieces(number: Fraction, count: int) -> list[float]:
+    """Doubles that add up to *number*, the largest first."""
+    first = float(number)
+    return [first, *_pieces(number - Fraction(first), count - 1)] if count else []
+
+
+def _nearest_multiple(x: Node, period: Fraction) -> tuple[Node, Node]:
+    """How many periods are nearest to *x*: as a double, and in the low bits of an integer."""
+    rounded = _fused(x, float(1 / period), _ROUNDER)
+    return rounded - _ROUNDER, _bits(rounded, INT64)
+
+
+def _polynomial(x: Node, coefficients: Sequence[float]) -> Node:
+    """Lowest power first. The even and the odd terms are summed side by side."""
+    square = x * x
+
+    def horner(terms: Sequence[float]) -> Node:
+        total = x.like(terms[-1])
+        for term in reversed(terms[:-1]):
+            total = _fused(total, square, term)
+        return total
+
+    return _fused(horner(coefficients[1::2]), x, horner(coefficients[::2]))
+
+
+def _alternating(powers: range) -> list[float]:
+    return [(-1) ** (power // 2) / math.factorial(power) for power in powers]
+
+
+def _sine(x: Node, quarter_turns: int) -> Node:
+    """The bits of the sine of ``abs(x)`` plus so many quarter turns."""
+    rest = abs(x)
+    multiple, quadrant = _nearest_multiple(rest, _HALF_PI)
+    for piece in _pieces(_HALF_PI, 3):
+        rest = _fused(multiple, -piece, rest)
+    quadrant, square = quadrant + quarter_turns, rest * rest
+    sine = _fused(_polynomial(square, _alternating(range(3, 18, 2))), square * rest, rest)
+    cosine = _fused(_polynomial(square, _alternating(range(2, 17, 2))), square, 1)
+    value = select((quadrant & 1).equals(0), sine, cosine)
+    return _bits(value, INT64) ^ (quadrant.apply("shift_left", 62) & _SIGN_BIT)
+
+
+def _sin(x: Node) -> Attempt:
+    return _bits(_sine(x, 0) ^ (_bits(x, INT64) & _SIGN_BIT), FLOAT64), abs(x) > _LARGEST_ANGLE
+
+
+def _cos(x: Node) -> Attempt:
+    return _bits(_sine(x, 1), FLOAT64), abs(x) > _LARGEST_ANGLE
+
+
+def _power_of_two(exponent: Node) -> Node:
+    return _bits((exponent + 1023).apply("shift_left", 52), FLOAT64)
+
+
+def _without_doublings(x: Node, limit: float = 750) -> tuple[Node, Node, Node]:
+    """A count of doublings that comes near ``exp(x)``, and the rest of *x* in two pieces."""
+    # Beyond the limit an exponential is 0 or infinite in any case.
+    x = select(x < -limit, -limit, x)
+    x = select(x > limit, limit, x)
+    multiple, doublings = _nearest_multiple(x, _LOG_2)
+    high, low = _pieces(_LOG_2, 2)
+    return doublings, _fused(multiple, -high, x), multiple * -low
+
+
+def _exp_tail(x: Node, start: Node) -> Node:
+    """*start* plus what ``exp(x)`` has beyond ``1 + x``."""
+    terms = _polynomial(x, [1 / math.factorial(power) for power in range(2, 14)])
+    return _fused(terms, x * x, start)
+
+
+def _doubled(value: Node, doublings: Node) -> Node:
+    """The power of two may itself be out of range, but its two halves are not."""
+    half = doublings.apply("shift_right", 1)
+    return value * _power_of_two(half) * _power_of_two(doublings - half)
+
+
+def _exp(x: Node) -> Attempt:
+    doublings, high, low = _without_doublings(x)
+    rest = high + low
+    return _doubled(_exp_tail(rest, rest) + 1, doublings), _NEVER
+
+
+def _tanh(x: Node) -> Attempt:
+    # From 20 on, the result is 1.
+    doublings, high, low = _without_doublings(select(abs(x) > 20, 20, abs(x)) * 2)
+    rest, scale = high + low, _power_of_two(doublings)
+    exp_minus_one = _fused(_exp_tail(rest, rest), scale, scale - 1)
+    return (exp_minus_one / (exp_minus_one + 2)).apply("copysign", x), _NEVER
+
+
+def _split(x: Node) -> tuple[Node, Node]:
+    """A positive, normal *x* as a mantissa within a factor of sqrt(2) of 1, and an exponent."""
+    integer, shift = np.dtype(f"i{x.dtype.itemsize}"), np.finfo(x.dtype).nmant
+    lowest = x.dtype.type(0.5**0.5).view(integer).item()
+    exponent = (_bits(x, integer) - lowest).apply("shift_right", shift)
+    mantissa = _bits(_bits(x, integer) - exponent.apply("shift_left", shift), x.dtype)
+    return mantissa, exponent.cast(np.dtype("i4")).cast(x.dtype)
+
+
+def _log_tail(ratio: Node, terms: int) -> Node:
+    """log(m) is *ratio* times 2 plus this, where *ratio* is (m - 1) / (m + 1)."""
+    square = ratio * ratio
+    return square * _polynomial(square, [2 / (2 * term + 3) for term in range(terms)])
+
+
+def _is_normal_and_positive(x: Node) -> Node:
+    return (x >= float(np.finfo(x.dtype).tiny)) & (x < math.inf)
+
+
+def _log(x: Node) -> Attempt:
+    mantissa, exponent = _split(x)
+    excess = mantissa - 1
+    ratio = excess / (mantissa + 1)
+    high = float(x.dtype.type(float(_LOG_2)))
+    tail = _log_tail(ratio, 10 if x.dtype == FLOAT64 else 4)
+    # Twice the ratio is excess - ratio * excess, in which the ratio's error counts for little.
+    small = _fused(ratio, tail - excess, exponent * float(_LOG_2 - Fraction(high)))
+    special = select(x.equals(0), -math.inf, select(x < 0, math.nan, x))
+    result = select(_is_normal_and_positive(x), _fused(exponent, high, excess + small), special)
+    return result, (x > 0) & (x < float(np.finfo(x.dtype).tiny))
+
+
+def _exact_sum(larger: Node, smaller: Node) -> tuple[Node, Node]:
+    total = larger + smaller
+    return total, (larger - total) + smaller
+
+
+def _long_log(x: Node) -> tuple[Node, Node]:
+    """A logarithm with some more bits than a double has, in two pieces."""
+    mantissa, exponent = _split(x)
+    excess = mantissa - 1
+    divisor, divisor_error = _exact_sum(excess.like(2), excess)
+    inverse = divisor.like(1) / divisor
+    ratio = excess * inverse
+    ratio_error = _fused(-ratio, divisor_error, _fused(-ratio, divisor, excess)) * inverse
+    # An exponent times this is exact.
+    coarse = float(round(_LOG_2 * 2**40) / 2**40)
+    total, error = _exact_sum(exponent * coarse, ratio * 2)
+    error = _fused(exponent, float(_LOG_2 - Fraction(coarse)), error)
+    error = _fused(ratio_error, _fused(ratio * 2, ratio, 2), error)
+    return _exact_sum(total, _fused(ratio, _log_tail(ratio, 11), error))
+
+
+def _power_of_doubles(x: Node, y: Node) -> Node:
+    """Close enough to half an ulp that a power such as 10 ** 2 comes out exact."""
+    log, log_error = _long_log(x)
+    product = y * log
+    doublings, rest, low = _without_doublings(product)
+    low = low + _fused(y, log_error, _fused(y, log, -product))
+    leading, error = _exact_sum(rest.like(1), rest)
+    tail = _exp_tail(rest, error)
+    return _doubled(leading + _fused(low, leading + tail, tail), doublings)
+
+
+def _power_of_floats(x: Node, y: Node) -> Node:
+    """Computed in doubles, with only as many terms as a float needs."""
+    mantissa, exponent = (part.cast(FLOAT64) for part in _split(x))
+    ratio = (mantissa - 1) / (mantissa + 1)
+    log = _fused(ratio, _log_tail(ratio, 5) + 2, exponent * float(_LOG_2))
+    doublings, rest, _ = _without_doublings(y.cast(FLOAT64) * log, limit=150)
+    near_one = _polynomial(rest, [1 / math.factorial(power) for power in range(9)])
+    return (near_one * _power_of_two(doublings)).cast(x.dtype)
+
+
+def _pow(x: Node, y: Node) -> Attempt:
+    power = (_power_of_doubles if x.dtype == FLOAT64 else _power_of_floats)(x, y)
+    ordinary = _is_normal_and_positive(x)
+    is_plus_zero = _bits(x, np.dtype(f"i{x.dtype.itemsize}")).equals(0)
+    # Real data is full of these two, and each is its own power.
+    own_power = (is_plus_zero & (y > 0)) | (x.is_nan() & ~y.equals(0))
+    handled = (ordinary & (abs(y) <= _LARGEST_EXPONENT)) | own_power
+    return select(ordinary, power, x), ~handled
+
+
+def _fmod(a: Node, b: Node) -> Attempt:
+    """Exact. The rounded quotient is either right or one too large."""
+    quotient = (abs(a) / abs(b)).apply("trunc")
+    rest = _fused(-quotient, abs(b), abs(a))
+    result = select(rest < 0, rest + abs(b), rest).apply("copysign", a)
+    return result, (quotient >= 2.0 ** np.finfo(a.dtype).nmant) | b.is_infinite()
+
+
+#: Each with the number of its operands. glibc's versions for floats of the first four are quick.
+_FUNCTIONS: dict[tuple[str, str], tuple[Callable[..., Attempt], int]] = {
+    ("sin", "d"): (_sin, 1),
+    ("cos", "d"): (_cos, 1),
+    ("exp", "d"): (_exp, 1),
+    ("tanh", "d"): (_tanh, 1),
+    **{("log", code): (_log, 1) for code in "fd"},
+    **{("pow", code): (_pow, 2) for code in "fd"},
+    **{("fmod", code): (_fmod, 2) for code in "fd"},
+}
+
+
+@functools.lru_cache(maxsize=64)
+def series(name: str, dtype: DType) -> Routine | None:
+    """The routine that gives an `Attempt` at the function *name*, if there is one."""
+    if (name, dtype.char) not in _FUNCTIONS:
+        return None
+    function, count = _FUNCTIONS[name, dtype.char]
+    return routine(function(*(Node("argument", (), dtype, i) for i in range(count))))

@@ -1,0 +1,53 @@
+"""Runs programs on NumPy's arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from dask_devbuf._kernels.host.kernel import source
+from dask_devbuf._kernels.host.plan import VECTOR_BYTES, Variant, plan
+from dask_devbuf._kernels.host.processor import Kernel, this_processor
+from dask_devbuf._kernels.library import NUMPY
+from dask_devbuf._kernels.nodes import DType
+from dask_devbuf._kernels.target import KernelCache, Launch
+
+
+def _build(variant: Variant) -> Kernel:
+    processor = this_processor()
+    return Kernel(source(variant, processor), processor)
+
+
+_kernels = KernelCache(_build)
+
+
+class HostTarget:
+    array_type: type = np.ndarray
+    library = NUMPY
+    #: Tracing a step takes about as long as NumPy takes over this many elements.
+    smallest_gain = 2**16
+
+    def sample(self, dtype: DType) -> Any:
+        return np.empty(0, dtype)
+
+    def check(self, array: Any) -> None:
+        """No access assumes an alignment, which arrays that came over TCP often lack."""
+
+    def run(self, launch: Launch) -> None:
+        prepare(launch)()
+
+
+def prepare(launch: Launch) -> Callable[[], None]:
+    """Compile the kernel, and give a function that runs it and keeps the arrays alive."""
+    found = plan(launch)
+    kernel = _kernels.get(found.variant)
+    arrays, scalars = (*launch.inputs, *launch.outputs), [x.tobytes() for x in launch.scalars]
+
+    def run() -> None:
+        scratch = np.empty(found.scratch_bytes + VECTOR_BYTES, "u1")
+        aligned = -(-scratch.ctypes.data // VECTOR_BYTES) * VECTOR_BYTES
+        kernel(found.arguments([array.ctypes.data for array in arrays], scalars, aligned))
+
+    return run

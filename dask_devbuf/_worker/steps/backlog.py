@@ -1,0 +1,64 @@
+"""The elementwise calls of a task that have been traced and put off."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from dask_devbuf._kernels import tally
+from dask_devbuf._kernels.errors import CannotFuse
+from dask_devbuf._kernels.launch import Runner
+from dask_devbuf._kernels.tracer import Value
+from dask_devbuf._worker.steps.calls import Call
+from dask_devbuf._worker.steps.footprint import Footprint
+
+
+class Backlog:
+    """The calls keep their operands, so that they can be made after all if there is no kernel."""
+
+    def __init__(self, footprint: Footprint) -> None:
+        self._footprint = footprint
+        self.calls: list[Call] = []
+        #: That of all the calls.
+        self.runner: Runner | None = None
+
+    def add(self, call: Call, value: Value) -> None:
+        call.result.value = value
+        self.calls.append(call)
+        for slot in call.operands:
+            slot.pins += 1
+
+    def forget_if_done(self) -> None:
+        """After a reduction, the values that led to it are often of no more use."""
+        if not any(call.result.uses for call in reversed(self.calls)):
+            self.flush()
+
+    def flush(self) -> None:
+        """Give an array to each value that is still of use."""
+        calls, self.calls = self.calls, []
+        compiled = self._run_kernels(calls)
+        if not compiled:
+            for call in calls:
+                call.result.value = None
+        for call in calls:
+            if not compiled:
+                self._footprint.store(call.result, call())
+            for slot in call.operands:
+                slot.pins -= 1
+                slot.drop_if_unused()
+            call.result.drop_if_unused()
+
+    def _run_kernels(self, calls: list[Call]) -> bool:
+        by_shape = defaultdict(list)
+        for call in calls:
+            if call.result.uses:
+                by_shape[call.result.value.layout.shape].append(call.result)
+        try:
+            for slots in by_shape.values():
+                assert self.runner is not None
+                arrays = self.runner.evaluate([slot.value for slot in slots])
+                for slot, array in zip(slots, arrays, strict=True):
+                    self._footprint.store(slot, array)
+        except CannotFuse as reason:
+            tally.note_unfused(str(reason))
+            return False
+        return True

@@ -1,0 +1,115 @@
+"""Lays a task's nested calls out in the order in which Dask would make them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any, TypeGuard
+
+from dask.order import order
+from dask.task_spec import Alias, DataNode, GraphNode, Task, TaskRef
+
+from dask_devbuf._worker.steps import known
+
+
+class Slot:
+    """The place of an argument or of a result."""
+
+    __slots__ = ("pins", "uses", "value")
+
+    def __init__(self, value: Any = None) -> None:
+        self.value = value
+        #: How often calls that are still to come take it.
+        self.uses = 0
+        #: How often calls that have been put off take it.
+        self.pins = 0
+
+    def drop_if_unused(self) -> None:
+        if not (self.uses or self.pins):
+            self.value = None
+
+
+class Call:
+    __slots__ = ("args", "func", "kwargs", "name", "operands", "result")
+
+    def __init__(self, func: Callable[..., Any], args: list[Slot], kwargs: dict[str, Slot]) -> None:
+        self.func = func
+        self.args = args
+        self.kwargs = kwargs
+        self.operands = (*args, *kwargs.values())
+        self.name = known.name_of_step(func, len(args), self.keywords())
+        self.result = Slot()
+        for slot in self.operands:
+            slot.uses += 1
+
+    def keywords(self) -> dict[str, Any]:
+        return {name: slot.value for name, slot in self.kwargs.items()}
+
+    def __call__(self) -> Any:
+        return self.func(*[slot.value for slot in self.args], **self.keywords())
+
+
+def _is_plain_task(node: object) -> TypeGuard[Task]:
+    return isinstance(node, Task) and type(node).__call__ is Task.__call__
+
+
+def _is_subgraph(task: Task) -> bool:
+    is_named = known.full_name(task.func) == known.SUBGRAPH
+    return is_named and not task.kwargs and type(task.args[0]) is dict
+
+
+def steps_of(node: Any) -> Iterator[Task]:
+    """The calls inside a task, in no particular order."""
+    if not _is_plain_task(node):
+        return
+    if _is_subgraph(node):
+        inside = (*node.args[0].values(), *node.args[3:])
+    else:
+        inside = node.args
+        yield node
+    for each in inside:
+        if isinstance(each, Task):
+            yield from steps_of(each)
+
+
+def flatten(task: Task, data: Mapping[Any, Any]) -> tuple[list[Call], Slot]:
+    """The calls of *task*, given the *data* of its dependencies, and the slot of its result."""
+    calls: list[Call] = []
+    result = _visit(task, {key: Slot(data[key]) for key in task.dependencies}, calls)
+    result.uses += 1
+    return calls, result
+
+
+def _visit(node: Any, slots: Mapping[Any, Slot], calls: list[Call]) -> Slot:
+    if isinstance(node, TaskRef):
+        return slots[node.key]
+    if not isinstance(node, GraphNode):
+        return Slot(node)
+    if type(node) is Alias:
+        return slots[node.target]
+    if type(node) is DataNode:
+        return Slot(node.value)
+    if not _is_plain_task(node):
+        keys = list(node.dependencies)
+        calls.append(Call(partial(_call_node, node, keys), [slots[key] for key in keys], {}))
+    elif _is_subgraph(node):
+        return _visit_subgraph(node, slots, calls)
+    else:
+        args = [_visit(arg, slots, calls) for arg in node.args]
+        kwargs = {name: _visit(arg, slots, calls) for name, arg in node.kwargs.items()}
+        calls.append(Call(node.func, args, kwargs))
+    return calls[-1].result
+
+
+def _call_node(node: Any, keys: list[Any], *values: Any) -> Any:
+    return node(dict(zip(keys, values, strict=True)))
+
+
+def _visit_subgraph(task: Task, slots: Mapping[Any, Slot], calls: list[Call]) -> Slot:
+    graph, result_key, keys, *arguments = task.args
+    inner = {key: _visit(arg, slots, calls) for key, arg in zip(keys, arguments, strict=True)}
+    # Another order could hold more arrays at once than Dask's does.
+    priorities = order(graph | {key: DataNode(None, None) for key in inner})
+    for key in sorted(graph.keys() - inner.keys(), key=priorities.__getitem__):
+        inner[key] = _visit(graph[key], inner, calls)
+    return inner[result_key]

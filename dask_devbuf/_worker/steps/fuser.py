@@ -1,0 +1,55 @@
+"""Takes a worker's tasks, and has those with known steps run as kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal, NamedTuple
+
+from dask.task_spec import Task
+
+from dask_devbuf._kernels.launch import Runner
+from dask_devbuf._kernels.tally import Tally
+from dask_devbuf._worker.steps import known
+from dask_devbuf._worker.steps.calls import flatten, steps_of
+from dask_devbuf._worker.steps.run import Policy, Run, note_unknown
+
+
+class Fuser:
+    """One for each worker. Thread-safe."""
+
+    def __init__(self, runners: Iterable[Runner], fuse: bool | Literal["always"]) -> None:
+        self.tally = Tally()
+        self._enabled = bool(fuse)
+        self._policy = Policy({r.target.array_type: r for r in runners}, fuse == "always")
+
+    def wrap(self, task: Any) -> Any:
+        """What Dask should call in place of *task*, in a thread of this process."""
+        return FusedTask(task, self.run) if isinstance(task, Task) and not task.is_coro else task
+
+    def run(self, task: Any, data: Mapping[Any, Any]) -> Any:
+        with self.tally.task():
+            if not self._enabled:
+                return task(data)
+            steps = list(steps_of(task))
+            names = [known.name_of_step(step.func, len(step.args), step.kwargs) for step in steps]
+            if not known.COMPILED.isdisjoint(names):
+                calls, result = flatten(task, data)
+                return Run(self._policy, calls).execute(result)
+            if self._policy.has_large_array(data.values()):
+                for name, step in zip(names, steps, strict=True):
+                    note_unknown(name, step.func, step.kwargs)
+            return task(data)
+
+
+class FusedTask(NamedTuple):
+    """A tuple, so that a search for the task's device data goes as deep as without it."""
+
+    task: Task
+    run: Callable[[Task, Mapping[Any, Any]], Any]
+    is_coro: bool = False
+
+    def __call__(self, data: Mapping[Any, Any]) -> Any:
+        return self.run(self.task, data)
+
+    def __repr__(self) -> str:
+        return repr(self.task)

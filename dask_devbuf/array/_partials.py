@@ -1,0 +1,110 @@
+"""The partial results of `elementwise`'s reductions: how they are made, merged and finished.
+
+A partial result is one array. Where a reduction needs several numbers, they lie along an extra
+last axis: the count, the sum and, for a variance, the sum of squared distances from the mean.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dask_devbuf._backends.protocol import Array
+from dask_devbuf._kernels.folds import Fold, fold
+from dask_devbuf._kernels.nodes import DType, Element, constant, convert
+
+_PLAIN = ("sum", "prod", "mean", "var", "std", "min", "max")
+REDUCTIONS = (*_PLAIN, *(f"nan{name}" for name in _PLAIN), "any", "all")
+_FOLDS = {"mean": "sum", "std": "var", "nanstd": "nanvar"}
+_WIDTHS = {"nanmean": 2, "var": 3, "nanvar": 3}
+
+
+class Partials(NamedTuple):
+    fold: str
+    dtype: DType
+
+    @classmethod
+    def of(cls, reduce: str, dtype: DType, final: DType) -> Partials:
+        """Those of the reduction *reduce* of elements of *dtype*, which gives *final*."""
+        if reduce.startswith("nan") and dtype.kind not in "fc":
+            if dtype.kind not in "biu":
+                raise TypeError(f"reduce={reduce!r} needs numbers, but func gives {dtype}")
+            reduce = reduce.removeprefix("nan")
+        name = _FOLDS.get(reduce, reduce)
+        if name in _WIDTHS:
+            return cls(name, np.result_type(dtype, float))
+        widened = name.endswith("sum") and final == np.float16
+        return cls(name, np.dtype("f4") if widened else final)
+
+    @property
+    def extra_shape(self) -> tuple[int, ...]:
+        return (_WIDTHS[self.fold],) if self.fold in _WIDTHS else ()
+
+    @property
+    def identity(self) -> Any:
+        """The partial result of no elements."""
+        return (np.ones if self.fold.endswith(("prod", "all")) else np.zeros)((), self.dtype)[()]
+
+    def folds(self, element: Element) -> list[Fold]:
+        """What a kernel folds, in the order of `outputs`."""
+        if not self.extra_shape:
+            return [fold(self.fold, element, self.dtype)]
+        prefix = "nan" if self.fold.startswith("nan") else ""
+        element = convert(element, self.dtype)
+        folds = [
+            fold("nancount", element if prefix else constant(0, self.dtype), self.dtype),
+            fold(f"{prefix}sum", element, self.dtype),
+            fold(f"{prefix}squares", element, self.dtype),
+        ]
+        return folds[: _WIDTHS[self.fold]]
+
+    def outputs(self, partial: Array) -> list[Array]:
+        return (
+            [partial[..., i] for i in range(*self.extra_shape)] if self.extra_shape else [partial]
+        )
+
+    def of_values(self, values: Array, axes: tuple[int, ...]) -> Array:
+        """The partial result of real *values*, with the *axes* kept."""
+        if self.fold in ("nansum", "nanprod"):
+            values = np.where(np.isnan(values), self.identity, values)
+        if not self.extra_shape:
+            return self.merge(values, axes)
+        values = values.astype(self.dtype, copy=False)
+        counted = ~np.isnan(values) if self.fold != "var" else np.ones_like(values, bool)
+        return self._pooled(counted, np.where(counted, values, 0), 0, axes, keepdims=True)
+
+    def merge(self, partial: Array, axes: tuple[int, ...], keepdims: bool = True) -> Array:
+        if self.extra_shape:
+            counts, sums, *squares = self.outputs(partial)
+            return self._pooled(counts.real, sums, sum(squares), axes, keepdims)
+        name, options = self.fold.removeprefix("nan"), {"axis": axes, "keepdims": keepdims}
+        if self.fold in ("nanmin", "nanmax"):
+            missing = np.isnan(partial)
+            filled: Any = np.where(missing, np.inf if name == "min" else -np.inf, partial)
+            return np.where(missing.all(**options), np.nan, getattr(filled, name)(**options))
+        dtype = {"dtype": self.dtype} if name in ("sum", "prod") else {}
+        return getattr(partial, name)(**options, **dtype)
+
+    def _pooled(
+        self, counts: Array, sums: Array, squares: Array, axes: tuple[int, ...], keepdims: bool
+    ) -> Array:
+        count, total = counts.sum(axes, keepdims=True), sums.sum(axes, keepdims=True)
+        numbers = [count, total]
+        if self.fold != "nanmean":
+            with np.errstate(invalid="ignore"):
+                gaps = abs(sums / np.maximum(counts, 1) - total / np.maximum(count, 1))
+            gaps = np.where(counts > 0, gaps, 0)
+            numbers.append((squares + counts * gaps * gaps).sum(axes, keepdims=True))
+        pooled = np.stack([number.astype(self.dtype) for number in numbers], axis=-1)
+        return pooled if keepdims else pooled.squeeze(axes)
+
+
+def finish(partial: Array, reduce: str, dtype: DType) -> Array:
+    """The result of a reduction whose *partial* results have an extra axis."""
+    count, total = partial[..., 0].real, partial[..., 1]
+    with np.errstate(invalid="ignore", divide="ignore"):
+        if reduce == "nanmean":
+            return (total / count).astype(dtype)
+        variance = np.where(np.isfinite(total), partial[..., 2].real / count, np.nan)
+    return (np.sqrt(variance) if reduce.endswith("std") else variance).astype(dtype)
