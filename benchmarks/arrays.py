@@ -11,7 +11,7 @@ import dask.array as da
 import numpy as np
 from distributed import Client, wait
 
-from benchmarks.harness import Case, Settings, Side, Trial
+from benchmarks.harness import OURS, Case, Settings, Side, Trial
 
 STEPS = 10
 CHAIN = "(x*2+1)*x - x*.3"
@@ -48,11 +48,11 @@ def ops() -> Any:
     return importlib.import_module("dask_devbuf.array")
 
 
-def _to_cupy(chunk: Any) -> Any:
+def to_cupy(chunk: Any) -> Any:
     return importlib.import_module("cupy").asarray(chunk)
 
 
-def _synchronize() -> None:
+def synchronize() -> None:
     importlib.import_module("cupy").cuda.Device().synchronize()
 
 
@@ -80,7 +80,7 @@ def _prepare(
     x = da.random.default_rng(0).random((settings.size,) * 2, chunks=chunks(settings))
     stock_cuda = stock and settings.backend == "cuda"
     if stock_cuda:
-        x = x.map_blocks(_to_cupy, meta=_to_cupy(x._meta))
+        x = x.map_blocks(to_cupy, meta=to_cupy(x._meta))
     x = (x if stock else ops().asarray(x)).persist()
     wait(x)
 
@@ -92,7 +92,7 @@ def _prepare(
         result = result.persist()
         wait(result)
         if stock_cuda:
-            client.run(_synchronize)
+            client.run(synchronize)
         return result
 
     return Trial(run, _check)
@@ -111,7 +111,7 @@ def _columns(settings: Settings) -> tuple[int, int]:
 
 
 def _side(label: str, build: Any, chunks: Any = _square, **options: Any) -> Side:
-    stock = label != "dask-devbuf"
+    stock = label != OURS
     return Side(label, partial(_prepare, build, chunks, stock), stock, **options)
 
 
@@ -129,29 +129,31 @@ CASES = [
     Case(
         "chain",
         f"({CHAIN}).sum()",
-        _side("dask-devbuf", lambda x, s: ops().elementwise(chain, x, reduce="sum")),
+        _side(OURS, lambda x, s: ops().elementwise(chain, x, reduce="sum")),
         [
-            _side("the same expression", lambda x, s: chain(x).sum(), target=(3, 5)),
+            _side("the same expression", lambda x, s: chain(x).sum(), target=(6, 9)),
             _side(
                 "numexpr under map_blocks",
                 lambda x, s: x.map_blocks(chain_with_numexpr, meta=x._meta).sum(),
                 backends=("host",),
             ),
         ],
+        "elementwise",
     ),
     Case(
         "stencil",
         f"5-point stencil, {STEPS} steps",
-        _side("dask-devbuf", lambda x, s: ops().stencil(five_point, x, 1, steps=STEPS)),
+        _side(OURS, lambda x, s: ops().stencil(five_point, x, 1, steps=STEPS)),
         [
             _side("map_overlap each step", _overlap_each_step, target=(5, 9)),
             _side(f"one map_overlap of depth {STEPS}", _one_overlap, target=(1.5,)),
         ],
+        "movement",
     ),
     Case(
         "rechunk",
         "rows to columns",
-        _side("dask-devbuf", lambda x, s: ops().rechunk(x, _columns(s)), _rows),
+        _side(OURS, lambda x, s: ops().rechunk(x, _columns(s)), _rows),
         [
             _side(
                 f"rechunk, {method}",
@@ -161,17 +163,20 @@ CASES = [
             )
             for method in ("tasks", "p2p")
         ],
+        "movement",
     ),
     Case(
         "transpose",
         "(x + x.T).sum()",
-        _side("dask-devbuf", lambda x, s: ops().elementwise(np.add, x, x.T, reduce="sum")),
+        _side(OURS, lambda x, s: ops().elementwise(np.add, x, x.T, reduce="sum")),
         [_side("the same expression", lambda x, s: (x + x.T).sum(), target=(1.4, 2))],
+        "elementwise",
     ),
     Case(
         "exp-sin",
         "exp(sin(x)).sum()",
-        _side("dask-devbuf", lambda x, s: ops().elementwise(exp_sin, x, reduce="sum")),
-        [_side("the same expression", lambda x, s: exp_sin(x).sum(), target=(1, 1.2))],
+        _side(OURS, lambda x, s: ops().elementwise(exp_sin, x, reduce="sum")),
+        [_side("the same expression", lambda x, s: exp_sin(x).sum(), target=(4, 7))],
+        "elementwise",
     ),
 ]

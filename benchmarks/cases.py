@@ -1,5 +1,31 @@
 """Every case that ``python -m benchmarks`` can run."""
 
-from benchmarks import arrays, frames, plumbing
+from __future__ import annotations
 
-CASES = [*arrays.CASES, *plumbing.CASES, *frames.CASES]
+from collections.abc import Collection
+
+from benchmarks import arrays, frames, one_chunk, plumbing, unchanged
+from benchmarks.harness import Case
+
+#: The sides of one batch take their turns before the next starts, so that the times which are
+#: compared lie close together, and an interrupted run has whole ratios.
+BATCHES = [
+    unchanged.WARM,
+    unchanged.MORE,
+    unchanged.ON_GPU,
+    one_chunk.CASES,
+    [*arrays.CASES, *plumbing.CASES, *frames.CASES, *unchanged.SMALL],
+    unchanged.COLD,
+]
+CASES = [case for batch in BATCHES for case in batch]
+GROUPS = list(dict.fromkeys(case.group for case in CASES))
+
+
+def choose(names: Collection[str], backend: str) -> list[list[Case]]:
+    """In batches, the cases and groups that *names* lists, or all, that can run on *backend*."""
+
+    def wanted(case: Case) -> bool:
+        named = not names or case.name in names or case.group in names
+        return named and case.ours.runs_on(backend)
+
+    return [chosen for batch in BATCHES if (chosen := list(filter(wanted, batch)))]

@@ -49,7 +49,8 @@ CASES = [
         name,
         f"dataframe {name}",
         Side("dask-devbuf", partial(_prepare, work), stock=False),
-        [Side("stock", partial(_prepare, work), target=(0.95,))],
+        [Side("stock", partial(_prepare, work), target=(0.95, 1))],
+        "pandas",
     )
     for name, work in {"merge": _merge, "groupby": _groupby, "shuffle": _shuffle}.items()
 ]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import operator
 import time
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,12 +13,11 @@ import numpy as np
 from distributed import Client, wait
 from distributed.protocol import deserialize, serialize
 
-from benchmarks import arrays
-from benchmarks.harness import Case, Settings, Side, Trial
+from benchmarks import arrays, unchanged
+from benchmarks.harness import OURS, Case, Settings, Side, Trial
 
 #: The arrays' side at full size, where they take 2 GB. Other sizes are in proportion.
 FULL_SIZE = 16000
-OURS = "dask-devbuf"
 ALLOCATION_BYTES = 16 * 2**20
 ALLOCATIONS = 500
 SPILLED_CHUNKS = 16
@@ -177,6 +177,13 @@ def _array_row(name: str, source: str, target: float) -> None:
     )
 
 
+def _program_row(case: Case) -> None:
+    """An unchanged program, beside dask-cuda."""
+    stock = replace(case.others[0], label="dask-cuda", target=())
+    SETUPS[case.name, OURS], SETUPS[case.name, stock.label] = _STAGED, _STOCK
+    CASES.append(replace(case, others=[stock]))
+
+
 _STAGED, _STOCK = Setup(stock=False), Setup(stock=True)
 _ALLOCATORS = {
     "cudaMalloc": 20,
@@ -229,6 +236,8 @@ _row(
 _array_row("elementwise", "chain", 2.5)
 _array_row("stencil", "stencil", 3)
 _array_row("rechunk", "rechunk", 2)
+for _case in unchanged.ON_GPU:
+    _program_row(_case)
 _row(
     "out-of-core",
     "unchanged (x + x.T).sum() at twice the memory limit",

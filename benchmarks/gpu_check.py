@@ -22,7 +22,8 @@ import click
 from benchmarks import output
 from benchmarks.gpu_cases import CASES, FULL_SIZE, SETUPS, Setup
 from benchmarks.gpu_jobs import POLL_SECONDS, Job
-from benchmarks.harness import ROOT, Measurement, Settings, _summarise
+from benchmarks.harness import ROOT, Measurement, Settings
+from benchmarks.summary import geometric_means, summarise
 
 #: Leaves room, within eight minutes, for Python to start and for the table.
 TOTAL_SECONDS = 465
@@ -34,7 +35,6 @@ STALL_SECONDS = 60
 OVERDRAFT = 1.5
 REHEARSAL_SIZE = 320
 REHEARSED_TESTS = ("-k", "simulated", "tests/backends/test_contract.py")
-NEEDS_CUDA = "not run: needs CUDA"
 NO_TIME = "out of time"
 
 Key = tuple[str, str]
@@ -112,9 +112,12 @@ def _test_result(file: str, tests: int, job: Job | None) -> dict[str, Any]:
 def run_benchmarks(settings: Settings, logs: Path, deadline: float) -> list[dict[str, Any]]:
     turns: defaultdict[Setup, list[Key]] = defaultdict(list)
     found: dict[Key, Measurement] = {}
+    sides = {(case.name, side.label): side for case in CASES for side in case.sides}
     for key, setup in SETUPS.items():
         if setup.stock and settings.backend != "cuda":
-            found[key] = Measurement()
+            found[key] = Measurement(skipped="needs CUDA")
+        elif reason := sides[key].reason_to_skip():
+            found[key] = Measurement(skipped=reason)
         else:
             turns[setup].append(key)
     # A start counts as two sides. UCX is likeliest to hang, and so goes last.
@@ -125,7 +128,7 @@ def run_benchmarks(settings: Settings, logs: Path, deadline: float) -> list[dict
         del weights[setup]
         limit = now + (deadline - now) * min(1, OVERDRAFT * share)
         found |= _measure(setup, turns[setup], settings, logs, limit)
-    return [_summarise(case, found) for case in CASES]
+    return [summarise(case, found) for case in CASES]
 
 
 def _measure(
@@ -160,8 +163,10 @@ def _problem(side: dict[str, Any]) -> str | None:
 def _verdict(side: dict[str, Any], rehearsal: bool) -> str:
     if problem := _problem(side):
         return f"FAILED: {problem}"
+    if side["skipped"]:
+        return f"not run: {side['skipped']}"
     if rehearsal:
-        return "ran" if side["seconds"] else NEEDS_CUDA
+        return "ran"
     if "ratio" not in side or not side["target"]:
         return ""
     return "met" if side["ratio"] >= side["target"][0] else "MISSED"
@@ -186,6 +191,7 @@ def summary(record: dict[str, Any]) -> str:
     passed, failed, skipped, total = (
         sum(file[key] for file in tests) for key in ("passed", "failed", "skipped", "tests")
     )
+    means = output.means_table(geometric_means(record["cases"], CASES))
     title = f"{record['device']}, commit {record['commit']}, {record['seconds']:.0f} s"
     return "\n".join(
         [
@@ -193,6 +199,7 @@ def summary(record: dict[str, Any]) -> str:
             f"tests: {passed} passed, {failed} failed, {skipped} skipped, of {total}",
             *(f"  FAILED {file['file']}: {file['problem']}" for file in tests if file["problem"]),
             *(f"  passed only alone: {file['file']}" for file in tests if file.get("only_alone")),
+            *([means, ""] if means and not rehearsal else []),
             output.table(rows),
         ]
     )
@@ -236,7 +243,14 @@ def main(backend: str, only: str | None, seconds: int, size: int | None, out: Pa
         record["tests"] = run_tests(REHEARSED_TESTS if rehearsal else ("-m", "gpu"), logs, limit)
     if only != "tests":
         size = size or (REHEARSAL_SIZE if rehearsal else FULL_SIZE)
-        settings = Settings(backend, size=size, chunk=size // 4, repeats=1 if rehearsal else 2)
+        settings = Settings(
+            backend,
+            size=size,
+            chunk=size // 4,
+            card_chunk=Settings.card_chunk * size // FULL_SIZE,
+            card_blocks=2,
+            repeats=1 if rehearsal else 2,
+        )
         record |= {"settings": asdict(settings), "cases": run_benchmarks(settings, logs, deadline)}
 
     record["seconds"] = time.monotonic() - start

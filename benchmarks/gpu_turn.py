@@ -5,33 +5,27 @@ A stock turn never imports dask_devbuf, whose serializers would otherwise serve 
 
 from __future__ import annotations
 
-import copy
 import importlib
 import importlib.metadata
 import json
-import logging
 import os
 import sys
-from dataclasses import asdict
 from typing import Any
 
 from distributed import Client, LocalCluster
 
+from benchmarks.clusters import common_options, dask_cuda_cluster
 from benchmarks.gpu_cases import CASES, Setup, tight_limit
-from benchmarks.harness import Measurement, Settings, measure
+from benchmarks.harness import Measurement, Settings
+from benchmarks.timing import Bench
 
 #: Of the card, what the workers' pools take together. The rest is for the allocators' row.
 POOL_SHARE = 0.7
-LIBRARIES = ("dask", "cupy", "rmm", "ucxx", "distributed-ucxx", "numba", "numpy")
+LIBRARIES = ("dask", "cupy", "rmm", "ucxx", "distributed-ucxx", "numba", "numpy", "xarray")
 
 
 def _cluster(setup: Setup, settings: Settings) -> LocalCluster:
-    options: dict[str, Any] = {
-        "threads_per_worker": settings.threads,
-        "protocol": setup.protocol,
-        "dashboard_address": None,
-        "silence_logs": logging.ERROR,
-    }
+    options = common_options(settings, setup.protocol)
     share = POOL_SHARE / settings.workers
     if not setup.stock:
         return importlib.import_module("dask_devbuf").local_cluster(
@@ -45,16 +39,7 @@ def _cluster(setup: Setup, settings: Settings) -> LocalCluster:
     if setup.tight:
         # Only a threshold: dask-cuda's pool stays large, so that it never runs out.
         options["device_memory_limit"] = tight_limit(settings)
-    cluster = importlib.import_module("dask_cuda").LocalCUDACluster(
-        n_workers=1, rmm_pool_size=share, rmm_allocator_external_lib_list="cupy", **options
-    )
-    # By itself, dask-cuda gives a card only one worker.
-    (spec,) = cluster.worker_spec.values()
-    cluster.worker_spec.update(
-        {f"twin-{i}": copy.deepcopy(spec) for i in range(1, settings.workers)}
-    )
-    cluster.scale(settings.workers)
-    return cluster
+    return dask_cuda_cluster(settings.workers, share, **options)
 
 
 def _report(line: object, path: str) -> None:
@@ -65,7 +50,7 @@ def _report(line: object, path: str) -> None:
 def measure_sides(output: str, setup: Any, settings: Any, sides: list[list[str]]) -> None:
     """Report once the cluster is up, and then each side. Stop at a failure, which may linger."""
     setup, settings = Setup(*setup), Settings(**settings)
-    known = {(case.name, s.label): s for case in CASES for s in (case.ours, *case.others)}
+    known = {(case.name, s.label): s for case in CASES for s in case.sides}
     try:
         client = Client(_cluster(setup, settings))
         client.wait_for_workers(settings.workers)
@@ -73,13 +58,14 @@ def measure_sides(output: str, setup: Any, settings: Any, sides: list[list[str]]
         _report({"error": repr(error)}, output)
         raise
     _report({}, output)
+    bench = Bench(client, settings)
     for name, label in sides:
         try:
-            found = measure(client, known[name, label], settings)
+            found = bench.measure(known[name, label])
         except Exception as error:
-            _report(asdict(Measurement(errors=[repr(error)])), output)
+            _report(vars(Measurement(errors=[repr(error)])), output)
             raise
-        _report(asdict(found), output)
+        _report(vars(found), output)
 
 
 def describe(output: str, backend: str) -> None:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import statistics
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from dask.utils import format_bytes
+
+from benchmarks.harness import Measurement
 
 
 def table(rows: Sequence[Sequence[object]]) -> str:
@@ -20,15 +23,27 @@ def _duration(seconds: float) -> str:
     return f"{seconds * scale:.3g} {unit}"
 
 
+def progress_line(name: str, label: str, found: Measurement) -> str:
+    if found.skipped or found.errors:
+        return f"{name}, {label}: {found.skipped or found.errors[0]}"
+    return f"{name}, {label}: {_duration(statistics.median(found.seconds))}"
+
+
 def _verdict(side: dict[str, Any]) -> str:
+    if side["skipped"]:
+        return f"skipped: {side['skipped']}"
     if side["errors"]:
         return f"FAILED: {side['errors'][0]}"
     if not side.get("agrees", True):
         return "FAILED: the results differ"
-    if not side["target"] or "ratio" not in side:
-        return ""
-    marks = zip(("floor", "goal"), side["target"], strict=False)
-    return ", ".join(f"{n} {t} {'met' if side['ratio'] >= t else 'MISSED'}" for n, t in marks)
+    return _judge(side["ratio"], side["target"]) if "ratio" in side else ""
+
+
+def _judge(ratio: float, target: Sequence[float]) -> str:
+    marks = zip(("floor", "goal"), target, strict=False)
+    return ", ".join(
+        f"{name} {mark} {'met' if ratio >= mark else 'MISSED'}" for name, mark in marks
+    )
 
 
 def results_table(results: list[dict[str, Any]]) -> str:
@@ -42,12 +57,40 @@ def results_table(results: list[dict[str, Any]]) -> str:
                     side["label"],
                     _duration(side["median"]) if seconds else "",
                     f"{_duration(min(seconds))} to {_duration(max(seconds))}" if seconds else "",
-                    format_bytes(side["peak_rss"]),
+                    format_bytes(side["peak_rss"]) if side["peak_rss"] else "",
                     side.get("ratio", "") if position else "",
                     _verdict(side),
                 )
             )
     return table(rows)
+
+
+def kernels_table(results: list[dict[str, Any]]) -> str:
+    """What our side compiled in its first run, and what ran as a kernel in its last."""
+    rows: list[Sequence[object]] = []
+    for case in results:
+        if kernels := case["sides"][0]["kernels"]:
+            first, last = kernels["first"], kernels["last"]
+            reasons = sorted(last["unfused"].items(), key=lambda item: -item[1])
+            unfused = "; ".join(f"{reason}: {tasks}" for reason, tasks in reasons)
+            compiled = f"{first['compiled']} in {_duration(first['compile_seconds'])}"
+            rows.append((case["name"], last["tasks"], compiled, unfused))
+    headings = ("case", "tasks with a kernel", "compiled", "tasks with an unfused step")
+    return table([headings, *rows]) if rows else ""
+
+
+def means_table(means: list[dict[str, Any]]) -> str:
+    rows = [
+        (
+            mean["group"],
+            mean["label"],
+            f"{mean['measured']} of {mean['cases']}",
+            mean["ratio"],
+            _judge(mean["ratio"], mean["target"]),
+        )
+        for mean in means
+    ]
+    return table([("group", "beside", "cases", "geometric mean", ""), *rows]) if rows else ""
 
 
 def plot(results: list[dict[str, Any]], title: str, path: Path) -> None:

@@ -154,32 +154,34 @@ def _ours(prepare: Any, **options: Any) -> Side:
     return Side("dask-devbuf", prepare, stock=False, **options)
 
 
+_case = partial(Case, group="plumbing")
+
 CASES = [
-    Case(
+    _case(
         "allgather",
         f"all-gather of 64 MiB, {ALLGATHER_ROUNDS} rounds",
         _ours(_allgather_ours),
         [Side("futures and concatenate", _allgather_stock, target=(1.8, 2.5))],
     ),
-    Case(
+    _case(
         "transfer",
         "128 MiB from worker to worker",
         _ours(partial(_transfer, False)),
         [Side("stock, same protocol", partial(_transfer, True), target=(0.95,))],
     ),
-    Case(
+    _case(
         "tiny-tasks",
         "2,000 tiny tasks",
         _ours(_tiny_tasks),
-        [Side("stock", _tiny_tasks, target=(0.95,))],
+        [Side("stock", _tiny_tasks, target=(0.95, 1))],
     ),
-    Case(
+    _case(
         "pool-hit",
         "a 1 MiB DeviceBuffer, made and freed",
         _ours(partial(_in_worker, _pool_hit, 2000)),
         [],
     ),
-    Case(
+    _case(
         "touch",
         "allocate, touch and free 16 MiB",
         _ours(partial(_in_worker, _touch_pooled, 500)),
@@ -205,4 +207,4 @@ if importlib.util.find_spec("distributed_ucxx"):
             Side("stock, TCP", stock, protocol="tcp", target=(1.4,)),
         ]
         ours = _ours(partial(_transfer, False, whole=whole), protocol="ucx")
-        CASES.append(Case(name, title, ours, others))
+        CASES.append(_case(name, title, ours, others))

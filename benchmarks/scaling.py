@@ -14,7 +14,10 @@ from distributed import wait
 import dask_devbuf as db
 import dask_devbuf.array as dba
 from benchmarks import arrays
-from benchmarks.harness import Settings, open_client, run_cases
+from benchmarks.clusters import open_client
+from benchmarks.harness import Settings
+from benchmarks.summary import summarise
+from benchmarks.turns import run_cases
 
 
 def data_growth(settings: Settings) -> list[dict[str, Any]]:
@@ -28,9 +31,10 @@ def data_growth(settings: Settings) -> list[dict[str, Any]]:
         ):
             cases = [replace(case, others=[]) for case in arrays.CASES if case.name in names]
             scaled = replace(settings, size=size, chunk=chunk)
-            for case in run_cases(arrays.__name__, cases, scaled, rounds=1):
-                (ours,) = case["sides"]
-                row = {"operation": case["name"], "data_bytes": size * size * 8}
+            measured = dict(run_cases(arrays.__name__, cases, scaled, rounds=1))
+            for case in cases:
+                (ours,) = summarise(case, measured)["sides"]
+                row = {"operation": case.name, "data_bytes": size * size * 8}
                 found.append({**row, "seconds": ours.get("median"), "peak_rss": ours["peak_rss"]})
     return sorted(found, key=lambda row: row["operation"])
 

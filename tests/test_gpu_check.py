@@ -1,6 +1,7 @@
 """``make gpu-check``, rehearsed so that no time on a GPU goes on a slip."""
 
 import json
+import re
 import subprocess
 import sys
 import time
@@ -110,4 +111,8 @@ def test_the_table_judges_a_ratio_by_its_target(tmp_path, monkeypatch, seconds, 
     monkeypatch.setattr(gpu_check, "_turn", turn)
     cases = gpu_check.run_benchmarks(Settings("cuda"), tmp_path, time.monotonic() + 60)
     record = {"rehearsal": False, "device": "", "commit": "", "seconds": 0, "tests": []}
-    assert gpu_check.summary({**record, "cases": cases}).endswith(verdict)
+    summary = gpu_check.summary({**record, "cases": cases})
+    assert summary.endswith(verdict)
+    means = re.findall(r"^(\S+) +dask-cuda +9 of 9 +(\S+)$", summary, re.MULTILINE)
+    expected = [(group, f"{seconds:g}") for group in ("auto-chunks", "card-chunks")]
+    assert means == (expected if check == 1 else [])
