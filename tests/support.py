@@ -62,6 +62,11 @@ def cluster_client(backend, **options):
         yield client
 
 
+def examples(usual):
+    """How many examples a property test draws. DEVBUF_EXAMPLES multiplies that."""
+    return max(1, round(usual * float(os.environ.get("DEVBUF_EXAMPLES", 1))))
+
+
 def values(x):
     """A Dask array's values, in NumPy."""
     return dba.to_host(x).compute()
@@ -81,7 +86,7 @@ def total(client, *path):
 
 def count_task(dask_worker, reasons=(), compile_seconds=None):
     """Have a worker count one task, which ran a new kernel if *compile_seconds* is given."""
-    with agents[dask_worker.address].tally.task():
+    with agents[dask_worker.address].fuser.tally.task():
         if compile_seconds is not None:
             tally.note_compiled(compile_seconds)
             tally.note_kernel()

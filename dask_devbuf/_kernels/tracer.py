@@ -163,7 +163,8 @@ class Value(NDArrayOperatorsMixin):
         except CannotFuse:
             raise
         except Exception:
-            self.trace.refuse(f"these arguments of {name}")
+            label = args[0].__name__ if name == "ufunc" else name
+            self.trace.refuse(f"these arguments of {label}")
 
     def __array_function__(self, func: Any, types: object, args: Any, kwargs: Any) -> Any:
         ours = getattr(np, func.__name__, None) is func

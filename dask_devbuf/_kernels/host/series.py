@@ -151,16 +151,18 @@ def _is_normal_and_positive(x: Node) -> Node:
     return (x >= float(np.finfo(x.dtype).tiny)) & (x < math.inf)
 
 
-def _log(x: Node) -> Attempt:
+def _log(x: Node, log_of_base: Fraction = Fraction(1)) -> Attempt:
     mantissa, exponent = _split(x)
     excess = mantissa - 1
     ratio = excess / (mantissa + 1)
-    high = float(x.dtype.type(float(_LOG_2)))
     tail = _log_tail(ratio, 10 if x.dtype == FLOAT64 else 4)
     # Twice the ratio is excess - ratio * excess, in which the ratio's error counts for little.
-    small = _fused(ratio, tail - excess, exponent * float(_LOG_2 - Fraction(high)))
+    of_mantissa = _fused(ratio, tail - excess, excess)
+    of_two = _LOG_2 / log_of_base
+    high = float(x.dtype.type(float(of_two)))
+    small = _fused(of_mantissa, float(1 / log_of_base), exponent * float(of_two - Fraction(high)))
     special = select(x.equals(0), -math.inf, select(x < 0, math.nan, x))
-    result = select(_is_normal_and_positive(x), _fused(exponent, high, excess + small), special)
+    result = select(_is_normal_and_positive(x), _fused(exponent, high, small), special)
     return result, (x > 0) & (x < float(np.finfo(x.dtype).tiny))
 
 
@@ -231,6 +233,8 @@ _FUNCTIONS: dict[tuple[str, str], tuple[Callable[..., Attempt], int]] = {
     ("exp", "d"): (_exp, 1),
     ("tanh", "d"): (_tanh, 1),
     **{("log", code): (_log, 1) for code in "fd"},
+    # glibc's is quick, but misses 2 at 100.
+    ("log10", "f"): (functools.partial(_log, log_of_base=Fraction(math.log(10))), 1),
     **{("pow", code): (_pow, 2) for code in "fd"},
     **{("fmod", code): (_fmod, 2) for code in "fd"},
 }

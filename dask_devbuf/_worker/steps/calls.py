@@ -58,8 +58,8 @@ def _is_subgraph(task: Task) -> bool:
     return is_named and not task.kwargs and type(task.args[0]) is dict
 
 
-def steps_of(node: Any) -> Iterator[Task]:
-    """The calls inside a task, in no particular order."""
+def contents(node: Any) -> Iterator[Task | DataNode]:
+    """The calls and the data inside a task, in no particular order."""
     if not _is_plain_task(node):
         return
     if _is_subgraph(node):
@@ -69,7 +69,23 @@ def steps_of(node: Any) -> Iterator[Task]:
         yield node
     for each in inside:
         if isinstance(each, Task):
-            yield from steps_of(each)
+            yield from contents(each)
+        elif isinstance(each, DataNode):
+            yield each
+
+
+def name_of(task: Task) -> str | None:
+    return known.name_of_step(task.func, len(task.args), task.kwargs)
+
+
+def _reuses_temporary(task: Task) -> bool:
+    """Whether NumPy's operator can write its result over an array that only it has.
+
+    Dask's own graphs give every array a key, and so a second reference.
+    """
+    return known.full_name(task.func) in known.OPERATORS and any(
+        isinstance(arg, Task) and name_of(arg) not in known.COMPILED for arg in task.args
+    )
 
 
 def flatten(task: Task, data: Mapping[Any, Any]) -> tuple[list[Call], Slot]:
@@ -89,7 +105,7 @@ def _visit(node: Any, slots: Mapping[Any, Slot], calls: list[Call]) -> Slot:
         return slots[node.target]
     if type(node) is DataNode:
         return Slot(node.value)
-    if not _is_plain_task(node):
+    if not _is_plain_task(node) or _reuses_temporary(node):
         keys = list(node.dependencies)
         calls.append(Call(partial(_call_node, node, keys), [slots[key] for key in keys], {}))
     elif _is_subgraph(node):

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, NamedTuple
 
-from dask.task_spec import Task
+from dask.task_spec import Alias, DataNode, Task, TaskRef
 
 from dask_devbuf._kernels.launch import Runner
 from dask_devbuf._kernels.tally import Tally
 from dask_devbuf._worker.steps import known
-from dask_devbuf._worker.steps.calls import flatten, steps_of
+from dask_devbuf._worker.steps.calls import contents, flatten, name_of
 from dask_devbuf._worker.steps.run import Policy, Run, note_unknown
 
 
@@ -30,14 +30,17 @@ class Fuser:
         with self.tally.task():
             if not self._enabled:
                 return task(data)
-            steps = list(steps_of(task))
-            names = [known.name_of_step(step.func, len(step.args), step.kwargs) for step in steps]
-            if not known.COMPILED.isdisjoint(names):
+            inside = list(contents(task))
+            steps = [(name_of(each), each) for each in inside if isinstance(each, Task)]
+            if any(name in known.COMPILED for name, _ in steps):
                 calls, result = flatten(task, data)
                 return Run(self._policy, calls).execute(result)
-            if self._policy.has_large_array(data.values()):
-                for name, step in zip(names, steps, strict=True):
-                    note_unknown(name, step.func, step.kwargs)
+            embedded = (each.value for each in inside if isinstance(each, DataNode))
+            if self._policy.has_large_array((*data.values(), *embedded)):
+                # A step that is given only lists merges partial results, or joins chunks.
+                for name, step in steps:
+                    if any(isinstance(arg, TaskRef | Alias | DataNode) for arg in step.args):
+                        note_unknown(name, step.func, step.kwargs)
             return task(data)
 
 

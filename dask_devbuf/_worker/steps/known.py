@@ -12,7 +12,8 @@ from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 
 import numpy as np
-from dask.utils import funcname
+from dask.utils import funcname, methodcaller
+from tlz import curry
 
 _NAMED_TYPES = (FunctionType, BuiltinFunctionType, type(np.sum))
 
@@ -34,10 +35,14 @@ SKIPS_NAN = {
     ("numpy.nansum", "dask.array.reductions.nannumel"): True,
 }
 
+OPERATORS = _names(
+    "_operator",
+    "add sub mul truediv floordiv mod pow neg pos abs invert "
+    "lt le gt ge eq ne and_ or_ xor lshift rshift",
+)
 #: These can be called on traced values as they are.
 ELEMENTWISE = (
-    _names("_operator", "add sub mul truediv floordiv mod pow neg pos abs invert")
-    | _names("_operator", "lt le gt ge eq ne and_ or_ xor lshift rshift")
+    OPERATORS
     | _names("numpy", "where clip round around nan_to_num isclose angle")
     | {UFUNC, "builtins.abs", "dask.array.chunk.astype", "dask.array.reductions._sqrt"}
 )
@@ -73,7 +78,8 @@ MOVES = (
     | _names("dask.array.core", "getter getter_nofancy getter_inline load_store_chunk")
     | _names("dask.array.chunk", "getitem trim")
     | _names("numpy", "reshape squeeze expand_dims asarray asanyarray")
-    | _names("dask.array.core", "concatenate3 concatenate_shaped _concatenate2")
+    | _names("dask.array.core", "concatenate3 concatenate_shaped _concatenate2 finalize")
+    | _names("dask.utils.M", "reshape copy")
     | {"_operator.getitem", "dask.array.overlap._trim"}
 )
 
@@ -82,6 +88,8 @@ def full_name(func: object) -> str | None:
     """The name under which *func* itself can be imported, if it is a plain function."""
     if type(func) is np.ufunc:
         return UFUNC if getattr(np, func.__name__, None) is func else None
+    if type(func) is methodcaller:
+        return f"dask.utils.M.{func.method}"
     if type(func) not in _NAMED_TYPES:
         return None
     named: Any = func
@@ -89,6 +97,8 @@ def full_name(func: object) -> str | None:
     found: object = sys.modules.get(named.__module__)
     for part in named.__qualname__.split("."):
         found = getattr(found, part, None)
+    if isinstance(found, curry):
+        found = found.func
     return f"{named.__module__}.{named.__qualname__}" if found is func else None
 
 

@@ -1,0 +1,59 @@
+"""Runs Dask's graphs in this process, with each task going through a worker's fuser."""
+
+from contextlib import contextmanager
+from unittest import mock
+
+import dask.local
+import numpy as np
+from dask.task_spec import Task, TaskRef
+
+from dask_devbuf._kernels.host.target import HostTarget
+from dask_devbuf._kernels.launch import Runner
+from dask_devbuf._worker.steps.fuser import Fuser
+
+
+def make_fuser(fuse="always", scheduler=None):
+    runners = [Runner(HostTarget(), np.empty)]
+    if scheduler:
+        runners.insert(0, Runner(scheduler._backend.kernels, scheduler._memory.empty))
+    return Fuser(runners, fuse)
+
+
+@contextmanager
+def fusing(fuser):
+    """Dask's synchronous and threaded schedulers give each task to *fuser*."""
+    execute = dask.local.execute_task
+
+    def execute_fused(key, task_info, dumps, loads, *others):
+        def load_and_wrap(info):
+            task, data = loads(info)
+            return fuser.wrap(task), data
+
+        return execute(key, task_info, dumps, load_and_wrap, *others)
+
+    with mock.patch.object(dask.local, "execute_task", execute_fused):
+        yield
+
+
+def compute(x, fuse="always", scheduler=None):
+    """The values of a Dask collection, and the report's ``kernels``."""
+    with fusing(fuser := make_fuser(fuse, scheduler)):
+        return x.compute(scheduler="sync"), fuser.tally.figures()
+
+
+def run(task, **data):
+    """The result of one task, and the report's ``kernels``."""
+    fuser = make_fuser()
+    return fuser.wrap(task)(data), fuser.tally.figures()
+
+
+def task_of(tree, key=None):
+    """Nested tasks for nested tuples. A string is the key of a dependency."""
+    if type(tree) is tuple:
+        return Task(key, tree[0], *map(task_of, tree[1:]))
+    return TaskRef(tree) if type(tree) is str else tree
+
+
+def fused(**trees):
+    """One task of several steps, by their keys, as Dask's optimiser makes it."""
+    return Task.fuse(*(task_of(tree, key) for key, tree in trees.items()))
