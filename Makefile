@@ -15,13 +15,16 @@ WITH_GPU := $(if $(GPU_EXTRA),$(comma)$(GPU_EXTRA))
 # UCX listens on every interface, so give it none but loopback where that is allowed.
 ISOLATED := scripts/loopback-only
 
-.PHONY: demo test lint gpu-test gpu-check bench soak
+.PHONY: demo test conformance lint gpu-test gpu-check bench soak
 
 demo: $(VENV)/.demo
 	$(BIN)/dask devbuf demo $(ARGS)
 
 test: $(VENV)/.test
 	$(ISOLATED) $(BIN)/python -m pytest -n 2 --dist loadfile --timeout 240 $(ARGS)
+
+conformance: $(VENV)/.test
+	$(ISOLATED) $(BIN)/python -m tests.conformance $(ARGS)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
