@@ -14,9 +14,10 @@ from cupy.cuda import runtime
 from rmm.pylibrmm.stream import Stream as RmmStream
 
 from dask_devbuf._backends import cuda_rules, malloc
-from dask_devbuf._backends.launch import BLOCK_THREADS, KERNEL_NAME, NVRTC_OPTIONS, Launch
+from dask_devbuf._backends.cuda_kernels import CudaTarget
 from dask_devbuf._backends.protocol import Array, Marker, Owner, Shape, Stream
 from dask_devbuf._backends.rmm_budget import Budget
+from dask_devbuf._kernels.target import Target
 
 
 class _OwnedMemory(cupy.cuda.UnownedMemory):  # type: ignore[misc]
@@ -31,6 +32,10 @@ _cupy_where = cupy.where
 def _where(*args: Any, **kwargs: Any) -> Any:
     """``cupy.where``, taking the 0-d NumPy arrays of xarray's ``fillna`` and ``rolling``."""
     return _cupy_where(*cuda_rules.as_scalars(args), **kwargs)
+
+
+#: One for each device, so that all backends of a process share their compiled kernels.
+_kernel_target = functools.cache(CudaTarget)
 
 
 class CudaBackend:
@@ -49,6 +54,7 @@ class CudaBackend:
             # Only RMM's own reuse events are queued here, so waiting for it is cheap.
             self._allocation_stream = cupy.cuda.Stream(non_blocking=True)
         self._budget = Budget(device_id, RmmStream(self._allocation_stream))
+        self.kernels: Target = _kernel_target(device_id)
 
     def _device(self) -> Any:
         return cupy.cuda.Device(self.device_id)
@@ -183,14 +189,3 @@ class CudaBackend:
         if isinstance(frame, cupy.ndarray):
             return frame
         return cupy.asarray(frame) if hasattr(frame, "__cuda_array_interface__") else None
-
-    def run_kernel(self, launch: Launch) -> None:
-        addresses = [array.data.ptr for array in (*launch.inputs, launch.out)]
-        kernel = _compile(launch.source())
-        with self._device():
-            kernel((launch.blocks,), (BLOCK_THREADS,), launch.arguments(addresses))
-
-
-@functools.lru_cache(maxsize=256)
-def _compile(source: str) -> Any:
-    return cupy.RawKernel(source, KERNEL_NAME, options=NVRTC_OPTIONS)

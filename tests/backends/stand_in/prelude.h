@@ -3,6 +3,7 @@
 #include <ucontext.h>
 
 #include <cassert>
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
@@ -15,7 +16,9 @@
 #define __host__
 #define __constant__
 #define __forceinline__ inline
+#define __noinline__
 #define __shared__ static
+#define __launch_bounds__(threads)
 #define __popc __builtin_popcount
 #define __popcll __builtin_popcountll
 #define __clz __builtin_clz
@@ -31,8 +34,22 @@ template <class To, class From> To bits_as(From value) { return __builtin_bit_ca
 #define __longlong_as_double bits_as<double, long long>
 #define __double_as_longlong bits_as<long long, double>
 
-template <class A, class B> std::common_type_t<A, B> min(A a, B b) { return b < a || a != a ? b : a; }
-template <class A, class B> std::common_type_t<A, B> max(A a, B b) { return b > a || a != a ? b : a; }
+// A card's minimum and maximum skip a NaN, and put -0.0 below 0.0.
+template <class A, class B> std::common_type_t<A, B> min(A a, B b) {
+    return b < a || a != a || (a == b && signbit((double)b)) ? b : a;
+}
+template <class A, class B> std::common_type_t<A, B> max(A a, B b) {
+    return b > a || a != a || (a == b && signbit((double)a)) ? b : a;
+}
+template <class A, class B> auto card_fmin(A a, B b) { return min(a, b); }
+template <class A, class B> auto card_fmax(A a, B b) { return max(a, b); }
+#define fmin card_fmin
+#define fmax card_fmax
+#define fminf card_fmin
+#define fmaxf card_fmax
+
+static unsigned __umulhi(unsigned a, unsigned b) { return (uint64_t)a * b >> 32; }
+static uint64_t __umul64hi(uint64_t a, uint64_t b) { return (unsigned __int128)a * b >> 64; }
 template <class T, class U> T atomicAdd(T* at, U value) { return std::exchange(*at, *at + value); }
 
 // CuPy's float16 needs only these when there is no toolkit.
@@ -63,12 +80,18 @@ template <class... A> Bound* bind_kernel(void (*kernel)(A...), void** arguments)
 }
 
 // The threads of a block that has barriers are coroutines, which take turns between them.
-static ucontext_t scheduler, coroutines[1024];
-static char stacks[1024][1 << 15];
+// Each starts once, with ucontext. They switch with jumps, which need no system call.
+static void *scheduler[5], *coroutines[1024][5];
+static char stacks[1024][1 << 16];
 static enum State { READY, AT_BARRIER, FINISHED } states[1024];
 static Bound* running;
 
-static void __syncwarp(unsigned = 0) { swapcontext(&coroutines[threadIdx.x], &scheduler); }
+static __attribute__((noipa)) void jump(void** to) { __builtin_longjmp(to, 1); }
+static __attribute__((noipa)) void pass(void** from, void** to) {
+    if (!__builtin_setjmp(from)) jump(to);
+}
+
+static void __syncwarp(unsigned = 0) { pass(coroutines[threadIdx.x], scheduler); }
 static void __syncthreads() { states[threadIdx.x] = AT_BARRIER, __syncwarp(); }
 
 template <class T> T shuffle(T value, unsigned source) {
@@ -80,17 +103,21 @@ template <class T> T shuffle(T value, unsigned source) {
 #define __shfl_up_sync(mask, value, by, ...) \
     shuffle(value, threadIdx.x - (threadIdx.x % 32 < (by) ? 0 : (by)))
 
+static __attribute__((noipa)) void start_coroutine() {
+    static ucontext_t context;
+    getcontext(&context);
+    context.uc_stack = {stacks[threadIdx.x], 0, sizeof stacks[0]};
+    makecontext(&context, +[] { for (;; states[threadIdx.x] = FINISHED) __syncwarp(), running->call(); }, 0);
+    if (!__builtin_setjmp(scheduler)) setcontext(&context);
+}
+
 static void run_coroutines() {
-    for (unsigned i = 0; i < blockDim.x; i++) {
-        getcontext(&coroutines[i]);
-        coroutines[i].uc_stack = {stacks[i], 0, sizeof stacks[i]};
-        coroutines[i].uc_link = &scheduler;
-        makecontext(&coroutines[i], +[] { running->call(), states[threadIdx.x] = FINISHED; }, 0);
-        states[i] = READY;
-    }
+    static unsigned started;
+    for (; started < blockDim.x; started++) threadIdx.x = started, start_coroutine();
+    for (unsigned i = 0; i < blockDim.x; i++) states[i] = READY;
     for (bool busy = true; std::exchange(busy, false);) {
         for (threadIdx.x = 0; threadIdx.x < blockDim.x; threadIdx.x++)
-            if (states[threadIdx.x] == READY) busy = true, swapcontext(&scheduler, &coroutines[threadIdx.x]);
+            if (states[threadIdx.x] == READY) busy = true, pass(scheduler, coroutines[threadIdx.x]);
         if (busy) continue;
         for (unsigned i = 0; i < blockDim.x; i++)
             if (states[i] == AT_BARRIER) busy = true, states[i] = READY;

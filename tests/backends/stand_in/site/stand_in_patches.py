@@ -62,6 +62,7 @@ def patch_driver(module):
 
 def patch_compiler(module):
     module._compile_module_with_cache = kernels.load_module
+    kernels.real_nvrtc, module.compile_using_nvrtc = module.compile_using_nvrtc, kernels.nvrtc
 
 
 def patch_discovery(module):

@@ -1,0 +1,63 @@
+"""The kernel target for CuPy's arrays."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import cupy
+from cupy._core.core import assemble_cupy_compiler_options
+from cupy.cuda import compiler, runtime
+
+from dask_devbuf._kernels.cuda.cupy_library import CUPY
+from dask_devbuf._kernels.cuda.generator import Generator, Kernel
+from dask_devbuf._kernels.cuda.source import COMPLEX_HEADER, KERNEL_NAME, Source
+from dask_devbuf._kernels.errors import CannotFuse
+from dask_devbuf._kernels.nodes import DType
+from dask_devbuf._kernels.target import KERNELS_KEPT, Launch
+
+
+class CudaTarget:
+    """Runs kernels on one device. Thread-safe."""
+
+    array_type: type = cupy.ndarray
+    library = CUPY
+    #: An estimate. Tracing a step and trying it on samples costs about 30 µs more than CuPy's own
+    #: launch. Fusing it saves writing and reading a temporary, 8 to 16 bytes an element, which at
+    #: 1 to 3 TB/s takes that long for about 2 ** 22 elements.
+    smallest_gain = 2**22
+
+    def __init__(self, device_id: int) -> None:
+        self._device_id = device_id
+        self._generator = Generator(self._build, lambda array: array.data.ptr)
+        self._built = 0
+
+    def sample(self, dtype: DType) -> Any:
+        with cupy.cuda.Device(self._device_id):
+            return cupy.empty(0, dtype)
+
+    def check(self, array: Any) -> None:
+        if array.size and array.data.device_id != self._device_id:
+            raise CannotFuse("array on another device")
+        # A card loads a number, complex or not, only from a multiple of its size.
+        itemsize = array.itemsize
+        if array.data.ptr % itemsize or any(stride % itemsize for stride in array.strides):
+            raise CannotFuse("unaligned array")
+
+    def run(self, launch: Launch) -> None:
+        with cupy.cuda.Device(self._device_id):
+            self._generator.run(launch)
+
+    def _build(self, source: Source) -> Kernel:
+        """Not a ``RawKernel``: CuPy keeps those for ever, and makes them all flush denormals."""
+        options = source.options
+        if COMPLEX_HEADER in source.text:
+            options = assemble_cupy_compiler_options(options)
+        binary, _ = compiler.compile_using_nvrtc(source.text, options, cache_in_memory=True)
+        module = cupy.cuda.Module()
+        module.load(binary)
+        self._built += 1
+        if self._built > KERNELS_KEPT:
+            # The cache is about to unload its oldest kernel, which may still be queued.
+            runtime.deviceSynchronize()
+        kernel: Kernel = module.get_function(KERNEL_NAME)
+        return kernel

@@ -1,0 +1,216 @@
+"""Where CuPy 14.2 computes something else than NumPy, and so what its kernels must compute.
+
+CuPy lets the compiler merge a product into the sum that follows it. Where one of its functions
+has both, `multiply_add` stands for the pair that NVRTC merges.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from dask_devbuf._kernels import layout as layouts
+from dask_devbuf._kernels.cuda.expressions import LARGER, SMALLER
+from dask_devbuf._kernels.library import NUMPY, Library
+from dask_devbuf._kernels.nodes import (
+    BOOL,
+    COMPLEX_FUNCTIONS,
+    FLOAT64,
+    Complex,
+    Node,
+    part_dtype,
+    select,
+)
+from dask_devbuf._kernels.tracer import Trace, Value
+from dask_devbuf._kernels.ufuncs import Table, entries
+
+#: The highest power of ten that a double holds exactly.
+EXACT_DECIMALS = 22
+
+
+def _floor_divide(a: Node, b: Node) -> Node:
+    return (a / b).apply("floor")
+
+
+def _remainder(a: Node, b: Node) -> Node:
+    return (-_floor_divide(a, b)).apply("multiply_add", b, a)
+
+
+def _integer_fmod(a: Node, b: Node) -> Node:
+    """By way of doubles, which round the largest 64-bit integers."""
+    remainder = a.cast(FLOAT64).apply("fmod", b.cast(FLOAT64))
+    return select(b.equals(0), 0, remainder).cast(a.dtype)
+
+
+def _keeping_nan(op: str) -> Callable[[Node, Node], Node]:
+    return lambda a, b: select(a.is_nan() | b.is_nan(), np.nan, a.apply(op, b))
+
+
+def _clip_element(x: Node, low: Node, high: Node) -> Node:
+    """A bound that is NaN has no effect."""
+    return select(low > high, high, select(x < low, low, select(x > high, high, x)))
+
+
+def _complex_divide(a: Complex, b: Complex) -> Complex:
+    """Scales both by the divisor's size, and multiplies by its conjugate. Infinities give NaN."""
+    one = a.real.like(1)
+    shrink = one / (abs(b.real) + abs(b.imag))
+    p, q, r, s = (part * shrink for part in (*a, *b))
+    scale = one / r.apply("multiply_add", r, s * s)
+    real, imag = p.apply("multiply_add", r, q * s), q.apply("multiply_add", r, -(p * s))
+    return Complex(real * scale, imag * scale)
+
+
+def _complex_function(name: str) -> Callable[[Complex], Complex]:
+    """``complex.cuh`` has each function twice, for they differ at infinities and NaNs."""
+
+    def function(a: Complex) -> Complex:
+        return Complex(*(Node("complex", (*a,), a.real.dtype, (f"cupy_{name}", i)) for i in (0, 1)))
+
+    return function
+
+
+def _to_radians(a: Node) -> Node:
+    return a * (math.pi / 180)
+
+
+def _to_degrees(a: Node) -> Node:
+    return a * (180 / math.pi)
+
+
+_UFUNCS: Table = {
+    **entries("biuf", clip=_clip_element),
+    **entries("iu", fmod=_integer_fmod),
+    **entries("c", divide=_complex_divide),
+    **entries("c", **{name: _complex_function(name) for name in COMPLEX_FUNCTIONS}),
+    **entries(
+        "f",
+        floor_divide=_floor_divide,
+        remainder=_remainder,
+        minimum=_keeping_nan(SMALLER),
+        maximum=_keeping_nan(LARGER),
+        fmin=lambda a, b: a.apply(SMALLER, b),
+        fmax=lambda a, b: a.apply(LARGER, b),
+        exp2=lambda a: a.like(2).apply("pow", a),
+        deg2rad=_to_radians,
+        radians=_to_radians,
+        rad2deg=_to_degrees,
+        degrees=_to_degrees,
+    ),
+}
+
+
+def _common_dtype(trace: Trace, *operands: Any) -> Any:
+    kinds = map(trace.kind, operands)
+    return np.result_type(*(kind() if isinstance(kind, type) else kind for kind in kinds))
+
+
+def _power_operator(trace: Trace, base: Value, exponent: Any) -> Any:
+    """Only ``**`` has short cuts. ``**=`` and ``power`` have none."""
+    if type(exponent) in (int, float) and exponent in (2, 0.5):
+        dtype = np.result_type(base.dtype, exponent)
+        return trace.apply("square" if exponent == 2 else "sqrt", [base], [dtype] * 2)
+    return np.power(base, exponent)
+
+
+def _power_in_place(trace: Trace, base: Any, exponent: Any) -> Any:
+    return np.power(base, exponent, out=base)
+
+
+def _clip(
+    trace: Trace,
+    x: Any,
+    a_min: Any = None,
+    a_max: Any = None,
+    *,
+    min: Any = None,
+    max: Any = None,
+) -> Value:
+    """A missing bound is the end of the dtype's range, even if the other lies beyond that."""
+    low, high = min if a_min is None else a_min, max if a_max is None else a_max
+    if type(x) is not Value:
+        raise TypeError("CuPy clips only arrays")
+    if x.dtype.kind == "f":
+        lowest, highest = x.dtype.type(-np.inf), x.dtype.type(np.inf)
+    elif low is None or high is None:
+        lowest, highest = np.iinfo(x.dtype).min, np.iinfo(x.dtype).max
+    operands = [x, lowest if low is None else low, highest if high is None else high]
+    return trace.apply("clip", operands, [_common_dtype(trace, *operands)] * 4)
+
+
+def _round(trace: Trace, x: Value, decimals: int = 0) -> Value:
+    """Scales in double precision, whatever the dtype."""
+    decimals = operator.index(decimals)
+    if not isinstance(x.element, Node) or x.dtype.kind != "f" or abs(decimals) > EXACT_DECIMALS:
+        raise TypeError("CuPy has other rules for these")
+    if decimals == 0:
+        return trace.apply("rint", [x], [x.dtype] * 2)
+    wide, scale = x.element.cast(FLOAT64), _real(trace, float(10 ** abs(decimals)), FLOAT64)
+    if decimals > 0:
+        rounded = (wide * scale).apply("rint") / scale
+    else:
+        rounded = (wide / scale).apply("rint") * scale
+    return trace.result(rounded.cast(x.dtype), x.dtype, [x])
+
+
+def _real(trace: Trace, operand: Any, dtype: Any) -> Node:
+    element = trace.element(operand, dtype)
+    if not isinstance(element, Node):
+        raise TypeError("only real numbers are traced here")
+    return element
+
+
+def _isclose(
+    trace: Trace, a: Any, b: Any, rtol: float = 1e-05, atol: float = 1e-08, equal_nan: bool = False
+) -> Value:
+    """Makes arrays of both operands first, so a Python number is as strong as a double."""
+    if {type(rtol), type(atol)} != {float} or type(equal_nan) is not bool:
+        raise TypeError("only Python's floats are traced as tolerances")
+    dtypes = [np.dtype(trace.kind(operand)) for operand in (a, b)]
+    dtype = np.result_type(*dtypes)
+    dtype = FLOAT64 if dtype.kind in "biu" else dtype
+    x, y, relative, absolute = (_real(trace, each, dtype) for each in (a, b, rtol, atol))
+    within = abs(x - y) <= relative.apply("multiply_add", abs(y), absolute)
+    same = x.equals(y) | (x.is_nan() & y.is_nan()) if equal_nan else x.equals(y)
+    return trace.result(select(x.is_finite() & y.is_finite(), within, same), BOOL, [a, b])
+
+
+def _angle(trace: Trace, z: Value, deg: bool = False) -> Value:
+    """That of -0.0 is 0, and that of NaN is half a turn."""
+    if isinstance(z.element, Complex):
+        dtype = part_dtype(z.dtype)
+        radians = z.element.imag.apply("atan2", z.element.real)
+        angle = _to_degrees(radians.cast(FLOAT64)).cast(dtype) if deg else radians
+        return trace.result(angle, dtype, [z])
+    if z.dtype.kind != "f":
+        raise TypeError("CuPy has other dtypes for these")
+    half_turn = z.element.like(180 if deg else math.pi)
+    return trace.result(select(z.element >= 0, 0, half_turn), z.dtype, [z])
+
+
+def _copy(trace: Trace, x: Value) -> Value:
+    return Value(trace, x.element, x.dtype, layouts.c_layout(x.layout.shape))
+
+
+CUPY = Library(
+    NUMPY.ufuncs | _UFUNCS,
+    keeps_order=False,
+    half_power_is_root=False,
+    # CuPy skips only the part that is NaN, and adds up the other.
+    declined=frozenset({"skipping complex NaNs"}),
+    functions={
+        "power_operator": _power_operator,
+        "power_in_place": _power_in_place,
+        "clip": _clip,
+        "round": _round,
+        "around": _round,
+        "isclose": _isclose,
+        "angle": _angle,
+        "copy": _copy,
+    },
+    flushes_denormals=True,
+)

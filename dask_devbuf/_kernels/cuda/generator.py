@@ -1,0 +1,42 @@
+"""Compiles the kernels of a launch, or finds them in its cache, and queues them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from dask_devbuf._kernels.cuda.form import PACK_BYTES, THREADS, Form
+from dask_devbuf._kernels.cuda.plan import plan_of
+from dask_devbuf._kernels.cuda.source import Source, source_of
+from dask_devbuf._kernels.target import KernelCache, Launch
+
+#: Queues a kernel on the current stream, given the grid, the block and the arguments.
+Kernel = Callable[[tuple[int], tuple[int], tuple[Any, ...]], None]
+
+_BYTE = np.dtype("u1")
+
+
+class Generator:
+    """Thread-safe. *build* compiles and loads a kernel, and *address* locates an array."""
+
+    def __init__(self, build: Callable[[Source], Kernel], address: Callable[[Any], int]) -> None:
+        self._kernels: KernelCache[Form, Kernel] = KernelCache(lambda form: build(source_of(form)))
+        self._address = address
+
+    def run(self, launch: Launch) -> None:
+        """Whatever can fail does so before the first stage is queued."""
+        inputs = [*map(self._address, launch.inputs)]
+        outputs = [*map(self._address, launch.outputs)]
+        misalignments = tuple([address % PACK_BYTES for address in inputs + outputs])
+        plan = plan_of(launch.program, launch.loops, misalignments, launch.flushes_denormals)
+        kernels = [self._kernels.get(stage.form) for stage in plan.stages]
+        scratch = launch.allocate((plan.scratch_bytes,), _BYTE) if plan.scratch_bytes else None
+
+        scalars = launch.scalars
+        for kernel, stage in zip(kernels, plan.stages, strict=True):
+            written = [self._address(scratch) + start for start in stage.partials] or outputs
+            pointers = map(np.uint64, inputs + written)
+            kernel((stage.blocks,), (THREADS,), (*pointers, *scalars, stage.geometry))
+            inputs, scalars = written, ()

@@ -1,0 +1,188 @@
+"""Writes a kernel: the functions of its program, between the templates that call them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Sequence
+from importlib import resources
+from typing import NamedTuple
+
+from dask_devbuf._kernels.cuda.expressions import c_type, statements
+from dask_devbuf._kernels.cuda.form import THREADS, TILE, Access, Form
+from dask_devbuf._kernels.nodes import DType, part_dtype
+from dask_devbuf._kernels.program import LONGEST_CHAIN, Program, Reduction, Routine, Step
+
+KERNEL_NAME = "devbuf_kernel"
+#: It is among CuPy's headers. Only a kernel with a complex function needs it.
+COMPLEX_HEADER = "#include <cupy/complex.cuh>"
+
+_PART_NAMES = (".real", ".imag")
+
+
+class Source(NamedTuple):
+    """The kernel's parameters are its inputs, outputs, scalars and geometry, in that order."""
+
+    text: str
+    #: For NVRTC.
+    options: tuple[str, ...]
+
+
+def source_of(form: Form) -> Source:
+    program = form.program
+    has_complex_function = any(step.op == "complex" for step in program.body.steps)
+    items = "tiles" if form.tile_loops else "packs"
+    pieces = [COMPLEX_HEADER] if has_complex_function else []
+    pieces += [_constants(form), _template("common"), _template(items)]
+    pieces += [_template("complex")] if has_complex_function else []
+    pieces += [*_memory(form), *_body(program)]
+    if program.reduction:
+        pieces += [_template("lanes"), *_reduction(program.reduction), _put(program, "Results")]
+        pieces += [_template("reduce"), _template(f"reduce_{items}")]
+    else:
+        pieces += [_put(program, "Values"), _template(f"map_{items}")]
+    pieces.append(_entry(program))
+    # The libraries round after every step, so no product may be merged into a sum.
+    options = ("--std=c++17", "--fmad=false", f"--ftz={str(form.flushes_denormals).lower()}")
+    return Source("\n\n".join(pieces) + "\n", options)
+
+
+@functools.lru_cache(maxsize=16)
+def _template(name: str) -> str:
+    return (resources.files(__package__) / "templates" / f"{name}.cuh").read_text().strip()
+
+
+def _constants(form: Form) -> str:
+    numbers = {
+        "THREADS": THREADS,
+        "ARRAYS": len(form.accesses),
+        "WIDTH": form.width,
+        "DEPTH": form.depth,
+        "KEPT_LOOPS": form.kept_loops,
+        "REDUCED_LOOPS": form.reduced_loops,
+    }
+    if form.program.reduction:
+        numbers |= {"STATES": form.states, "CHAIN": LONGEST_CHAIN}
+    if form.tile_loops:
+        turned_bytes = max(form.program.inputs[position].itemsize for position in _turned(form))
+        numbers |= {"TILE": TILE, "TURNED_BYTES": turned_bytes}
+        numbers["COLUMN_LOOP"], numbers["ROW_LOOP"] = form.tile_loops
+    else:
+        numbers["HAS_TAIL"] = int(form.has_tail)
+    integer = "long long" if form.wide else "int"
+    lines = [f"using Index = {integer};", f"using Count = unsigned {integer};"]
+    return "\n".join([*lines, *(f"constexpr int {name} = {n};" for name, n in numbers.items())])
+
+
+def _turned(form: Form) -> list[int]:
+    return [position for position, access in enumerate(form.accesses) if access is Access.TURNED]
+
+
+def _stored_type(dtype: DType) -> str:
+    if dtype.kind == "c":
+        return f"Parts<{c_type(part_dtype(dtype))}>"
+    # A view can put any byte in an array of booleans, and C++ allows only 0 and 1.
+    return "unsigned char" if dtype.kind == "b" else c_type(dtype)
+
+
+def _block(heading: str, lines: Iterable[str], end: str = "") -> str:
+    return "\n".join([f"{heading} {{", *(f"    {line}" for line in lines), f"}}{end}"])
+
+
+def _struct(name: str, members: Iterable[str]) -> str:
+    return _block(f"struct {name}", (f"{member};" for member in members), ";")
+
+
+def _function(signature: str, lines: Iterable[str]) -> str:
+    return _block(f"__device__ __forceinline__ {signature}", lines)
+
+
+def _numbers(name: str, dtypes: Sequence[DType]) -> str:
+    return _struct(name, (f"{c_type(dtype)} n{i}" for i, dtype in enumerate(dtypes)))
+
+
+def _operands(program: Program) -> dict[str, str]:
+    """The type of each, by its name."""
+    inputs = {f"in{i}": f"const {_stored_type(d)}*" for i, d in enumerate(program.inputs)}
+    outputs = {f"out{i}": f"{_stored_type(d)}*" for i, d in enumerate(program.outputs)}
+    return inputs | outputs | {f"scalar{i}": c_type(d) for i, d in enumerate(program.scalars)}
+
+
+def _memory(form: Form) -> list[str]:
+    program = form.program
+    inputs, outputs = list(enumerate(program.inputs)), list(enumerate(program.outputs))
+    how = [f"<{access.value}, {position}>" for position, access in enumerate(form.accesses)]
+    reads = [f"inputs.in{i} = item.read{how[i]}(operands.in{i});" for i, _ in inputs]
+    writes = [
+        f"item.write{how[len(inputs) + i]}(operands.out{i}, outputs.out{i});" for i, _ in outputs
+    ]
+    given = "const Operands& operands, const Item& item"
+    pieces = [
+        _struct("Operands", (f"{kind} {name}" for name, kind in _operands(program).items())),
+        _struct("Inputs", (f"Pack<{_stored_type(dtype)}> in{i}" for i, dtype in inputs)),
+        _struct("Outputs", (f"Pack<{_stored_type(dtype)}> out{i}" for i, dtype in outputs)),
+        _function(f"Inputs load({given})", ["Inputs inputs;", *reads, "return inputs;"]),
+        _function(f"void store({given}, const Outputs& outputs)", writes),
+    ]
+    if form.tile_loops:
+        turns = (f"turn(inputs.in{position});" for position in _turned(form))
+        pieces.append(_function("void turn_all(Inputs& inputs)", turns))
+    return pieces
+
+
+def _body(program: Program) -> list[str]:
+    def leaf(step: Step) -> str:
+        if step.op == "scalar":
+            return f"operands.scalar{step.detail}"
+        position, part = step.detail
+        member = _PART_NAMES[part] if program.inputs[position].kind == "c" else ""
+        return f"inputs.in{position}.at[i]{member}"
+
+    signature = "Values body(const Operands& operands, const Inputs& inputs, int i)"
+    return [
+        _numbers("Values", program.body.result_dtypes),
+        _function(signature, statements(program.body, leaf)),
+    ]
+
+
+def _put(program: Program, results: str) -> str:
+    """Copies the last routine's results to position i of the outputs."""
+    places = [
+        f"outputs.out{position}.at[i]{member}"
+        for position, dtype in enumerate(program.outputs)
+        for member in (_PART_NAMES if dtype.kind == "c" else [""])
+    ]
+    lines = (f"{place} = results.n{n};" for n, place in enumerate(places))
+    return _function(f"void put(Outputs& outputs, int i, const {results}& results)", lines)
+
+
+def _reduction(reduction: Reduction) -> list[str]:
+    size = len(reduction.empty.results)
+
+    def argument(step: Step) -> str:
+        return f"state.n{step.detail}" if step.detail < size else f"other.n{step.detail - size}"
+
+    def function(signature: str, routine: Routine) -> str:
+        return _function(signature, statements(routine, argument))
+
+    swaps = [f"state.n{i} = swapped<IN_WARP>(state.n{i}, bit);" for i in range(size)]
+    swap_state = _function("State swap_state(State state, unsigned bit)", [*swaps, "return state;"])
+    return [
+        _numbers("State", reduction.empty.result_dtypes),
+        _numbers("Results", reduction.finish.result_dtypes),
+        function("State empty()", reduction.empty),
+        function("State add(const State& state, const Values& other)", reduction.add),
+        function("State merge(const State& state, const State& other)", reduction.merge),
+        function("Results finish(const State& state)", reduction.finish),
+        f"template <bool IN_WARP>\n{swap_state}",
+    ]
+
+
+def _entry(program: Program) -> str:
+    operands = _operands(program)
+    parameters = [
+        f"{kind} __restrict__ {name}" if kind.endswith("*") else f"{kind} {name}"
+        for name, kind in operands.items()
+    ]
+    listed = ",\n    ".join([*parameters, "const Geometry geometry"])
+    heading = f'extern "C" __global__ void __launch_bounds__(THREADS) {KERNEL_NAME}(\n    {listed})'
+    return _block(heading, [f"run(Operands{{{', '.join(operands)}}}, geometry);"])

@@ -1,0 +1,85 @@
+"""Every operation gives NumPy's values with no undefined behaviour, and NVRTC compiles it."""
+
+import numpy as np
+import pytest
+
+from dask_devbuf._kernels.cuda.cupy_library import CUPY
+from dask_devbuf._kernels.launch import Runner
+from dask_devbuf._kernels.nodes import COMPLEX_FUNCTIONS, FUNCTIONS
+from tests.kernels.cuda.cubins import cubin_of
+from tests.kernels.cuda.harness import (
+    Case,
+    NumpyTarget,
+    compiled_runner,
+    fenced,
+    joined,
+    sources_of,
+)
+from tests.kernels.cuda.operations import (
+    DTYPES,
+    all_pairs,
+    assert_same,
+    cast_cases,
+    is_exact,
+    ufunc_case,
+    ufuncs_of,
+)
+
+UFUNCS = {dtype: ufunc_case(dtype) for dtype in DTYPES}
+CASTS = list(cast_cases())
+SCALARS = Case(
+    lambda x: [np.where(x, dtype.type(1), dtype.type(0)) for dtype in DTYPES],
+    (np.array([True, False]),),
+)
+CASES = [*UFUNCS.values(), *CASTS, SCALARS]
+#: NumPy's choice between 0.0 and -0.0 in these depends on the processor.
+EITHER_ZERO = {"minimum", "maximum", "fmin", "fmax"}
+
+
+@pytest.fixture(scope="module")
+def runner(tmp_path_factory):
+    return compiled_runner([case.run for case in CASES], tmp_path_factory.mktemp("kernels"))
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_ufuncs_give_numpys_values(runner, dtype, capfd):
+    case = UFUNCS[dtype]
+    for ufunc, *results in zip(ufuncs_of(dtype), case.run(runner), case.expected(), strict=True):
+        name = ufunc.__name__
+        exact, zero_signs = is_exact(name, dtype), name not in EITHER_ZERO
+        assert_same(*results, exact=exact, zero_signs=zero_signs, message=name)
+    assert "runtime error" not in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("case", [*CASTS, SCALARS], ids=["signed", "unsigned", "floats", "scalars"])
+def test_casts_and_scalars_of_every_dtype_give_numpys_values(runner, case):
+    for found, expected in zip(case.run(runner), case.expected(), strict=True):
+        assert_same(found, expected)
+
+
+def test_the_cases_use_every_operation():
+    launches = []
+    target = NumpyTarget(None)
+    target.run = launches.append
+    for case in CASES:
+        case.run(Runner(target, fenced))
+    steps = [step for launch in launches for step in launch.program.body.steps]
+    plain = """add subtract multiply divide negative absolute sqrt floor ceil trunc rint copysign
+        fmod multiply_add quotient and or xor shift_left shift_right less less_equal equal select
+        cast complex input scalar literal"""
+    assert {step.op for step in steps} == {*plain.split(), *FUNCTIONS}
+    assert {step.detail[0] for step in steps if step.op == "complex"} == COMPLEX_FUNCTIONS
+
+
+def test_nvrtc_compiles_every_operation():
+    extremes = [
+        all_pairs(lambda x, y: (np.fmin(x, y), np.fmax(x, y)), d, CUPY) for d in DTYPES[9:11]
+    ]
+    sources = sources_of(*(case.run for case in [*CASES, *extremes]))
+    assert cubin_of(joined(sources), sources[0].options).startswith(b"\x7fELF")
+
+
+def test_nvrtc_rejects_a_broken_kernel():
+    (source,) = sources_of(SCALARS.run)
+    with pytest.raises(SyntaxError, match="nonsense"):
+        cubin_of(source.text.replace("return inputs", "return nonsense"), source.options)
