@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+import functools
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, TypeGuard
 
 from dask.order import order
@@ -107,7 +107,7 @@ def _visit(node: Any, slots: Mapping[Any, Slot], calls: list[Call]) -> Slot:
         return Slot(node.value)
     if not _is_plain_task(node) or _reuses_temporary(node):
         keys = list(node.dependencies)
-        calls.append(Call(partial(_call_node, node, keys), [slots[key] for key in keys], {}))
+        calls.append(Call(_as_unknown_step(node, keys), [slots[key] for key in keys], {}))
     elif _is_subgraph(node):
         return _visit_subgraph(node, slots, calls)
     else:
@@ -117,15 +117,47 @@ def _visit(node: Any, slots: Mapping[Any, Slot], calls: list[Call]) -> Slot:
     return calls[-1].result
 
 
-def _call_node(node: Any, keys: list[Any], *values: Any) -> Any:
-    return node(dict(zip(keys, values, strict=True)))
+def _as_unknown_step(node: Any, keys: list[Any]) -> Callable[..., Any]:
+    """A function of the values of *keys*, with the name of the node's own."""
+
+    @functools.wraps(getattr(node, "func", type(node)), updated=())
+    def call(*values: Any) -> Any:
+        return node(dict(zip(keys, values, strict=True)))
+
+    return call
 
 
 def _visit_subgraph(task: Task, slots: Mapping[Any, Slot], calls: list[Call]) -> Slot:
     graph, result_key, keys, *arguments = task.args
     inner = {key: _visit(arg, slots, calls) for key, arg in zip(keys, arguments, strict=True)}
-    # Another order could hold more arrays at once than Dask's does.
-    priorities = order(graph | {key: DataNode(None, None) for key in inner})
-    for key in sorted(graph.keys() - inner.keys(), key=priorities.__getitem__):
+    for key in _in_dasks_order(graph, inner.keys()):
         inner[key] = _visit(graph[key], inner, calls)
     return inner[result_key]
+
+
+def _in_dasks_order(graph: dict[Any, Any], given: Collection[Any]) -> list[Any]:
+    """The keys to compute. Another order could hold more arrays at once than Dask's does.
+
+    Finding it takes longer than tracing, and the tasks of one array differ only in the indices
+    of their keys.
+    """
+    keys = [*given, *(key for key in graph if key not in given)]
+    positions = {key: position for position, key in enumerate(keys)}
+    outline = []
+    for key in keys:
+        is_data = key in given or type(graph[key]) is DataNode
+        needs = None if is_data else frozenset([positions[k] for k in graph[key].dependencies])
+        outline.append((str(key[0] if type(key) is tuple else key), needs))
+    return [keys[position] for position in _order_of(tuple(outline)) if position >= len(given)]
+
+
+@functools.lru_cache(maxsize=256)
+def _order_of(outline: tuple[tuple[str, frozenset[int] | None], ...]) -> list[int]:
+    """Each step has a name and the positions of the steps that it needs, or None if it is data."""
+    keys = [(name, position) for position, (name, _) in enumerate(outline)]
+    graph: dict[Any, Any] = {key: DataNode(key, None) for key in keys}
+    for key, (_, needs) in zip(keys, outline, strict=True):
+        if needs is not None:
+            graph[key] = Task(key, tuple, *(TaskRef(keys[each]) for each in needs))
+    priorities = order(graph)
+    return sorted(range(len(keys)), key=lambda position: priorities[keys[position]])
