@@ -18,7 +18,7 @@ ISOLATED := scripts/loopback-only
 .PHONY: demo test conformance lint gpu-test gpu-check bench soak
 
 demo: $(VENV)/.demo
-	$(BIN)/dask devbuf demo $(ARGS)
+	$(BIN)/dask devbuf demo --sample photo $(ARGS)
 
 test: $(VENV)/.test
 	$(ISOLATED) $(BIN)/python -m pytest -n 2 --dist loadfile --timeout 240 $(ARGS)
@@ -49,7 +49,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.demo: pyproject.toml | $(BIN)/python
-	$(INSTALL) --editable '.[zarr$(WITH_GPU)]'
+	$(INSTALL) --editable '.[demo$(WITH_GPU)]'
 	touch $@
 
 $(VENV)/.test: pyproject.toml | $(BIN)/python

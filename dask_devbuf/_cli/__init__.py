@@ -19,21 +19,36 @@ def devbuf() -> None:
 
 @devbuf.command("demo")
 @click.argument("file", required=False, type=click.Path(path_type=Path, readable=False))
+@click.option(
+    "--sample",
+    type=click.Choice(["table", "photo"]),
+    default="table",
+    help="What to work on when there is no FILE.",
+)
 @click.option("--scheduler", metavar="ADDRESS", help="Join this cluster instead of starting one.")
 @click.option("--backend", type=click.Choice(BACKENDS), help="Where the buffers live.")
 @click.option("--protocol", type=click.Choice(["tcp", "ucx"]), help="How local workers talk.")
 @click.option("--route", type=click.Choice(ROUTES), help="How buffers reach the network.")
-def _demo(file: Path | None, scheduler: str | None, protocol: str | None, **options: str) -> None:
+def _demo(
+    file: Path | None, sample: str, scheduler: str | None, protocol: str | None, **options: str
+) -> None:
     """Standardise an array's columns on a cluster.
 
     FILE is a .npy file or a Zarr array; without one, the demo makes its own data. The result
     is rechunked across the workers and checked against NumPy.
+
+    With --sample photo, it runs ordinary Dask code on a photograph instead: as compiled
+    kernels, checked against NumPy, and timed beside fuse=False.
     """
-    from dask_devbuf._cli import demo
+    from dask_devbuf._cli import demo, demo_photo
 
     if scheduler is not None and protocol:
         raise click.UsageError("--protocol is for a local cluster: --scheduler names its own")
-    demo.run(file, scheduler, protocol, {name: value for name, value in options.items() if value})
+    given = {name: value for name, value in options.items() if value}
+    if file is None and sample == "photo":
+        demo_photo.run(scheduler, protocol, given)
+    else:
+        demo.run(file, scheduler, protocol, given)
 
 
 @devbuf.command("doctor")

@@ -43,13 +43,13 @@ def explained(doing: str) -> Iterator[None]:
         raise failure(f"{doing}: {cause(error)}") from error
 
 
-def progress(label: str, items: Iterable[T], total: int) -> Generator[T]:
+def progress(label: str, items: Iterable[T], total: int, unit: str = "chunks") -> Generator[T]:
     """Yield *items* behind a bar. A terminal sees it move, and a log gets its last state."""
     start, live, done = time.perf_counter(), sys.stdout.isatty(), 0
 
     def draw() -> None:
         bar = "#" * (BAR_WIDTH * done // total)
-        state = f"[{bar:<{BAR_WIDTH}}] {done}/{total} chunks, {time.perf_counter() - start:.1f} s"
+        state = f"[{bar:<{BAR_WIDTH}}] {done}/{total} {unit}, {time.perf_counter() - start:.1f} s"
         click.echo("\r" * live + f"{label:<{LABEL_WIDTH}}{state}", nl=False)
 
     try:
