@@ -144,7 +144,9 @@ def _forget(client: Client, x: da.Array) -> None:
     keys = [future.key for future in futures]
     for future in futures:
         future.release()
-    while any(client.sync(client.scheduler.who_has, keys=keys).values()):
+    # The client's own who_has refuses futures that were released.
+    scheduler: Any = client.scheduler
+    while any(client.sync(scheduler.who_has, keys=keys).values()):
         time.sleep(0.01)
 
 
