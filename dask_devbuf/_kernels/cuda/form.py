@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+from dataclasses import dataclass, fields
 from enum import Enum
-from typing import NamedTuple
 
 from dask_devbuf._kernels.program import Program
 
@@ -29,7 +30,8 @@ class Access(Enum):
     TURNED = "TURNED"
 
 
-class Form(NamedTuple):
+@dataclass(frozen=True)
+class Form:
     """A kernel works through items, which are either packs of neighbouring elements or tiles."""
 
     program: Program
@@ -50,3 +52,11 @@ class Form(NamedTuple):
     #: Whether offsets or counts need 64 bits.
     wide: bool
     flushes_denormals: bool
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        """The cache of kernels asks several times for each launch, and a program is long."""
+        return hash(tuple(getattr(self, field.name) for field in fields(self)))

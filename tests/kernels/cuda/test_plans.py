@@ -1,6 +1,7 @@
 """The choice of kernels and grids, at sizes that only a card could run."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -109,7 +110,7 @@ def test_alignment_changes_the_loads_and_not_the_order_of_a_sum():
         for view in (x[:-1], x[1:])
     )
     assert (aligned.form.accesses[0], shifted.form.accesses[0]) == (Access.PACKED, Access.STRIDED)
-    assert aligned.form._replace(accesses=()) == shifted.form._replace(accesses=())
+    assert replace(aligned.form, accesses=()) == replace(shifted.form, accesses=())
     assert aligned.geometry == shifted.geometry
 
 
