@@ -8,9 +8,21 @@ import pytest
 from tests.backends import stand_in
 from tests.support import need
 
+#: Each kernel costs a run of g++, so only a share of the tests that compile many is here.
+KERNEL_TESTS = [
+    "test_target.py",
+    "follow_cupy",
+    "lie_in_memory",
+    "(on_cupys_arrays and tiles and two)",
+    "(test_properties.py and (equal or one_pass))",
+    "(test_functions_and_methods and f4)",
+    "test_tracer.py",
+    "(test_device_chunks and std)",
+]
 SELECTIONS = {
-    "backend": ["tests/backends", "--ignore=tests/backends/test_launch.py"],
+    "backend": ["tests/backends"],
     "clusters": ["tests/cluster/test_cuda.py", "tests/cluster/test_local.py"],
+    "kernels": ["tests/kernels", "tests/worker/test_fuser.py", "-k", " or ".join(KERNEL_TESTS)],
 }
 
 
@@ -25,7 +37,7 @@ def test_the_gpu_tests_pass_on_the_real_libraries_over_host_memory(paths, kernel
     done = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "-p", "no:cacheprovider", *paths],
         cwd=stand_in.HERE.parents[2],
-        env=stand_in.environment(kernels),
+        env=stand_in.environment(kernels) | {"DEVBUF_EXAMPLES": "0.05"},
         capture_output=True,
         text=True,
     )

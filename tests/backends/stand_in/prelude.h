@@ -83,7 +83,7 @@ template <class... A> Bound* bind_kernel(void (*kernel)(A...), void** arguments)
 // Each starts once, with ucontext. They switch with jumps, which need no system call.
 static void *scheduler[5], *coroutines[1024][5];
 static char stacks[1024][1 << 16];
-static enum State { READY, AT_BARRIER, FINISHED } states[1024];
+static enum { READY, AT_BARRIER, FINISHED } states[1024];
 static Bound* running;
 
 static __attribute__((noipa)) void jump(void** to) { __builtin_longjmp(to, 1); }

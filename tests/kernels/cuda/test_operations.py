@@ -71,11 +71,15 @@ def test_the_cases_use_every_operation():
     assert {step.detail[0] for step in steps if step.op == "complex"} == COMPLEX_FUNCTIONS
 
 
+def extremes(x, y):
+    return np.fmin(x, y), np.fmax(x, y)
+
+
 def test_nvrtc_compiles_every_operation():
-    extremes = [
-        all_pairs(lambda x, y: (np.fmin(x, y), np.fmax(x, y)), d, CUPY) for d in DTYPES[9:11]
-    ]
-    sources = sources_of(*(case.run for case in [*CASES, *extremes]))
+    """Each kind of number, and each width of integer, is enough: NVRTC takes a second a kernel."""
+    cases = [*(UFUNCS[np.dtype(char)] for char in "?bHiLfdF"), *CASTS, SCALARS]
+    cases += [all_pairs(extremes, np.dtype(char), CUPY) for char in "fd"]
+    sources = sources_of(*(case.run for case in cases))
     assert cubin_of(joined(sources), sources[0].options).startswith(b"\x7fELF")
 
 

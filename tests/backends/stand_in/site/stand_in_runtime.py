@@ -13,7 +13,8 @@ TOTAL_BYTES = 2**31
 #: The values of cudaMemoryType.
 PAGEABLE, PINNED, DEVICE = 0, 1, 2
 OUT_OF_MEMORY, NOT_READY = 2, 600
-ATTRIBUTES = {"ComputeCapabilityMajor": 9, "MaxThreadsPerBlock": 1024, "WarpSize": 32}
+#: By cudaDeviceAttr: the threads of a block, those of a warp, and the major compute capability.
+ATTRIBUTES = {1: 1024, 10: 32, 75: 9}
 
 
 def _load_engine():
@@ -159,8 +160,7 @@ def deviceGetPCIBusId(device):
 
 @fake
 def deviceGetAttribute(attribute, device):
-    names = (name for name in ATTRIBUTES if getattr(real, f"cudaDevAttr{name}") == attribute)
-    return ATTRIBUTES.get(next(names, None), 0)
+    return ATTRIBUTES.get(attribute, 0)
 
 
 @fake
