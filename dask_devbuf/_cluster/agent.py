@@ -6,7 +6,6 @@ import time
 from contextlib import ExitStack
 from typing import Any
 
-import numpy as np
 from distributed import Worker
 from distributed.comm.addressing import parse_address
 from distributed.system import MEMORY_LIMIT
@@ -23,10 +22,10 @@ from dask_devbuf._comm.serializers import register_cupy
 from dask_devbuf._device.context import DeviceContext
 from dask_devbuf._device.memory import choose_limits
 from dask_devbuf._device.scheduler import DeviceScheduler, worker_schedulers
-from dask_devbuf._kernels.host.target import HostTarget
 from dask_devbuf._kernels.launch import Runner
 from dask_devbuf._options import Options
-from dask_devbuf._worker.steps.fuser import Fuser
+from dask_devbuf._worker.steps.fuser import Fuser, start_fuser
+from dask_devbuf._worker.steps.results import HostResults
 
 #: The key of our figures in a worker's heartbeat.
 HEARTBEAT = "devbuf"
@@ -79,13 +78,16 @@ class Agent:
         if parse_address(worker.address)[0] in ucxx_internals.SCHEMES:
             runtime.ucx_hooks.use(undo)
 
-        # On a host backend the second takes the first one's place.
-        runners = Runner(backend.kernels, shared.memory.empty), Runner(HostTarget(), np.empty)
-        self.fuser = Fuser(runners, options.fuse)
+        results = HostResults(host_memory)
+        self.fuser = start_fuser(
+            undo, options, Runner(backend.kernels, shared.memory.empty), results
+        )
 
         # Nothing is awaited between these, so no task or request sees only some of them.
         pressure = shared.pressure
-        self.spilling = Spilling(undo, worker, scheduler, pressure, enabled=options.spill)
+        self.spilling = Spilling(
+            undo, worker, scheduler, pressure, results.pool, enabled=options.spill
+        )
         self.tasks = TaskRunner(undo, worker, scheduler, pressure, self.spilling.store, self.fuser)
         self.transfers = Transfers(undo, worker, scheduler, pressure)
         put(undo, runtime.transfers, worker.address, self.transfers)

@@ -24,7 +24,7 @@ from dask_devbuf._cluster.handles import EmbeddedData
 from dask_devbuf._cluster.pressure import Pressure
 from dask_devbuf._cluster.store import DeviceStore
 from dask_devbuf._comm.contents import device_parts
-from dask_devbuf._device.pool import NOTHING_TO_SPILL, Obstacle
+from dask_devbuf._device.pool import NOTHING_TO_SPILL, Obstacle, RecyclingPool
 from dask_devbuf._device.scheduler import DeviceScheduler
 
 #: How long a task's thread waits for the event loop to spill.
@@ -50,12 +50,14 @@ class Spilling:
         worker: Worker,
         scheduler: DeviceScheduler,
         pressure: Pressure,
+        results: RecyclingPool,
         *,
         enabled: bool,
     ) -> None:
         self._worker = worker
         self._scheduler = scheduler
         self._pressure = pressure
+        self._results = results
         self._loop = asyncio.get_running_loop()
         self._loop_thread = threading.get_ident()
         self._embedded = EmbeddedData(worker, scheduler)
@@ -185,6 +187,7 @@ class Spilling:
         if self.store is not None and threading.get_ident() == self._loop_thread:
             self.store.spill_host_heavy()
         memory.staging._trim_idle()
+        self._results.trim()
         if self._pool_is_host_memory:
             memory.pool._trim_idle()
         memory.backend.trim_host()

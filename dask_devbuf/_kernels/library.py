@@ -18,10 +18,10 @@ class Library:
     keeps_order: bool
     #: Whether ``x ** 0.5`` is ``sqrt(x)``, which differs at -0.0 and at minus infinity.
     half_power_is_root: bool
-    #: The functions of `functions.FUNCTIONS` that this library computes in another way.
-    declined: frozenset[str] = frozenset()
-    #: This library's own versions of some of those functions.
+    #: This library's own versions of some of `tracer.FUNCTIONS`.
     functions: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    #: Whether ``nansum`` and its kin skip a whole complex number, and not just the NaN part.
+    skips_complex_nans: bool = True
     #: Whether float32 arithmetic takes a denormal for zero, and gives zero in place of one.
     flushes_denormals: bool = False
 

@@ -155,7 +155,7 @@ class Value(NDArrayOperatorsMixin):
         return self
 
     def call(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if name not in FUNCTIONS or name in self.trace.library.declined:
+        if name not in FUNCTIONS:
             self.trace.refuse(f"function {name}")
         try:
             func = self.trace.library.functions.get(name, FUNCTIONS[name])

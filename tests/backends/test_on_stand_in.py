@@ -18,6 +18,7 @@ KERNEL_TESTS = [
     "(test_functions_and_methods and f4)",
     "test_tracer.py",
     "(test_device_chunks and std)",
+    "complex_nans",
 ]
 SELECTIONS = {
     "backend": ["tests/backends"],

@@ -67,13 +67,20 @@ def test_ordinary_programs_are_compiled_whole_and_give_dasks_values(program):
 
 
 @pytest.mark.parametrize("backend", DEVICES, indirect=True)
-@pytest.mark.parametrize("name", ["chain", "zscore", "extremes", "xarray std", "xarray clean"])
+@pytest.mark.parametrize("name", ["chain", "zscore", "extremes", "xarray std", "assignment"])
 def test_device_chunks_are_compiled_too(scheduler, name):
     result = dba.to_host(PROGRAMS[name](dba.asarray(X, (30, 70)), dba.asarray(Y, (30, 70))))
     found, figures = compute(result, scheduler=scheduler)
     np.testing.assert_allclose(on_host(found), result.compute(scheduler="sync"), 1e-12, 1e-13)
     assert figures["tasks"] >= 2
     assert figures["unfused"] == {}
+
+
+@pytest.mark.parametrize("backend", DEVICES, indirect=True)
+def test_complex_nans_are_skipped_as_the_devices_library_skips_them(scheduler):
+    x = dba.asarray(np.array([complex(np.nan, 1), 2 + 3j, 4j]))
+    result = dba.to_host(da.nansum(x, axis=0, keepdims=True))
+    assert_identical(compute(result, scheduler=scheduler)[0], result.compute(scheduler="sync"))
 
 
 def outcome(func):

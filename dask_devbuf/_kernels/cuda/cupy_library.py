@@ -201,7 +201,7 @@ CUPY = Library(
     keeps_order=False,
     half_power_is_root=False,
     # CuPy skips only the part that is NaN, and adds up the other.
-    declined=frozenset({"skipping complex NaNs"}),
+    skips_complex_nans=False,
     functions={
         "power_operator": _power_operator,
         "power_in_place": _power_in_place,

@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
 from typing import Any, Literal, NamedTuple
 
 from dask.task_spec import Alias, DataNode, Task, TaskRef
+from tornado.ioloop import PeriodicCallback
 
+from dask_devbuf._kernels.host.target import HostTarget
 from dask_devbuf._kernels.launch import Runner
 from dask_devbuf._kernels.tally import Tally
+from dask_devbuf._options import Options
 from dask_devbuf._worker.steps import known
 from dask_devbuf._worker.steps.calls import contents, flatten, name_of
+from dask_devbuf._worker.steps.results import IDLE_SECONDS, HostResults
 from dask_devbuf._worker.steps.run import Policy, Run, note_unknown
 
 
@@ -42,6 +47,16 @@ class Fuser:
                     if any(isinstance(arg, TaskRef | Alias | DataNode) for arg in step.args):
                         note_unknown(name, step.func, step.kwargs)
             return task(data)
+
+
+def start_fuser(undo: ExitStack, options: Options, device: Runner, results: HostResults) -> Fuser:
+    """A fuser for the *device*'s arrays and for NumPy's. Call this on the worker's event loop."""
+    trimming = PeriodicCallback(results.trim_if_unused, IDLE_SECONDS * 1000)
+    trimming.start()
+    undo.callback(results.pool.trim)
+    undo.callback(trimming.stop)
+    # Where the device's arrays are NumPy's, the second runner takes the first one's place.
+    return Fuser([device, Runner(HostTarget(), results.empty)], options.fuse)
 
 
 class FusedTask(NamedTuple):

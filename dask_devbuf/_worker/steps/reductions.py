@@ -74,6 +74,8 @@ def _axes(x: Value, axis: Any, keepdims: bool) -> tuple[int, ...]:
 
 
 def _total_dtype(name: str, x: Value, dtype: Any) -> DType:
+    if name.startswith("nan") and x.dtype.kind == "c" and not x.trace.library.skips_complex_nans:
+        raise CannotFuse(f"{name} of {x.dtype}")
     options = {} if dtype is None else {"dtype": dtype}
     if options and not np.can_cast(x.dtype, dtype, "same_kind"):
         raise CannotFuse(f"{name} of {x.dtype} as {np.dtype(dtype)}")
@@ -105,7 +107,7 @@ def _mean(
     prefix, axes = _prefix(sum, numel, computing_meta), _axes(x, axis, keepdims)
     if dtype is None:
         raise CannotFuse("a mean with no dtype")
-    total_dtype, shape = _total_dtype("sum", x, dtype), x.layout.shape
+    total_dtype, shape = _total_dtype(f"{prefix}sum", x, dtype), x.layout.shape
     folds = [fold(f"{prefix}sum", x.element, total_dtype)]
     if prefix:
         folds.append(fold("nancount", x.element, total_dtype))
@@ -135,7 +137,7 @@ def _moment(
         raise CannotFuse("a moment above the second")
     if dtype is None or np.dtype(dtype).kind != "f":
         raise CannotFuse("a variance that is not a float")
-    total_dtype = _total_dtype("sum", x, None if implicit_complex_dtype else dtype)
+    total_dtype = _total_dtype(f"{prefix}sum", x, None if implicit_complex_dtype else dtype)
     x.trace.require(np.dtype(dtype))
     shape = x.layout.shape
     folds = [
