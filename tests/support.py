@@ -86,12 +86,15 @@ def total(client, *path):
 
 def count_task(dask_worker, reasons=(), compile_seconds=None):
     """Have a worker count one task, which ran a new kernel if *compile_seconds* is given."""
-    with agents[dask_worker.address].fuser.tally.task():
+
+    def task():
         if compile_seconds is not None:
             tally.note_compiled(compile_seconds)
             tally.note_kernel()
         for reason in reasons:
             tally.note_unfused(reason)
+
+    agents[dask_worker.address].fuser.tally.count(task)
 
 
 def eventually(condition, timeout=20):

@@ -66,7 +66,7 @@ class Runner(NamedTuple):
         layouts += [Layout(output.shape, output.strides) for output in outputs]
         loops = _loops(shape, axes, layouts, reduces=reduction is not None)
         scalars = tuple(leaves.scalars)
-        flushes = any(source.flushes_denormals for source in leaves.sources)
+        flushes = any(source.trace.library.flushes_denormals for source in leaves.sources)
         launch = Launch(program, inputs, scalars, tuple(outputs), loops, self.allocate, flushes)
         self.target.run(launch)
         tally.note_kernel()

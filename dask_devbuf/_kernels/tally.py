@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import threading
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 #: Reasons name users' functions and become labels of a metric, so their number is bounded.
 MOST_REASONS = 64
@@ -40,13 +41,13 @@ class Tally:
         self._compile_seconds = 0.0
         self._unfused: Counter[str] = Counter()
 
-    @contextmanager
-    def task(self) -> Iterator[None]:
-        """Count what this thread notes in the block as the work of one task."""
+    def count(self, task: Callable[..., T], *args: Any) -> T:
+        """Call *task*, and count what this thread notes meanwhile as the work of one task."""
+        # Not contextlib, which fails on an exception that refuses to have attributes set.
         outer, notes = _running.notes, _TaskNotes()
         _running.notes = notes
         try:
-            yield
+            return task(*args)
         finally:
             _running.notes = outer
             self._add(notes)

@@ -34,8 +34,7 @@ class Source(NamedTuple):
 
     array: Any
     layout: Layout
-    #: As the library does whose results are expected.
-    flushes_denormals: bool = False
+    trace: Trace
 
 
 class Trace:
@@ -60,7 +59,7 @@ class Trace:
         dtype = array.dtype
         self.require(dtype)
         self.target.check(array)
-        source = Source(array, Layout(array.shape, array.strides), self.library.flushes_denormals)
+        source = Source(array, Layout(array.shape, array.strides), self)
         count = 2 if dtype.kind == "c" else 1
         nodes = [Node("input", (), part_dtype(dtype), (source, part)) for part in range(count)]
         return Value(self, from_parts(nodes), dtype, source.layout)
@@ -134,6 +133,10 @@ class Value(NDArrayOperatorsMixin):
         if name.startswith("__"):
             raise AttributeError(name)
         self.trace.refuse(f"attribute {name}")
+
+    def reads_only_from(self, trace: Trace) -> bool:
+        inputs = (node for node in in_order(parts(self.element)) if node.op == "input")
+        return all(node.detail[0].trace is trace for node in inputs)
 
     def rearranged(self, axes: Sequence[int | None]) -> Value:
         """A transpose, where None adds an axis of length 1."""

@@ -83,6 +83,9 @@ class FusedPass:
             raise CannotFuse(trace.refusal or f"{type(error).__name__} while tracing") from None
         if trace.refusal or type(result) is not Value:
             raise CannotFuse(trace.refusal or f"a result of type {type(result).__name__}")
+        if not result.reads_only_from(trace):
+            # Its arrays may have another shape, and a kernel would read beyond them.
+            raise ValueError("func must not keep its arguments from one call to the next")
         element = trace.element(result, self.dtype)
         return Value(trace, element, self.dtype, c_layout(inputs[0].shape))
 

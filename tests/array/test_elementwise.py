@@ -116,9 +116,7 @@ def test_an_unfusable_function_warns_once(local):
 def counted(x):
     """The values of *x*, and what a worker would report of computing them."""
     tally = Tally()
-    with tally.task():
-        found = values(x)
-    return found, tally.figures()
+    return tally.count(values, x), tally.figures()
 
 
 def scale_in_place(v):
@@ -165,6 +163,13 @@ def test_a_variable_that_has_changed_is_read_again(local):
     assert values(x).tolist() == [0, 3, 6]
     settings["op"] = np.add
     assert values(x).tolist() == [3, 4, 5]
+
+
+def test_an_argument_kept_from_another_chunk_is_an_error(local):
+    seen = []
+    x = dba.asarray(np.zeros(9), ((2, 7),))
+    with pytest.raises(ValueError, match="must not keep its arguments"):
+        values(dba.elementwise(lambda v: seen.append(v) or v + seen[0], x, dtype=float))
 
 
 def asks_for_its_type(v):

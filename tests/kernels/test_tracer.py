@@ -159,11 +159,10 @@ def test_the_cache_is_bounded_and_remembers_a_failure(monkeypatch, caplog):
     monkeypatch.setattr(targets, "KERNELS_KEPT", 2)
     built, tally = [], Tally()
     cache = targets.KernelCache(lambda key: built.append(key) or 6 // key)
-    with tally.task():
-        assert [cache.get(key) for key in (1, 2, 1, 3, 1, 2)] == [6, 3, 6, 2, 6, 3]
-        for _ in range(2):
-            with pytest.raises(CannotFuse, match="failed to compile: ZeroDivisionError"):
-                cache.get(0)
+    assert [tally.count(cache.get, key) for key in (1, 2, 1, 3, 1, 2)] == [6, 3, 6, 2, 6, 3]
+    for _ in range(2):
+        with pytest.raises(CannotFuse, match="failed to compile: ZeroDivisionError"):
+            tally.count(cache.get, 0)
     assert built == [1, 2, 3, 2, 0]
     assert tally.figures()["compiled"] == 4
     assert caplog.text.count("failed to compile") == 1
@@ -172,9 +171,7 @@ def test_the_cache_is_bounded_and_remembers_a_failure(monkeypatch, caplog):
 def test_reasons_are_counted_once_a_task_and_their_number_is_bounded():
     tally = Tally()
     for number in range(MOST_REASONS + 5):
-        with tally.task():
-            note_unfused(f"step {number}")
-            note_unfused(f"step {number}")
+        tally.count(list, map(note_unfused, [f"step {number}"] * 2))
     unfused = tally.figures()["unfused"]
     assert (len(unfused), unfused["step 0"], unfused["other reasons"]) == (MOST_REASONS + 1, 1, 5)
 

@@ -137,6 +137,9 @@ REASONS = {
     "a product of floats": lambda y: (y + 0.5).prod(0),
     "a moment above the second": lambda y: da.moment(y, 3),
     "an einsum that is not a weighted sum": lambda y: da.einsum("ij,kj->ik", y, y),
+    "these arguments of einsum": lambda y: da.einsum(
+        "ij,ij->i", *[(y * 255).astype("u1")] * 2, dtype=np.dtype("f8")
+    ),
     "function modf": lambda y: da.modf(y * 9)[0],
 }
 

@@ -1,5 +1,6 @@
 """What the steps of one task see, in which order, and in how much memory."""
 
+import dataclasses
 import functools
 import pkgutil
 import tracemalloc
@@ -80,6 +81,18 @@ def test_an_operand_of_another_type_never_meets_a_traced_value():
             return type(x)
 
     assert run(task_of((add, (neg, "a"), Other())), a=A)[0] is np.ndarray
+
+
+def test_an_exception_that_cannot_be_changed_comes_out_as_it_is():
+    @dataclasses.dataclass(frozen=True)
+    class Refusal(Exception):
+        code: int
+
+    def refuse(x):
+        raise Refusal(3)
+
+    with pytest.raises(Refusal):
+        run(task_of((refuse, (neg, "a"))), a=A)
 
 
 def wipe(x):

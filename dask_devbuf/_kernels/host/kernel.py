@@ -68,6 +68,8 @@ class KernelWriter:
         (vector,) = loops(1)
         self._outer, self._inner = loops(variant.outer), loops(variant.inner)
         self._reduced = loops(variant.reduced)
+        #: The counter of the last inner loop, while its body is being written.
+        self._row: Integer = 0
         self._scalars = [self._memory.read(slot(), 0, dtype)[0] for dtype in self._program.scalars]
 
         along = zip(variant.accesses, self._dtypes, vector.strides, strict=True)
@@ -102,6 +104,8 @@ class KernelWriter:
             for loop in loops:
                 counter = nest.enter_context(self._builder.loop(0, loop.length, carried=carried))
                 addresses = self._moved(addresses, counter, loop.strides)
+                if loops is self._inner:
+                    self._row = counter
             yield addresses
 
     @contextmanager
@@ -118,12 +122,24 @@ class KernelWriter:
         start = self._builder.integer("mul", vector, self._lanes)
         return self._builder.lesser(start, self._last_start)
 
+    def _prefetch(self, addresses: Addresses, ahead: int) -> None:
+        """Ask for the memory that this vector's successors need, so many bytes *ahead*."""
+        builder, crosses = self._builder, self._variant.crosses
+        count = len(self._program.inputs if self._program.reduction else self._dtypes)
+        for i, access in enumerate(self._variant.accesses[:count]):
+            row = self._inner[-1].strides[i] if crosses else 0
+            if access == "contiguous":
+                # Where the loops cross, a tile's rows are short, and the next ones come first.
+                address = builder.moved(addresses[i], *((2, row) if crosses else (1, ahead)))
+                self._memory.prefetch(address, self._lanes * self._dtypes[i].itemsize)
+            elif access == "strided" and crosses:
+                # Each row asks for the next cache line of another lane.
+                lane = builder.integer("and", self._row, self._lanes - 1)
+                address = builder.moved(addresses[i], lane, self._strides[i])
+                self._memory.prefetch(builder.moved(address, self._lanes, row), 1)
+
     def _body(self, addresses: Addresses, ahead: int) -> list[Vector]:
-        """Compute one vector, and ask for the memory that lies so many bytes *ahead* of it."""
-        for i, dtype in enumerate(self._dtypes):
-            is_used = i < len(self._program.inputs) or self._program.reduction is None
-            if is_used and self._variant.accesses[i] == "contiguous":
-                self._memory.prefetch(self._builder.integer("add", addresses[i], ahead), dtype)
+        self._prefetch(addresses, ahead)
         elements = [
             self._memory.read(addresses[i], self._strides[i], dtype)
             for i, dtype in enumerate(self._program.inputs)

@@ -53,9 +53,9 @@ class Memory:
             for i, each in enumerate(self._elements(start, stride)):
                 builder.store(each, lane, builder.extract(part, i))
 
-    def prefetch(self, address: Integer, dtype: DType) -> None:
+    def prefetch(self, address: Integer, nbytes: int) -> None:
         """This never faults, so *address* may lie beyond the array."""
-        for offset in range(0, self.lanes * dtype.itemsize, CACHE_LINE):
+        for offset in range(0, nbytes, CACHE_LINE):
             pointer = self._builder.pointer(self._builder.integer("add", address, offset), "i8")
             for_reading, locality, of_data = ("i32", 0), ("i32", 3), ("i32", 1)
             self._builder.intrinsic(

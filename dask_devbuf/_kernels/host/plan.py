@@ -23,7 +23,7 @@ MOST_STRIDED_LANES = 16
 #: The shortest loops worth running along the lanes. Reduced lanes have to be merged.
 SHORTEST_KEPT, SHORTEST_REDUCED = 8, 32
 #: The elements of a tile. Where an operand is strided, each may be in a cache line of its own.
-STRIDED_TILE = 256
+STRIDED_TILE = 512
 #: The bytes of a tile's states, at each level of a reduction's tree.
 STATE_TILE_BYTES = 2**16
 
@@ -38,6 +38,8 @@ class Variant(NamedTuple):
     #: How the vector loop moves through each input, and then each output.
     accesses: tuple[Access, ...]
     reduces_lanes: bool
+    #: Whether the last inner loop is long, and is where an operand lies close: a transpose.
+    crosses: bool
     #: How many loops there are of each kind.
     outer: int
     inner: int
@@ -93,7 +95,9 @@ def plan(launch: Launch) -> Plan:
     levels = math.prod(loop.length for loop in launch.loops if loop.reduced).bit_length()
     scratch = levels * state_bytes(program, lanes) * (tile if reduced else 1)
     counts = map(len, (outer, inner, reduced))
-    variant = Variant(program, lanes, accesses, vector.reduced, *counts)
+    long_inner = [loop for loop in inner[-1:] if loop.length >= SHORTEST_REDUCED]
+    crosses = any(_shares_cache_lines(loop, vector) for loop in long_inner)
+    variant = Variant(program, lanes, accesses, vector.reduced, crosses, *counts)
     return Plan(variant, (vector, *outer, *inner, *reduced), tile, scratch)
 
 

@@ -32,21 +32,23 @@ class Fuser:
         return FusedTask(task, self.run) if isinstance(task, Task) and not task.is_coro else task
 
     def run(self, task: Any, data: Mapping[Any, Any]) -> Any:
-        with self.tally.task():
-            if not self._enabled:
-                return task(data)
-            inside = list(contents(task))
-            steps = [(name_of(each), each) for each in inside if isinstance(each, Task)]
-            if any(name in known.COMPILED for name, _ in steps):
-                calls, result = flatten(task, data)
-                return Run(self._policy, calls).execute(result)
-            embedded = (each.value for each in inside if isinstance(each, DataNode))
-            if self._policy.has_large_array((*data.values(), *embedded)):
-                # A step that is given only lists merges partial results, or joins chunks.
-                for name, step in steps:
-                    if any(isinstance(arg, TaskRef | Alias | DataNode) for arg in step.args):
-                        note_unknown(name, step.func, step.kwargs)
-            return task(data)
+        if self._enabled:
+            return self.tally.count(self._fused, task, data)
+        return self.tally.count(task, data)
+
+    def _fused(self, task: Any, data: Mapping[Any, Any]) -> Any:
+        inside = list(contents(task))
+        steps = [(name_of(each), each) for each in inside if isinstance(each, Task)]
+        if any(name in known.COMPILED for name, _ in steps):
+            calls, result = flatten(task, data)
+            return Run(self._policy, calls).execute(result)
+        embedded = (each.value for each in inside if isinstance(each, DataNode))
+        if self._policy.has_large_array((*data.values(), *embedded)):
+            # A step that is given only lists merges partial results, or joins chunks.
+            for name, step in steps:
+                if any(isinstance(arg, TaskRef | Alias | DataNode) for arg in step.args):
+                    note_unknown(name, step.func, step.kwargs)
+        return task(data)
 
 
 def start_fuser(undo: ExitStack, options: Options, device: Runner, results: HostResults) -> Fuser:

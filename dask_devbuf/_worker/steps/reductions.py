@@ -165,8 +165,10 @@ def _einsum(
     if optimize or any(len(set(term)) < len(term) or set(term) - set(indices) for term in terms):
         raise CannotFuse("an einsum that is not a weighted sum")
     dtype = np.result_type(*(x.dtype for x in operands))
-    if len(kept) == len(indices) or dtype.kind == "b" or kernel_dtype not in (None, dtype):
+    if len(kept) == len(indices) or dtype.kind == "b":
         raise CannotFuse("an einsum that is not a weighted sum")
+    if kernel_dtype is not None and np.dtype(kernel_dtype) != dtype:
+        raise CannotFuse("these arguments of einsum")
     # The kept indices come first, so the outputs have the shape that Dask pads them to.
     ordered = [*kept, *(index for index in indices if index not in kept)]
     aligned = [
