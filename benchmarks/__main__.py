@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import json
 import os
 import signal
@@ -60,6 +61,9 @@ def main(
     runnable = {name for batch in batches for case in batch for name in (case.name, case.group)}
     if idle := [name for name in names if name not in runnable and name != "scaling"]:
         raise click.UsageError(f"{', '.join(idle)} cannot run on the {settings.backend} backend")
+    if settings.backend == "cuda" and not importlib.util.find_spec("numba"):
+        # Without it, stock workers would try for ever to fetch a chunk from each other.
+        raise click.ClickException("stock Dask needs numba to move CuPy arrays: install it")
 
     record = {"title": _title(settings), "settings": asdict(settings)}
     record |= {"cases": [], "means": [], "scaling": {}}

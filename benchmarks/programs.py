@@ -31,6 +31,12 @@ def _clean(x: da.Array, y: da.Array) -> da.Array:
     return labelled(x).where(labelled(y) > 0.2).fillna(0).clip(0.1, 0.9).astype("f4").data
 
 
+def _clean_without_fillna(x: da.Array, y: da.Array) -> da.Array:
+    """The same steps. xarray's fillna gives CuPy a 0-d NumPy array, which it refuses."""
+    kept = labelled(x).where(labelled(y) > 0.2).data
+    return labelled(da.where(~da.isnan(kept), kept, 0)).clip(0.1, 0.9).astype("f4").data
+
+
 def _corr(x: da.Array, y: da.Array) -> da.Array:
     return importlib.import_module("xarray").corr(labelled(x), labelled(y), "time").data
 
@@ -68,6 +74,9 @@ PROGRAMS: dict[str, Program] = {
     "xarray-clean": _clean,
     "xarray-corr": _corr,
 }
+
+#: What the stock side runs on CUDA, in place of a program that fails there without the plugin.
+FOR_STOCK_CUDA: dict[Program, Program] = {_clean: _clean_without_fillna}
 
 #: Further programs, by the kind of array that they take.
 MORE_PROGRAMS: dict[str, dict[str, Program]] = {

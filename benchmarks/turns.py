@@ -14,6 +14,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
@@ -123,6 +124,8 @@ def _take_turn(order: dict[str, Any]) -> None:
                 found = measure(known[name, label])
             except Exception as error:
                 found = Measurement(errors=[repr(error)])
+                # The client keeps a task's error, whose frames would keep the side's futures.
+                traceback.clear_frames(error.__traceback__)
             with open(order["output"], "a") as output:
                 print(json.dumps(vars(found)), file=output)
 

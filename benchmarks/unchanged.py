@@ -15,7 +15,7 @@ from distributed import Client, futures_of, wait
 
 from benchmarks import arrays
 from benchmarks.harness import OURS, Case, Settings, Side, Trial
-from benchmarks.programs import MORE_PROGRAMS, PROGRAMS, Program
+from benchmarks.programs import FOR_STOCK_CUDA, MORE_PROGRAMS, PROGRAMS, Program
 
 #: Sums of float32 depend on their order, by this much at most.
 FLOAT32_TOLERANCE = 2e-5
@@ -87,11 +87,15 @@ def fingerprint(chunk: Any) -> list[float]:
 def _prepare(
     program: Program, stock: bool, client: Client, settings: Settings, x: da.Array, y: da.Array
 ) -> Trial:
+    stock_cuda = stock and settings.backend == "cuda"
+    if stock_cuda:
+        program = FOR_STOCK_CUDA.get(program, program)
+
     def run() -> da.Array:
         """Building the graph is part of the work."""
         result = program(x, y).persist()
         wait(result)
-        if stock and settings.backend == "cuda":
+        if stock_cuda:
             client.run(arrays.synchronize)
         return result
 
@@ -137,7 +141,7 @@ def _programs(group: str, beside: Iterable[Side], **options: Any) -> list[Case]:
 WARM = _programs("programs", [_STOCK, _UNFUSED])
 COLD = _programs("cold", [_STOCK_FIRST_RUN], place="new cluster")
 MORE = [
-    _case("more", name, program, [_STOCK, _UNFUSED], kind=kind)
+    _case("more", name, program, [_STOCK, _UNFUSED], kind=kind, backends=("host",))
     for kind, programs in MORE_PROGRAMS.items()
     for name, program in programs.items()
 ]

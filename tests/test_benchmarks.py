@@ -11,7 +11,7 @@ from click.testing import CliRunner
 from benchmarks import __main__ as command_line
 from benchmarks import cases, one_chunk, output, summary, timing, turns, unchanged
 from benchmarks.harness import ROOT, Case, Measurement, Settings, Side
-from benchmarks.programs import MORE_PROGRAMS
+from benchmarks.programs import FOR_STOCK_CUDA, MORE_PROGRAMS
 from tests.support import cluster_client, count_task
 
 TINY = Settings(size=60, chunk=20, repeats=1)
@@ -85,6 +85,14 @@ def test_each_further_program_is_lazy_and_gives_finite_values(kind):
             result = program(x, y)
             assert isinstance(result, da.Array), name
             assert np.isfinite(result.compute()).mean() > 0.5, name
+
+
+def test_what_stock_runs_on_cuda_instead_gives_the_same_values():
+    pytest.importorskip("xarray")
+    x, y = unchanged.Inputs(True, "usual", "float64").on_host(TINY)
+    for program, instead in FOR_STOCK_CUDA.items():
+        found = dask.compute(program(x, y), instead(x, y), scheduler="synchronous")
+        np.testing.assert_array_equal(*found, strict=True)
 
 
 @pytest.mark.parametrize("case", one_chunk.CASES[2:], ids=lambda case: case.name)
