@@ -67,7 +67,7 @@ def test_ordinary_programs_are_compiled_whole_and_give_dasks_values(program):
 
 
 @pytest.mark.parametrize("backend", DEVICES, indirect=True)
-@pytest.mark.parametrize("name", ["chain", "zscore", "extremes", "xarray std", "assignment"])
+@pytest.mark.parametrize("name", ["chain", "zscore", "extremes", "xarray std", "transposed"])
 def test_device_chunks_are_compiled_too(scheduler, name):
     result = dba.to_host(PROGRAMS[name](dba.asarray(X, (30, 70)), dba.asarray(Y, (30, 70))))
     found, figures = compute(result, scheduler=scheduler)
