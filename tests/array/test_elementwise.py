@@ -169,7 +169,7 @@ def test_an_argument_kept_from_another_chunk_is_an_error(local):
     seen = []
     x = dba.asarray(np.zeros(9), ((2, 7),))
     with pytest.raises(ValueError, match="must not keep its arguments"):
-        values(dba.elementwise(lambda v: seen.append(v) or v + seen[0], x, dtype=float))
+        values(dba.elementwise(lambda v: seen.append(v) or seen[0] + 1, x, dtype=float))
 
 
 def asks_for_its_type(v):
