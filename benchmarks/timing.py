@@ -131,11 +131,13 @@ def _peak_rss(reset: bool) -> int:
     return next(int(line.split()[1]) * 1024 for line in lines if line.startswith("VmHWM"))
 
 
-def _trim_pools() -> None:
+def _trim_pools(dask_worker: Any) -> None:
     """What an earlier case left cached would count towards this one's peak."""
     scheduler = importlib.import_module("dask_devbuf").get_device_scheduler()
     scheduler.pool.trim()
     scheduler._memory.staging.trim()
+    agents = importlib.import_module("dask_devbuf._cluster.agent").agents
+    agents[dask_worker.address].results.pool.trim()
 
 
 def _scheduler_keys(dask_scheduler: Any) -> list[Any]:

@@ -41,6 +41,7 @@ class Agent:
     scheduler: DeviceScheduler
     route: Route
     fuser: Fuser
+    results: HostResults
     spilling: Spilling
     tasks: TaskRunner
     transfers: Transfers
@@ -78,7 +79,7 @@ class Agent:
         if parse_address(worker.address)[0] in ucxx_internals.SCHEMES:
             runtime.ucx_hooks.use(undo)
 
-        results = HostResults(host_memory)
+        self.results = results = HostResults(host_memory)
         self.fuser = start_fuser(
             undo, options, Runner(backend.kernels, shared.memory.empty), results
         )
