@@ -6,14 +6,16 @@ import pytest
 
 from dask_devbuf._cli import demo_photo, demo_tone
 from tests.cli.test_demo import error_line, state
-from tests.support import CUDA, eventually
+from tests.support import CUDA, MiB, eventually
 
 
 @pytest.fixture(autouse=True)
 def small_mosaic(monkeypatch):
     pytest.importorskip("skimage")
-    for name in ("HOST_CHUNK", "CUDA_CHUNK", "COLUMNS", "LATER_RUNS"):
+    for name in ("HOST_CHUNK", "COLUMNS", "LATER_RUNS"):
         monkeypatch.setattr(demo_photo, name, 1)
+    # On CUDA, a chunk of one photograph is too small to be compiled.
+    monkeypatch.setattr(demo_photo, "CUDA_CHUNK", 64 * MiB)
 
 
 @pytest.fixture
