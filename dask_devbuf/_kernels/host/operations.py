@@ -10,7 +10,7 @@ import numpy as np
 from dask_devbuf._kernels.errors import CannotFuse
 from dask_devbuf._kernels.host import processor as system
 from dask_devbuf._kernels.host.builder import Builder, Vector, constant, lane_type
-from dask_devbuf._kernels.host.series import series
+from dask_devbuf._kernels.host.series import SECOND_TRIES, series
 from dask_devbuf._kernels.nodes import FUNCTIONS, DType
 from dask_devbuf._kernels.program import Routine, Step
 
@@ -161,7 +161,11 @@ class Operations:
         result, left_out = self.call(routine, operands)
 
         def mended() -> Vector:
-            asked = self._system_function(name, operands, dtype)
+            second_try = series(SECOND_TRIES.get(name, ""), dtype)
+            if second_try:
+                asked, _ = self.call(second_try, operands)
+            else:
+                asked = self._system_function(name, operands, dtype)
             return self._builder.select(left_out, asked, result)
 
         return self._builder.if_any(left_out, mended, lambda: result)

@@ -1,7 +1,7 @@
 """The functions that glibc's vector maths is slow at or lacks, in the kernel's own code.
 
 Each gives its result, and whether the operands are among the few that it leaves to the system's
-function. The polynomials are Taylor's. They need a ``multiply_add`` that rounds once, and an
+function. The polynomials come from Taylor's. They need a ``multiply_add`` that rounds once, and an
 operation that only the host has: ``bits`` reads a value as another dtype of its size.
 """
 
@@ -14,6 +14,7 @@ from decimal import Decimal
 from fractions import Fraction
 
 import numpy as np
+from numpy.polynomial import Chebyshev, Polynomial
 
 from dask_devbuf._kernels.nodes import BOOL, FLOAT64, INT64, DType, Node, literal, select
 from dask_devbuf._kernels.program import Routine, routine
@@ -67,8 +68,19 @@ def _polynomial(x: Node, coefficients: Sequence[float]) -> Node:
     return _fused(horner(coefficients[1::2]), x, horner(coefficients[::2]))
 
 
-def _alternating(powers: range) -> list[float]:
-    return [(-1) ** (power // 2) / math.factorial(power) for power in powers]
+def _shortened(coefficients: list[float], terms: int, low: float, high: float) -> list[float]:
+    """Fewer *terms* that do nearly as well from *low* to *high*: Chebyshev's economisation."""
+    dropped = Polynomial([0] * terms + coefficients[terms:])
+    folded = dropped.convert(kind=Chebyshev, domain=(low, high)).truncate(terms)
+    shortened: list[float] = (folded.convert(kind=Polynomial).coef + coefficients[:terms]).tolist()
+    return shortened
+
+
+def _alternating(first_power: int, terms: int) -> list[float]:
+    """The series of the sine or of the cosine from a power on, in the square of an octant."""
+    powers = range(first_power, 24, 2)
+    taylor = [(-1) ** (power // 2) / math.factorial(power) for power in powers]
+    return _shortened(taylor, terms, 0, 0.617)
 
 
 def _sine(x: Node, quarter_turns: int) -> Node:
@@ -78,8 +90,8 @@ def _sine(x: Node, quarter_turns: int) -> Node:
     for piece in _pieces(_HALF_PI, 3):
         rest = _fused(multiple, -piece, rest)
     quadrant, square = quadrant + quarter_turns, rest * rest
-    sine = _fused(_polynomial(square, _alternating(range(3, 18, 2))), square * rest, rest)
-    cosine = _fused(_polynomial(square, _alternating(range(2, 17, 2))), square, 1)
+    sine = _fused(_polynomial(square, _alternating(3, 6)), square * rest, rest)
+    cosine = _fused(_polynomial(square, _alternating(2, 7)), square, 1)
     value = select((quadrant & 1).equals(0), sine, cosine)
     return _bits(value, INT64) ^ (quadrant.apply("shift_left", 62) & _SIGN_BIT)
 
@@ -108,8 +120,8 @@ def _without_doublings(x: Node, limit: float = 750) -> tuple[Node, Node, Node]:
 
 def _exp_tail(x: Node, start: Node) -> Node:
     """*start* plus what ``exp(x)`` has beyond ``1 + x``."""
-    terms = _polynomial(x, [1 / math.factorial(power) for power in range(2, 14)])
-    return _fused(terms, x * x, start)
+    taylor = [1 / math.factorial(power) for power in range(2, 18)]
+    return _fused(_polynomial(x, _shortened(taylor, 10, -0.347, 0.347)), x * x, start)
 
 
 def _doubled(value: Node, doublings: Node) -> Node:
@@ -119,6 +131,15 @@ def _doubled(value: Node, doublings: Node) -> Node:
 
 
 def _exp(x: Node) -> Attempt:
+    """For results that are normal, so that their power of two is a double too."""
+    multiple, doublings = _nearest_multiple(x, _LOG_2)
+    rest = x
+    for piece in _pieces(_LOG_2, 2):
+        rest = _fused(multiple, -piece, rest)
+    return (_exp_tail(rest, rest) + 1) * _power_of_two(doublings), abs(x) > 708
+
+
+def _exp_of_any(x: Node) -> Attempt:
     doublings, high, low = _without_doublings(x)
     rest = high + low
     return _doubled(_exp_tail(rest, rest) + 1, doublings), _NEVER
@@ -226,11 +247,14 @@ def _fmod(a: Node, b: Node) -> Attempt:
     return result, (quotient >= 2.0 ** np.finfo(a.dtype).nmant) | b.is_infinite()
 
 
-#: Each with the number of its operands. glibc's versions for floats of the first four are quick.
+#: What takes the place of the system's function. Underflow is common, and glibc is slow at it.
+SECOND_TRIES = {"exp": "exp of any"}
+#: Each with the number of its operands. Where floats are missing, glibc's version is quick.
 _FUNCTIONS: dict[tuple[str, str], tuple[Callable[..., Attempt], int]] = {
     ("sin", "d"): (_sin, 1),
     ("cos", "d"): (_cos, 1),
     ("exp", "d"): (_exp, 1),
+    (SECOND_TRIES["exp"], "d"): (_exp_of_any, 1),
     ("tanh", "d"): (_tanh, 1),
     **{("log", code): (_log, 1) for code in "fd"},
     # glibc's is quick, but misses 2 at 100.
