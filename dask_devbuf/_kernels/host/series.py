@@ -72,8 +72,8 @@ def _shortened(coefficients: list[float], terms: int, low: float, high: float) -
     """Fewer *terms* that do nearly as well from *low* to *high*: Chebyshev's economisation."""
     dropped = Polynomial([0] * terms + coefficients[terms:])
     folded = dropped.convert(kind=Chebyshev, domain=(low, high)).truncate(terms)
-    shortened: list[float] = (folded.convert(kind=Polynomial).coef + coefficients[:terms]).tolist()
-    return shortened
+    additions: list[float] = np.asarray(folded.convert(kind=Polynomial).coef).tolist()
+    return [kept + added for kept, added in zip(coefficients[:terms], additions, strict=True)]
 
 
 def _alternating(first_power: int, terms: int) -> list[float]:
