@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from dask_devbuf._backends import malloc
 from dask_devbuf._backends.hostmem import ALIGNMENT, BYTE, address, host_view
 from dask_devbuf._device.pool import RecyclingPool, Source
 
@@ -54,6 +55,7 @@ class HostResults:
     def trim_if_unused(self) -> None:
         """Call this every `IDLE_SECONDS`."""
         requests = self.pool.stats().requests
-        if requests == self._requests_seen:
-            self.pool.trim()
+        if requests == self._requests_seen and self.pool.trim():
+            # The blocks have only gone back to malloc.
+            malloc.trim()
         self._requests_seen = requests
