@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from dask.task_spec import Alias, DataNode, Task, TaskRef
 from tornado.ioloop import PeriodicCallback
@@ -12,7 +12,7 @@ from tornado.ioloop import PeriodicCallback
 from dask_devbuf._kernels.host.target import HostTarget
 from dask_devbuf._kernels.launch import Runner
 from dask_devbuf._kernels.tally import Tally
-from dask_devbuf._options import Options
+from dask_devbuf._options import Fuse, Options
 from dask_devbuf._worker.steps import known
 from dask_devbuf._worker.steps.calls import contents, flatten, name_of
 from dask_devbuf._worker.steps.results import IDLE_SECONDS, HostResults
@@ -22,7 +22,7 @@ from dask_devbuf._worker.steps.run import Policy, Run, note_unknown
 class Fuser:
     """One for each worker. Thread-safe."""
 
-    def __init__(self, runners: Iterable[Runner], fuse: bool | Literal["always"]) -> None:
+    def __init__(self, runners: Iterable[Runner], fuse: Fuse) -> None:
         self.tally = Tally()
         self._enabled = bool(fuse)
         self._policy = Policy({r.target.array_type: r for r in runners}, fuse == "always")
