@@ -138,6 +138,7 @@ def _trim_pools(dask_worker: Any) -> None:
     scheduler._memory.staging.trim()
     agents = importlib.import_module("dask_devbuf._cluster.agent").agents
     agents[dask_worker.address].results.pool.trim()
+    importlib.import_module("dask_devbuf._backends.malloc").trim()
 
 
 def _scheduler_keys(dask_scheduler: Any) -> list[Any]:

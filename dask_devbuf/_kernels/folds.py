@@ -65,6 +65,11 @@ def fold(name: str, element: Element, dtype: DType) -> Fold:
     return Fold({"any": "sum", "all": "prod"}.get(kind, kind), parts(converted), dtype)
 
 
+def position_fold(name: str, value: Node, position: Node) -> Fold:
+    """The lowest *position* at which *value* is NaN, or else is its ``min`` or ``max``."""
+    return Fold(f"arg{name}", (value, position), INT64)
+
+
 class _State(Protocol):
     empty: Nodes
 
@@ -90,6 +95,27 @@ class _Running:
 
     def finish(self, state: Nodes) -> Element:
         return from_parts(list(state))
+
+
+class _Position:
+    """The extreme so far, and where it is."""
+
+    def __init__(self, beats: Callable[[Node, Node], Node], start: float, dtype: DType) -> None:
+        self._beats = beats
+        self.empty: Nodes = [literal(start, dtype), literal(np.iinfo(INT64).max, INT64)]
+
+    def merge(self, one: Nodes, other: Nodes) -> Nodes:
+        (a, here), (b, there) = one, other
+        wins = self._beats(b, a) | (b.is_nan() & ~a.is_nan())
+        ties = a.equals(b) | (a.is_nan() & b.is_nan())
+        takes_other = wins | (ties & (there < here))
+        return [select(takes_other, b, a), select(takes_other, there, here)]
+
+    def add(self, state: Nodes, values: Nodes) -> Nodes:
+        return self.merge(state, values)
+
+    def finish(self, state: Nodes) -> Element:
+        return state[1]
 
 
 class _Squares:
@@ -192,6 +218,10 @@ def _state(kind: str, dtypes: Sequence[DType]) -> _State:
     if kind == "prod" and dtypes[0].kind == "f":
         return _Product(len(dtypes))
     lowest, highest = _extremes(dtypes[0])
+    if kind == "argmin":
+        return _Position(operator.lt, highest, dtypes[0])
+    if kind == "argmax":
+        return _Position(operator.gt, lowest, dtypes[0])
     running: dict[str, tuple[Callable[..., Node], float]] = {
         "sum": (operator.add, 0),
         "prod": (operator.mul, 1),

@@ -99,17 +99,25 @@ def _product(base: Node, count: int) -> Node:
     return half * half * base if count % 2 else half * half
 
 
-def _common_dtype(trace: Trace, *operands: Any) -> DType:
-    kinds = map(trace.kind, operands)
-    return np.result_type(*(kind() if isinstance(kind, type) else kind for kind in kinds))
-
-
 @_traced
 def _where(trace: Trace, condition: Any, chosen: Any, other: Any, /) -> Value:
-    dtype = _common_dtype(trace, chosen, other)
+    dtype = trace.common_dtype(chosen, other)
     (test,) = parts(trace.element(condition, BOOL))
     element = choose(test, trace.element(chosen, dtype), trace.element(other, dtype))
     return trace.result(element, dtype, [condition, chosen, other])
+
+
+@_traced
+def _select(trace: Trace, condlist: Any, choicelist: Any, default: Any = 0) -> Value:
+    if any(trace.kind(condition) != BOOL for condition in condlist):
+        raise TypeError("NumPy takes only booleans as conditions")
+    dtype = trace.common_dtype(*choicelist, default)
+    element = trace.element(default, dtype)
+    for condition, choice in reversed(list(zip(condlist, choicelist, strict=True))):
+        (test,) = parts(trace.element(condition, BOOL))
+        element = choose(test, trace.element(choice, dtype), element)
+    shape = trace.result(element, dtype, [*condlist, *choicelist, default]).layout.shape
+    return Value(trace, element, dtype, layouts.c_layout(shape))
 
 
 @_traced
@@ -149,7 +157,7 @@ def _clip(
         ufunc, bound = (np.minimum, high) if low is None else (np.maximum, low)
         return _ufunc(trace, ufunc, x, bound, out=out)
     name = "clip" if Value in (type(low), type(high)) else "clip_to_scalars"
-    return _into(out, trace.apply(name, [x, low, high], [_common_dtype(trace, x, low, high)] * 4))
+    return _into(out, trace.apply(name, [x, low, high], [trace.common_dtype(x, low, high)] * 4))
 
 
 @_traced

@@ -29,6 +29,14 @@ class Layout(NamedTuple):
         shape = tuple(1 if axis is None else self.shape[axis] for axis in axes)
         return Layout(shape, tuple(0 if axis is None else self.strides[axis] for axis in axes))
 
+    def in_windows(self, shape: Shape, window: Sequence[int]) -> Layout:
+        """Once it is broadcast to *shape*, with two axes for each: over windows, and within one."""
+        pairs = [
+            ((length // side, stride * side), (side, stride))
+            for length, stride, side in zip(shape, self.strides, window, strict=True)
+        ]
+        return Layout(*zip(*(axis for pair in pairs for axis in pair), strict=True))
+
     @property
     def order(self) -> list[int]:
         """The axes, from the slowest in memory to the fastest."""

@@ -22,6 +22,8 @@ class Library:
     functions: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     #: Whether ``nansum`` and its kin skip a whole complex number, and not just the NaN part.
     skips_complex_nans: bool = True
+    #: Whether ``nanargmin`` takes NaN for infinity, and so can give the position of a NaN.
+    nan_ties_with_infinity: bool = True
     #: Whether float32 arithmetic takes a denormal for zero, and gives zero in place of one.
     flushes_denormals: bool = False
 

@@ -78,6 +78,10 @@ class Trace:
             return known.dtype
         self.refuse(f"operand of type {kind.__name__}")
 
+    def common_dtype(self, *operands: Any) -> DType:
+        kinds = map(self.kind, operands)
+        return np.result_type(*(kind() if isinstance(kind, type) else kind for kind in kinds))
+
     def element(self, operand: Any, dtype: DType) -> Element:
         """A value or a scalar, in *dtype*."""
         self.require(dtype)
@@ -139,17 +143,28 @@ class Value(NDArrayOperatorsMixin):
         return all(node.detail[0].trace is trace for node in inputs)
 
     def rearranged(self, axes: Sequence[int | None]) -> Value:
-        """A transpose, where None adds an axis of length 1."""
+        """A transpose, where None adds an axis of length 1. One of length 1 may be left out."""
+        return self._viewed(lambda layout: layout.rearranged(axes))
+
+    def in_windows(self, window: Sequence[int]) -> Value:
+        """With each axis split in two: the whole windows along it, and the elements of one."""
+        value = self._viewed(lambda layout: layout.in_windows(self.layout.shape, window))
+        # Its own strides only rank the axes, which multiplying them would upset.
+        ranks = tuple(rank for rank in self.layout.strides for _ in range(2))
+        value.layout = value.layout._replace(strides=ranks)
+        return value
+
+    def _viewed(self, view: Callable[[Layout], Layout]) -> Value:
         moved: dict[Node, Node] = {}
         for node in in_order(parts(self.element)):
             detail = node.detail
             if node.op == "input":
                 source, part = detail
-                layout = source.layout.broadcast(len(self.layout.shape)).rearranged(axes)
+                layout = view(source.layout.broadcast(len(self.layout.shape)))
                 detail = source._replace(layout=layout), part
             moved[node] = Node(node.op, tuple(moved[o] for o in node.operands), node.dtype, detail)
         element = from_parts([moved[part] for part in parts(self.element)])
-        return Value(self.trace, element, self.dtype, self.layout.rearranged(axes))
+        return Value(self.trace, element, self.dtype, view(self.layout))
 
     def overwrite(self, value: Value) -> Value:
         if self.shares_memory:

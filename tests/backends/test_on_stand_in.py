@@ -19,11 +19,12 @@ KERNEL_TESTS = [
     "test_tracer.py",
     "(test_device_chunks and std)",
     "complex_nans",
+    "(their_librarys_values and (mean or infinity))",
 ]
 SELECTIONS = {
     "backend": ["tests/backends"],
     "clusters": ["tests/cluster/test_cuda.py", "tests/cluster/test_local.py"],
-    "kernels": ["tests/kernels", "tests/worker/test_fuser.py", "-k", " or ".join(KERNEL_TESTS)],
+    "kernels": ["tests/kernels", "tests/worker", "-k", " or ".join(KERNEL_TESTS)],
 }
 
 

@@ -164,6 +164,7 @@ def test_doubles_at_the_edges_of_each_series_are_within_two_ulp(rig):
         "cos": [*turns, *np.nextafter(turns, 0)],
         "exp": [709.78, 709.79, -708.5, -740, -745.1, -746, 1e300, -1e300, *tiny],
         "log": [*tiny, 1 - 2**-53, 1 + 2**-52, 0.5**0.5, 2**0.5, 1.7e308],
+        "sinh": [*tiny, 1e-9, 0.34, 0.35, 1.04, 37, -707.9, 710.4, 711],
         "tanh": [*tiny, 0.17, 0.35, 18.7, 19.1, 21, 1e300],
     }
     for name, points in edges.items():

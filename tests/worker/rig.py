@@ -47,6 +47,13 @@ def run(task, **data):
     return fuser.wrap(task)(data), fuser.tally.figures()
 
 
+def outcome(func):
+    try:
+        return func()
+    except Exception as error:
+        return type(error), str(error)
+
+
 def task_of(tree, key=None):
     """Nested tasks for nested tuples. A string is the key of a dependency."""
     if type(tree) is tuple:

@@ -10,7 +10,7 @@ import dask_devbuf.array as dba
 from tests.kernels.rig import REAL_DTYPES, assert_identical
 from tests.kernels.strategies import evaluate, expressions, operands, shapes
 from tests.support import DEVICES, examples, on_host
-from tests.worker.rig import compute, run, task_of
+from tests.worker.rig import compute, outcome, run, task_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -53,6 +53,7 @@ PROGRAMS = {
     ),
     "xarray coarsen": lambda x, y: labelled(x).coarsen(time=2, cell=5).mean().data,
     "xarray rolling": lambda x, y: labelled(y).rolling(time=5).mean().data,
+    "select": lambda x, y: da.select([x < 1, y < 0.5], [y * 2, (x > 2).astype("f4")], -1),
     "einsum": lambda x, y: da.einsum("ij,ji,j->i", y * 2, y.T, y[0]),
 }
 
@@ -81,13 +82,6 @@ def test_complex_nans_are_skipped_as_the_devices_library_skips_them(scheduler):
     x = dba.asarray(np.array([complex(np.nan, 1), 2 + 3j, 4j]))
     result = dba.to_host(da.nansum(x, axis=0, keepdims=True))
     assert_identical(compute(result, scheduler=scheduler)[0], result.compute(scheduler="sync"))
-
-
-def outcome(func):
-    try:
-        return func()
-    except Exception as error:
-        return type(error), str(error)
 
 
 @settings(max_examples=examples(100))
@@ -135,8 +129,9 @@ REASONS = {
     "dtype datetime64": lambda y: da.from_array(np.zeros(4, "M8[s]")) + np.timedelta64(1, "s"),
     "chunks of type MaskedArray": lambda y: da.from_array(np.ma.masked_less(Y, 0.5)) * 2,
     "a product of floats": lambda y: (y + 0.5).prod(0),
-    "a moment above the second": lambda y: da.moment(y, 3),
-    "an einsum that is not a weighted sum": lambda y: da.einsum("ij,kj->ik", y, y),
+    "this moment of complex128": lambda y: da.moment(y + 1j, 3),
+    "unknown step cumsum": lambda y: y.cumsum(0),
+    "a product that is not a weighted sum": lambda y: da.einsum("ij,kj->ik", y, y),
     "these arguments of einsum": lambda y: da.einsum(
         "ij,ij->i", *[(y * 255).astype("u1")] * 2, dtype=np.dtype("f8")
     ),

@@ -33,7 +33,7 @@ def unfused(client):
 
 @pytest.mark.parametrize("place", [da.from_array, dba.asarray], ids=["NumPy's", "the device's"])
 def test_unchanged_code_runs_as_kernels_unless_fuse_is_off(client, place):
-    for fuse, tasks in [("always", 8), (False, 0)]:
+    for fuse, tasks in [("always", 4 + 1 + 4), (False, 0)]:
         register(client, fuse=fuse)
         x = place(DATA, (256, 512))
         found = values(da.exp(x - x.mean(0)))
@@ -52,6 +52,15 @@ def test_by_default_large_chunks_are_compiled_once_for_any_shape_and_scalar(clie
         assert worker["kernels"]["compiled"] == min(worker["kernels"]["tasks"], 1)
     assert total(client, "kernels", "tasks") == 4
     assert total(client, "kernels", "compile_seconds") > 0
+
+
+def test_steps_that_are_pickled_by_value_are_still_known(client):
+    register(client, fuse="always")
+    x = da.from_array(DATA, (512, 512))
+    np.testing.assert_array_equal(x.argmax(0).compute(), DATA.argmax(0))
+    assert (total(client, "kernels", "tasks"), unfused(client)) == (2, set())
+    np.testing.assert_array_equal(da.stack([x, x * 2]).max(0).compute(), DATA * 2)
+    assert total(client, "kernels", "tasks") == 2 + 4 + 2
 
 
 def test_elementwise_is_compiled_and_counted_even_with_fuse_off(client):

@@ -9,6 +9,8 @@ from operator import add, gt, mul, neg, sub
 import numpy as np
 import pytest
 from dask.array.chunk import astype
+from dask.array.reductions import mean_agg
+from dask.task_spec import List, Task
 from tlz import curry
 
 from dask_devbuf._kernels.host import target
@@ -38,8 +40,8 @@ def broken_compiler(monkeypatch):
 
 
 def test_each_known_name_is_a_function_of_this_dask_and_numpy():
-    names = known.COMPILED | known.MOVES | {known.SUBGRAPH, known.ENFORCE_DTYPE}
-    for name in names.union(*known.SKIPS_NAN) - {known.UFUNC}:
+    names = known.COMPILED | known.MOVES | {known.SUBGRAPH, known.ENFORCE_DTYPE, known.APPLY}
+    for name in names.union(*known.SKIPS_NAN, *known.EXTREMES) - {known.UFUNC, known.MERGED_FOLD}:
         func = pkgutil.resolve_name(name)
         assert known.full_name(func.func if isinstance(func, curry) else func) == name
 
@@ -166,6 +168,15 @@ def running_sum(count):
     )
 
 
+def partial_mean():
+    return {"n": load()[None], "total": load()[None]}
+
+
+MERGE = Task(
+    None,
+    functools.partial(mean_agg, axis=(0,), keepdims=False),
+    List(*[Task(None, partial_mean)] * 3),
+)
 SINGLE = (load, np.float32)
 HUNGRY = {
     "many loads": running_sum(8),
@@ -175,6 +186,7 @@ HUNGRY = {
     "a waiting value beside loads": fused(
         a=(load,), b=(mul, "a", 2), c=(lambda *x: x[0][0, 0], "b", (load,), (load,))
     ),
+    "a merge": task_of((np.where, (gt, MERGE, 0), np.complex128(1), (load,))),
     "a reduction": fused(a=(load,), b=(mul, "a", 2), c=(add, "b", 1), d=(total, "c")),
 }
 

@@ -104,11 +104,6 @@ _UFUNCS: Table = {
 }
 
 
-def _common_dtype(trace: Trace, *operands: Any) -> Any:
-    kinds = map(trace.kind, operands)
-    return np.result_type(*(kind() if isinstance(kind, type) else kind for kind in kinds))
-
-
 def _power_operator(trace: Trace, base: Value, exponent: Any) -> Any:
     """Only ``**`` has short cuts. ``**=`` and ``power`` have none."""
     if type(exponent) in (int, float) and exponent in (2, 0.5):
@@ -139,7 +134,7 @@ def _clip(
     elif low is None or high is None:
         lowest, highest = np.iinfo(x.dtype).min, np.iinfo(x.dtype).max
     operands = [x, lowest if low is None else low, highest if high is None else high]
-    return trace.apply("clip", operands, [_common_dtype(trace, *operands)] * 4)
+    return trace.apply("clip", operands, [trace.common_dtype(*operands)] * 4)
 
 
 def _round(trace: Trace, x: Value, decimals: int = 0) -> Value:
@@ -202,6 +197,7 @@ CUPY = Library(
     half_power_is_root=False,
     # CuPy skips only the part that is NaN, and adds up the other.
     skips_complex_nans=False,
+    nan_ties_with_infinity=False,
     functions={
         "power_operator": _power_operator,
         "power_in_place": _power_in_place,

@@ -2,7 +2,7 @@
 
 No vector is partial. The last one of a loop steps back to end where the loop does, and so
 writes some results twice, or leaves out of a reduction the lanes that were counted before.
-A reduction folds a few vectors in registers, and then puts that state into a `Tree`.
+A reduction folds a few vectors in registers. If there are more, it puts that state into a `Tree`.
 """
 
 from __future__ import annotations
@@ -84,8 +84,8 @@ class KernelWriter:
     def write(self) -> str:
         reduction = self._program.reduction
         with self._nest(self._outer, self._addresses) as addresses:
-            if reduction is None:
-                self._map(addresses)
+            if reduction is None or self._variant.is_short:
+                self._map(reduction, addresses)
             elif self._variant.reduces_lanes:
                 self._reduce_lanes(reduction, addresses)
             else:
@@ -159,14 +159,24 @@ class KernelWriter:
             parts = list(itertools.islice(remaining, 2 if dtype.kind == "c" else 1))
             self._memory.write(addresses[i], self._strides[i], dtype, parts)
 
-    def _map(self, outer: Addresses) -> None:
+    def _map(self, reduction: Reduction | None, outer: Addresses) -> None:
         with (
             self._pieces(0, self._vectors, self._tile) as tile,
             self._nest(self._inner, outer) as row,
             self._builder.loop(*tile) as vector,
         ):
             addresses = self._moved(row, self._start_of(vector), self._strides)
-            self._store(addresses, self._body(addresses, AHEAD))
+            if reduction is None:
+                self._store(addresses, self._body(addresses, AHEAD))
+            else:
+                self._store(addresses, self._fold_in_registers(reduction, addresses))
+
+    def _fold_in_registers(self, reduction: Reduction, first: Addresses) -> list[Vector]:
+        call = self._operations.call
+        state = call(reduction.empty)
+        with self._nest(self._reduced, first, state) as addresses:
+            state[:] = call(reduction.add, state, self._body(addresses, AHEAD))
+        return call(reduction.finish, state)
 
     def _reduce_lanes(self, reduction: Reduction, outer: Addresses) -> None:
         builder, call, lanes = self._builder, self._operations.call, self._lanes

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from dask_devbuf._kernels.nodes import FUNCTIONS, part_dtype
-from dask_devbuf._kernels.program import Program
+from dask_devbuf._kernels.program import LONGEST_CHAIN, Program
 from dask_devbuf._kernels.target import Launch, Loop
 
 #: A cache line, and the widest register. Narrower processors take a vector in several.
@@ -38,6 +38,8 @@ class Variant(NamedTuple):
     #: How the vector loop moves through each input, and then each output.
     accesses: tuple[Access, ...]
     reduces_lanes: bool
+    #: Whether each lane's result is of so few elements that it needs no tree.
+    is_short: bool
     #: Whether the last inner loop is long, and is where an operand lies close: a transpose.
     crosses: bool
     #: How many loops there are of each kind.
@@ -89,15 +91,17 @@ def plan(launch: Launch) -> Plan:
     tile = vectors
     if any(_shares_cache_lines(loop, vector) for loop in (*inner, *reduced)):
         tile = min(tile, STRIDED_TILE // lanes)
-    if reduced:
+    count = math.prod(loop.length for loop in launch.loops if loop.reduced)
+    is_short = bool(reduced) and count <= LONGEST_CHAIN
+    if reduced and not is_short:
         tile = min(tile, max(1, STATE_TILE_BYTES // state_bytes(program, lanes)))
 
-    levels = math.prod(loop.length for loop in launch.loops if loop.reduced).bit_length()
+    levels = 0 if is_short else count.bit_length()
     scratch = levels * state_bytes(program, lanes) * (tile if reduced else 1)
     counts = map(len, (outer, inner, reduced))
     long_inner = [loop for loop in inner[-1:] if loop.length >= SHORTEST_REDUCED]
     crosses = any(_shares_cache_lines(loop, vector) for loop in long_inner)
-    variant = Variant(program, lanes, accesses, vector.reduced, crosses, *counts)
+    variant = Variant(program, lanes, accesses, vector.reduced, is_short, crosses, *counts)
     return Plan(variant, (vector, *outer, *inner, *reduced), tile, scratch)
 
 

@@ -145,12 +145,22 @@ def _exp_of_any(x: Node) -> Attempt:
     return _doubled(_exp_tail(rest, rest) + 1, doublings), _NEVER
 
 
+def _exp_minus_one(x: Node) -> Node:
+    """For *x* from 0 to 708."""
+    doublings, high, low = _without_doublings(x)
+    rest, scale = high + low, _power_of_two(doublings)
+    return _fused(_exp_tail(rest, rest), scale, scale - 1)
+
+
+def _sinh(x: Node) -> Attempt:
+    excess = _exp_minus_one(abs(x))
+    return ((excess + excess / (excess + 1)) * 0.5).apply("copysign", x), abs(x) > 708
+
+
 def _tanh(x: Node) -> Attempt:
     # From 20 on, the result is 1.
-    doublings, high, low = _without_doublings(select(abs(x) > 20, 20, abs(x)) * 2)
-    rest, scale = high + low, _power_of_two(doublings)
-    exp_minus_one = _fused(_exp_tail(rest, rest), scale, scale - 1)
-    return (exp_minus_one / (exp_minus_one + 2)).apply("copysign", x), _NEVER
+    excess = _exp_minus_one(select(abs(x) > 20, 20, abs(x)) * 2)
+    return (excess / (excess + 2)).apply("copysign", x), _NEVER
 
 
 def _split(x: Node) -> tuple[Node, Node]:
@@ -255,6 +265,7 @@ _FUNCTIONS: dict[tuple[str, str], tuple[Callable[..., Attempt], int]] = {
     ("cos", "d"): (_cos, 1),
     ("exp", "d"): (_exp, 1),
     (SECOND_TRIES["exp"], "d"): (_exp_of_any, 1),
+    ("sinh", "d"): (_sinh, 1),
     ("tanh", "d"): (_tanh, 1),
     **{("log", code): (_log, 1) for code in "fd"},
     # glibc's is quick, but misses 2 at 100.

@@ -29,11 +29,13 @@ class Backlog:
 
     def forget_if_done(self) -> None:
         """After a reduction, the values that led to it are often of no more use."""
-        if not any(call.result.uses for call in reversed(self.calls)):
+        if self.calls and not any(call.result.uses for call in reversed(self.calls)):
             self.flush()
 
     def flush(self) -> None:
         """Give an array to each value that is still of use."""
+        if not self.calls:
+            return
         calls, self.calls = self.calls, []
         compiled = self._run_kernels(calls)
         if not compiled:

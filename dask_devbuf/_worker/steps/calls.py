@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, TypeGuard
 
+from dask._task_spec import Dict
 from dask.order import order
 from dask.task_spec import Alias, DataNode, GraphNode, Task, TaskRef
 
@@ -58,6 +59,21 @@ def _is_subgraph(task: Task) -> bool:
     return is_named and not task.kwargs and type(task.args[0]) is dict
 
 
+def _without_apply(task: Task) -> Task:
+    """The plain call that ``apply(func, [args], {keywords})`` stands for, or else *task*."""
+    if known.full_name(task.func) != known.APPLY or len(task.args) != 3 or task.kwargs:
+        return task
+    func, args, keywords = task.args
+    is_list = _is_plain_task(args) and known.full_name(args.func) == known.LIST
+    if not is_list or type(keywords) is not Dict or isinstance(func, GraphNode | TaskRef):
+        return task
+    names, values = keywords.args[::2], keywords.args[1::2]
+    # Task takes one keyword for itself.
+    if not callable(func) or any(type(n) is not str or n == "_data_producer" for n in names):
+        return task
+    return Task(task.key, func, *args.args, **dict(zip(names, values, strict=True)))
+
+
 def contents(node: Any) -> Iterator[Task | DataNode]:
     """The calls and the data inside a task, in no particular order."""
     if not _is_plain_task(node):
@@ -65,8 +81,8 @@ def contents(node: Any) -> Iterator[Task | DataNode]:
     if _is_subgraph(node):
         inside = (*node.args[0].values(), *node.args[3:])
     else:
+        yield (node := _without_apply(node))
         inside = node.args
-        yield node
     for each in inside:
         if isinstance(each, Task):
             yield from contents(each)
@@ -111,6 +127,7 @@ def _visit(node: Any, slots: Mapping[Any, Slot], calls: list[Call]) -> Slot:
     elif _is_subgraph(node):
         return _visit_subgraph(node, slots, calls)
     else:
+        node = _without_apply(node)
         args = [_visit(arg, slots, calls) for arg in node.args]
         kwargs = {name: _visit(arg, slots, calls) for name, arg in node.kwargs.items()}
         calls.append(Call(node.func, args, kwargs))

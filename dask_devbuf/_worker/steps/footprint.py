@@ -7,26 +7,26 @@ live until it ends, but an array that the task has made would have been freed af
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
+from dask_devbuf._kernels.program import LONGEST_CHAIN
 from dask_devbuf._kernels.tracer import Value
 from dask_devbuf._worker.steps.calls import Call, Slot
+
+#: Partial results lie in a list for each reduced axis, and may be dicts.
+DEEPEST = 6
 
 
 def nbytes(value: Value) -> int:
     return math.prod(value.layout.shape) * value.dtype.itemsize
 
 
-def _owner(array: Any) -> Any:
-    return array.base if type(array.base) is type(array) else array
-
-
 class Footprint:
     def __init__(self, array_types: Container[type], given: Iterable[Any]) -> None:
         """*given* are the values that the task starts with."""
         self._array_types = array_types
-        self._given = {id(_owner(value)) for value in given if type(value) in array_types}
+        self._given = {id(owner) for value in given for owner in self._owners(value)}
         self._made: list[Slot] = []
         #: The most that the unfused task is known to have held so far.
         self._peak = 0
@@ -34,8 +34,20 @@ class Footprint:
     def store(self, slot: Slot, value: Any) -> None:
         """Put a real *value* that the task has made in its *slot*."""
         slot.value = value
-        if type(value) in self._array_types and id(_owner(value)) not in self._given:
+        if any(id(owner) not in self._given for owner in self._owners(value)):
             self._made.append(slot)
+
+    def _owners(self, value: Any, depth: int = DEEPEST) -> Iterator[Any]:
+        """The arrays that own the memory of *value*, or of the partial results in it."""
+        if type(value) in self._array_types:
+            yield value.base if type(value.base) is type(value) else value
+        elif type(value) in (list, dict) and depth and len(value) <= LONGEST_CHAIN:
+            for each in value.values() if type(value) is dict else value:
+                yield from self._owners(each, depth - 1)
+
+    def _bytes(self, slots: Iterable[Slot]) -> int:
+        owners = {id(owner): owner for slot in slots for owner in self._owners(slot.value)}
+        return sum(int(owner.nbytes) for key, owner in owners.items() if key not in self._given)
 
     def allows(self, call: Call, result_bytes: int, waiting: Iterable[Slot]) -> bool:
         """Whether the *waiting* values could all still be computed at once after *call*."""
@@ -43,14 +55,9 @@ class Footprint:
         if not self._made:
             return True
         live = [slot for slot in waiting if slot.uses]
-        unfused = _bytes(slot for slot in self._made if slot.uses)
+        unfused = self._bytes(slot for slot in self._made if slot.uses)
         unfused += sum(nbytes(slot.value) for slot in live)
         self._peak = max(self._peak, unfused + result_bytes)
         later = (slot for slot in live if slot.uses > call.operands.count(slot))
-        fused = _bytes(self._made) + sum(nbytes(slot.value) for slot in later)
+        fused = self._bytes(self._made) + sum(nbytes(slot.value) for slot in later)
         return fused + result_bytes <= self._peak
-
-
-def _bytes(slots: Iterable[Slot]) -> int:
-    owners = (_owner(slot.value) for slot in slots)
-    return sum({id(owner): int(owner.nbytes) for owner in owners}.values())

@@ -37,13 +37,16 @@ class Fuser:
         return self.tally.count(task, data)
 
     def _fused(self, task: Any, data: Mapping[Any, Any]) -> Any:
-        inside = list(contents(task))
-        steps = [(name_of(each), each) for each in inside if isinstance(each, Task)]
-        if any(name in known.COMPILED for name, _ in steps):
-            calls, result = flatten(task, data)
-            return Run(self._policy, calls).execute(result)
-        embedded = (each.value for each in inside if isinstance(each, DataNode))
-        if self._policy.has_large_array((*data.values(), *embedded)):
+        steps, given = [], list(data.values())
+        for each in contents(task):
+            if isinstance(each, DataNode):
+                given.append(each.value)
+            elif (name := name_of(each)) in known.COMPILED:
+                calls, result = flatten(task, data)
+                return Run(self._policy, calls).execute(result)
+            else:
+                steps.append((name, each))
+        if self._policy.has_large_array(given):
             # A step that is given only lists merges partial results, or joins chunks.
             for name, step in steps:
                 if any(isinstance(arg, TaskRef | Alias | DataNode) for arg in step.args):

@@ -1,7 +1,7 @@
 """Which of Dask's and NumPy's functions are known, and as what.
 
 They go by name, since importing ``dask.array`` would cost a worker that has no use for it half
-a second. tests/worker/test_known.py pins each name.
+a second. tests/worker/test_steps.py pins each name.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 from dask.utils import funcname, methodcaller
-from tlz import curry
+from tlz.functoolz import Compose, curry
 
 _NAMED_TYPES = (FunctionType, BuiltinFunctionType, type(np.sum))
 
@@ -24,9 +24,23 @@ def _names(module: str, names: str) -> frozenset[str]:
 
 UFUNC = "a ufunc of NumPy's"
 SUBGRAPH = "dask._task_spec._execute_subgraph"
+APPLY = "dask.utils.apply"
+LIST = "dask._task_spec._identity_cast"
+CONCATENATE = "dask.array.core._concatenate2"
 ENFORCE_DTYPE = "dask.array.core._enforce_dtype"
 TRANSPOSE = "numpy.transpose"
 EINSUM = "dask.array.einsumfuncs.chunk_einsum"
+TENSORDOT = "dask.array.routines._tensordot"
+COARSEN = "dask.array.chunk.coarsen"
+POSITION = "dask.array.reductions.arg_chunk"
+#: What `POSITION` may be given to find an extreme and its position with, and the fold's name.
+EXTREMES = {
+    ("numpy.min", "numpy.argmin"): "min",
+    ("numpy.max", "numpy.argmax"): "max",
+    ("numpy.nanmin", "dask.array.reductions._nanargmin"): "nanmin",
+    ("numpy.nanmax", "dask.array.reductions._nanargmax"): "nanmax",
+}
+_KEEPING_DIMS = "dask.array.chunk.keepdims_wrapper.<locals>.keepdims_wrapped_callable"
 MEAN = "dask.array.reductions.mean_chunk"
 MOMENT = "dask.array.reductions.moment_chunk"
 #: What `MEAN` and `MOMENT` may be given to sum and to count with, and whether those skip NaN.
@@ -44,7 +58,8 @@ OPERATORS = _names(
 ELEMENTWISE = (
     OPERATORS
     | _names("numpy", "where clip round around nan_to_num isclose angle")
-    | {UFUNC, "builtins.abs", "dask.array.chunk.astype", "dask.array.reductions._sqrt"}
+    | _names("dask.array.reductions", "_sqrt _cumsum_merge _cumprod_merge")
+    | {UFUNC, "builtins.abs", "dask.array.chunk.astype", "dask.array.routines._select"}
 )
 
 #: Those that are one fold, with its name.
@@ -54,10 +69,16 @@ FOLDS = {
     **{f"dask.array.reductions.chunk_{name}": name for name in ("min", "max")},
     **{f"dask.array.reductions._nan{name}_skip": f"nan{name}" for name in ("min", "max")},
 }
-REDUCTIONS = frozenset({*FOLDS, MEAN, MOMENT, EINSUM})
-COMPILED = ELEMENTWISE | REDUCTIONS
-#: On booleans that are there already, the library stops at the first one that decides.
-STOP_EARLY = _names("numpy", "any all")
+#: The chunk stages.
+REDUCTIONS = frozenset({*FOLDS, MEAN, MOMENT, EINSUM, TENSORDOT, COARSEN, POSITION})
+MERGED_FOLD = "one of `FOLDS`, composed with `CONCATENATE`"
+#: The later stages.
+MERGES = {MERGED_FOLD} | _names(
+    "dask.array.reductions", "mean_combine mean_agg moment_combine moment_agg"
+)
+COMPILED = ELEMENTWISE | REDUCTIONS | MERGES
+#: These take more than arrays and numbers: lists, axes, or a function that could do anything.
+TAKE_OBJECTS = frozenset({COARSEN, POSITION, *MERGES})
 #: A further positional argument would be an array to write to, or the like.
 _MOST_ARGUMENTS = {
     **dict.fromkeys((*FOLDS, MEAN, MOMENT, "numpy.nan_to_num"), 1),
@@ -69,7 +90,7 @@ _MOST_ARGUMENTS = {
 VIEWS = (
     _names("numpy", "transpose real imag broadcast_to")
     | {"numpy.lib.stride_tricks.sliding_window_view", "dask.array.wrap._broadcast_trick_inner"}
-    | {"dask._task_spec.NestedContainer.to_container", "dask._task_spec._identity_cast"}
+    | {"dask._task_spec.NestedContainer.to_container", LIST}
 )
 
 #: These only move data, so it is no news that they are not compiled.
@@ -80,8 +101,12 @@ MOVES = (
     | _names("numpy", "reshape squeeze expand_dims asarray asanyarray")
     | _names("dask.array.core", "concatenate3 concatenate_shaped _concatenate2 finalize")
     | _names("dask.utils.M", "reshape copy")
-    | {"_operator.getitem", "dask.array.overlap._trim"}
+    | {"_operator.getitem", "dask.array.overlap._trim", "dask.array._shuffle._getitem"}
 )
+
+_REMEMBERED = COMPILED | MOVES | {SUBGRAPH, APPLY, ENFORCE_DTYPE}
+#: Only known functions are kept, so no user's closure is.
+_found_names: dict[object, str] = {}
 
 
 def full_name(func: object) -> str | None:
@@ -92,6 +117,8 @@ def full_name(func: object) -> str | None:
         return f"dask.utils.M.{func.method}"
     if type(func) not in _NAMED_TYPES:
         return None
+    if name := _found_names.get(func):
+        return name
     named: Any = func
     # A wrapper can carry another function's name.
     found: object = sys.modules.get(named.__module__)
@@ -99,7 +126,10 @@ def full_name(func: object) -> str | None:
         found = getattr(found, part, None)
     if isinstance(found, curry):
         found = found.func
-    return f"{named.__module__}.{named.__qualname__}" if found is func else None
+    name = f"{named.__module__}.{named.__qualname__}" if found is func else None
+    if name in _REMEMBERED:
+        _found_names[func] = name
+    return name
 
 
 def unwrapped(func: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -109,16 +139,46 @@ def unwrapped(func: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     return func, kwargs
 
 
+def extreme_of(step: partial[Any]) -> str | None:
+    """The fold whose position `POSITION` finds, with the functions that *step* gives it."""
+    if len(step.args) != 2:
+        return None
+    extreme, position = step.args
+    # A closure is pickled by value, so a worker has only a copy of Dask's own.
+    if type(position) is FunctionType and hasattr(position, "__wrapped__"):
+        maker = f"{position.__globals__.get('__name__')}.{position.__code__.co_qualname}"
+        position = position.__wrapped__ if maker == _KEEPING_DIMS else position
+    names: Any = full_name(extreme), full_name(position)
+    return EXTREMES.get(names)
+
+
+def merging_part(func: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """What one of `MERGES` comes to, without any concatenation that it is composed with."""
+    return unwrapped(func.funcs[0], {}) if type(func) is Compose else unwrapped(func, kwargs)
+
+
+def _is_merged_fold(func: Any) -> bool:
+    first, options = unwrapped(func.first, {})
+    last, keywords = merging_part(func, {})
+    if len(func.funcs) != 1 or full_name(first) != CONCATENATE or full_name(last) not in FOLDS:
+        return False
+    return type(axis := keywords.get("axis")) is tuple and options == {"axes": sorted(axis)}
+
+
 def name_of_step(func: Any, count: int, kwargs: dict[str, Any]) -> str | None:
     """The `full_name` of a call with *count* arguments; None if it may write to one of them."""
     func, kwargs = unwrapped(func, kwargs)
+    if type(func) is Compose:
+        return MERGED_FOLD if _is_merged_fold(func) and not kwargs else None
+    if type(func) is partial and full_name(func.func) == POSITION and not func.keywords:
+        return POSITION if extreme_of(func) else None
     name = full_name(func)
     if name == ENFORCE_DTYPE and "enforce_dtype_function" in kwargs:
         inner = name_of_step(kwargs["enforce_dtype_function"], count, {})
         return inner if inner in ELEMENTWISE else None
     most = func.nin if name == UFUNC else _MOST_ARGUMENTS.get(name or "", count)
     in_place = name == "numpy.nan_to_num" and kwargs.get("copy", True) is not True
-    return None if count > most or in_place or "out" in kwargs else name
+    return None if count > most or in_place or "out" in kwargs or name == POSITION else name
 
 
 def label(func: Any, kwargs: dict[str, Any]) -> str:

@@ -51,7 +51,7 @@ class Run:
         given = (slot.value for call in calls for slot in call.operands)
         self._footprint = Footprint(policy.runners, given)
         self._backlog = Backlog(self._footprint)
-        self._saw_small = self._saw_large = False
+        self._saw_small = self._saw_large = self._saw_merge = False
 
     def execute(self, result: Slot) -> Any:
         for call in self._calls:
@@ -76,8 +76,10 @@ class Run:
                     self._saw_large = True
                     self._compile(call, self._policy.runners[array_type], size)
                     return True
-                self._saw_small |= size > 0
-                harmless = True
+                # What follows a merge is small because it is a result, whatever the chunks.
+                self._saw_merge |= call.name in known.MERGES
+                self._saw_small |= size > 0 and not self._saw_merge
+                harmless = call.name not in known.TAKE_OBJECTS
             elif (transposed := tracing.transpose(call)) is not None:
                 self._backlog.add(call, transposed)
                 return True
@@ -110,12 +112,12 @@ class Run:
         backlog.runner = runner
 
         traced = tracing.trace(call, runner.target)
-        needed = nbytes(traced) if type(traced) is Value else traced.nbytes
+        needed = nbytes(traced) if isinstance(traced, Value) else traced.nbytes
         if not self._footprint.allows(call, needed, (each.result for each in backlog.calls)):
             del traced
             backlog.flush()
             traced = tracing.trace(call, runner.target)
-        if type(traced) is Value:
+        if isinstance(traced, Value):
             backlog.add(call, traced)
         else:
             self._footprint.store(call.result, traced.run(runner))

@@ -14,6 +14,8 @@ from dask_devbuf._kernels.target import Target
 from dask_devbuf._kernels.tracer import Trace, Value, reports_errors
 from dask_devbuf._worker.steps import known, reductions
 from dask_devbuf._worker.steps.calls import Call
+from dask_devbuf._worker.steps.reductions import merges
+from dask_devbuf._worker.steps.reductions.passes import Plan
 
 _PARAMETERS = (bool, int, float, complex, str, type(None), type)
 
@@ -37,20 +39,23 @@ def survey(call: Call, array_types: Mapping[type, object]) -> tuple[type | None,
 
     An operand of any other kind could do anything with the rest, so it is refused.
     """
+    if call.name in known.MERGES:
+        merge = merges.find(call, array_types)
+        return (merge.array_type, math.prod(merge.shape)) if merge else (None, 0)
     types: set[type] = set()
     shapes: list[Shape] = []
     for value in (slot.value for slot in call.args):
         if type(value) is Value:
             types.add(value.trace.target.array_type)
             shapes.append(value.layout.shape)
-        elif _is_parameter(value):
-            continue
-        elif type(value) in array_types:
+        elif type(value) in array_types and (value.ndim or not _is_parameter(value)):
             types.add(type(value))
             shapes.append(value.shape)
+        elif _is_parameter(value):
+            continue
         elif is_array(value):
             raise CannotFuse(f"chunks of type {type(value).__name__}")
-        else:
+        elif call.name not in known.TAKE_OBJECTS:
             raise NothingToCompile
     if any(map(is_array, known.unwrapped(call.func, call.keywords())[1].values())):
         raise CannotFuse("an array as a keyword argument")
@@ -59,7 +64,7 @@ def survey(call: Call, array_types: Mapping[type, object]) -> tuple[type | None,
     # Of 0-d arrays NumPy makes scalars.
     if not any(shapes):
         return None, 0
-    if call.name == known.EINSUM or len(set(shapes)) == 1:
+    if call.name in (known.EINSUM, known.TENSORDOT) or len(set(shapes)) == 1:
         sizes = list(map(math.prod, shapes))
         return types.pop(), max(sizes) if all(sizes) else 0
     try:
@@ -68,16 +73,34 @@ def survey(call: Call, array_types: Mapping[type, object]) -> tuple[type | None,
         raise NothingToCompile from None
 
 
-def trace(call: Call, target: Target) -> Value | reductions.Reducing:
+def _library_is_quicker(name: str | None, given: list[Any]) -> bool:
+    """Whether a step on arrays that are there already would gain nothing from a kernel."""
+    if Value in map(type, given):
+        return False
+    if name == known.TENSORDOT:
+        dtypes = {x.dtype for x in given if is_array(x)}
+        return len(dtypes) == 1 and dtypes.pop().kind in "fc"
+    # The library stops at the first boolean that decides.
+    return name in ("numpy.any", "numpy.all") and given[0].dtype == bool
+
+
+def trace(call: Call, target: Target) -> Value | Plan:
     """What *call* gives, which `survey` has found to have arrays of the *target*'s type."""
     if reports_errors():
         raise CannotFuse("np.seterr")
     record, kwargs = Trace(target, target.library), call.keywords()
     given = [slot.value for slot in call.args]
-    args = [x if type(x) is Value or _is_parameter(x) else record.read(x) for x in given]
-    if call.name in known.STOP_EARLY and args[0] is not given[0] and given[0].dtype == bool:
+    if _library_is_quicker(call.name, given):
         raise NothingToCompile
+    args = [
+        record.read(x) if type(x) is target.array_type and not _is_parameter(x) else x
+        for x in given
+    ]
     try:
+        if call.name in known.MERGES:
+            merge = merges.find(call, [target.array_type])
+            assert merge is not None
+            return merge.trace(record)
         if call.name in known.REDUCTIONS:
             return reductions.plan(str(call.name), call.func, args, kwargs)
         result = call.func(*args, **kwargs)

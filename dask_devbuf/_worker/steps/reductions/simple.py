@@ -1,0 +1,51 @@
+"""The reductions that are one fold: over axes, or over the windows of ``coarsen``."""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import Any
+
+import numpy as np
+
+from dask_devbuf._kernels.errors import CannotFuse
+from dask_devbuf._kernels.folds import fold
+from dask_devbuf._kernels.tracer import Value
+from dask_devbuf._worker.steps import known
+from dask_devbuf._worker.steps.reductions.passes import Reducing, reduced_axes, total_dtype
+
+
+def single(
+    name: str, x: Value, *, axis: Any = None, keepdims: bool = False, dtype: Any = None
+) -> Reducing:
+    total = total_dtype(name, x, dtype)
+    if name.endswith("prod") and total.kind in "fc":
+        # Whether a product overflows on the way depends on its order.
+        raise CannotFuse("a product of floats")
+    axes = reduced_axes(x, axis, keepdims)
+    return Reducing(x, axes, [fold(name, x.element, total)], lambda out: out)
+
+
+def coarsen(
+    reduction: Any, x: Value, factors: dict[int, int], trim_excess: bool, *, dtype: Any = None
+) -> Reducing:
+    name, shape = known.full_name(reduction), x.layout.shape
+    is_mean = name == "numpy.mean"
+    if not is_mean and name not in known.FOLDS:
+        raise CannotFuse(f"coarsen with {known.label(reduction, {})}")
+    window = [operator.index(factors.get(axis, 1)) for axis in range(len(shape))]
+    for length, side in zip(shape, window, strict=True):
+        if not 0 < side <= length or (length % side and not trim_excess):
+            raise ValueError("the windows do not fit the chunk")
+    windows, axes = x.in_windows(window), tuple(range(1, 2 * len(shape), 2))
+    if is_mean:
+        dtype = total_dtype("mean", x, dtype)
+        if dtype.kind != "f":
+            raise CannotFuse(f"coarsen with a mean of {dtype}")
+    kind = "sum" if is_mean else known.FOLDS[str(name)]
+
+    def assemble(out: Any) -> Any:
+        out = out.squeeze(axes)
+        return np.divide(out, math.prod(window), out=out) if is_mean else out
+
+    return single(kind, windows, axis=axes, keepdims=True, dtype=dtype)._replace(assemble=assemble)
