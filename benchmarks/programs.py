@@ -54,6 +54,11 @@ def _coarsen(x: da.Array, y: da.Array) -> da.Array:
     return labelled(x).coarsen(time=4, cell=4, boundary="trim").mean().data
 
 
+def _ensemble_mean(x: da.Array, y: da.Array) -> da.Array:
+    """Over members that each have chunks of their own, as when each comes from a file."""
+    return da.nanmean(da.stack([x[: len(x) // 2], y[: len(y) // 2]]), axis=0)
+
+
 def _white_balance(image: da.Array, other: da.Array) -> da.Array:
     return (image * (128 / image.mean(axis=(0, 1)))).clip(0, 255).astype("u1")
 
@@ -84,6 +89,10 @@ MORE_PROGRAMS: dict[str, dict[str, Program]] = {
         "add": lambda x, y: x + y,
         "transpose": lambda x, y: (y + y.T).sum(),
         "norm": lambda x, y: da.linalg.norm(y),
+        "argmax": lambda x, y: da.nanargmax(x, axis=0),
+        "cumsum": lambda x, y: y.cumsum(axis=1),
+        "third-moment": lambda x, y: da.moment(y, 3, axis=0),
+        "ensemble-mean": _ensemble_mean,
         "xarray-max": lambda x, y: labelled(x).max("time").data,
         "xarray-count": lambda x, y: labelled(x).count("cell").data,
         "xarray-anomaly": lambda x, y: (labelled(x) - labelled(x).mean("time")).data,
