@@ -2,9 +2,11 @@
 
 import functools
 
+import dask
 import dask.array as da
 import numpy as np
 import pytest
+from dask.array.reductions import moment_agg, moment_chunk
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -138,11 +140,50 @@ WEIGHTED = {
 
 @pytest.mark.parametrize(("left", "right", "axes"), WEIGHTED.values(), ids=WEIGHTED)
 def test_a_tensordot_that_is_a_weighted_sum_is_compiled(left, right, axes):
-    a, b = (da.from_array(RANDOM.integers(9, size=shape), 5) for shape in (left, right))
+    a, b = (da.from_array(RANDOM.integers(9, size=shape), 4) for shape in (left, right))
     for result in da.tensordot(a * 1.5, b, axes), da.tensordot(a.astype("u1"), b > 3, axes):
         figures = assert_as_dask(result)
         assert figures["tasks"] > 0
         assert figures["unfused"] == {}
+
+
+def test_a_lone_weight_of_zero_hides_nan_as_it_does_in_blas():
+    data = np.ones((3, 50), "f4")
+    data[2, 0] = np.nan
+    assert_as_dask(da.dot(da.from_array(np.array([1, 1, 0]), 1), da.from_array(data, (1, -1))))
+
+
+def test_a_users_own_sum_in_a_merge_gets_real_arrays():
+    seen = set()
+
+    def own_sum(x, **options):
+        seen.add(type(x))
+        return np.sum(x, **options)
+
+    x, last = da.from_array(images(), 2), functools.partial(moment_agg, sum=own_sum)
+    assert_as_dask(da.reduction(x, moment_chunk, last, 0, dtype="f8", concatenate=False), 1e-13)
+    assert seen == {np.ndarray}
+
+
+def test_a_merged_sum_of_negative_zeros_is_zero():
+    x = da.from_array(np.full((2, 4), -0.0), (1, 4))
+    assert_identical(compute(da.reduction(x, np.max, np.sum, 0, dtype=float))[0], np.zeros(4))
+
+
+def test_results_of_broadcast_and_overlapping_chunks_lie_in_memory_as_dasks():
+    repeated = da.broadcast_to(da.from_array(RANDOM.random((4, 20))), (3, 4, 20))
+    windows = da.lib.stride_tricks.sliding_window_view(da.from_array(images()[:, 2]), 4, 1)
+    assert_as_dask(repeated.sum(1), 1e-13)
+    for x in repeated, windows:
+        assert_as_dask(da.coarsen(np.sum, x, {2: 2}), 1e-13)
+
+
+@pytest.mark.parametrize(
+    ("func", "options"), [(np.max, {"dtype": None}), (np.sum, {"axis": (True,)})]
+)
+def test_arguments_that_numpy_refuses_are_still_refused(func, options):
+    with pytest.raises(TypeError):
+        compute(dask.delayed(func)(images(), keepdims=True, **options))
 
 
 ON_DEVICE = {

@@ -9,7 +9,7 @@ from operator import add, gt, mul, neg, sub
 import numpy as np
 import pytest
 from dask.array.chunk import astype
-from dask.array.reductions import mean_agg
+from dask.array.reductions import arg_chunk, mean_agg
 from dask.task_spec import List, Task
 from tlz import curry
 
@@ -177,6 +177,7 @@ MERGE = Task(
     functools.partial(mean_agg, axis=(0,), keepdims=False),
     List(*[Task(None, partial_mean)] * 3),
 )
+TALL = Task(None, np.ones, (2**17, 2))
 SINGLE = (load, np.float32)
 HUNGRY = {
     "many loads": running_sum(8),
@@ -186,6 +187,7 @@ HUNGRY = {
     "a waiting value beside loads": fused(
         a=(load,), b=(mul, "a", 2), c=(lambda *x: x[0][0, 0], "b", (load,), (load,))
     ),
+    "a position": Task(None, functools.partial(arg_chunk, np.max, np.argmax), TALL, (1,), 0),
     "a merge": task_of((np.where, (gt, MERGE, 0), np.complex128(1), (load,))),
     "a reduction": fused(a=(load,), b=(mul, "a", 2), c=(add, "b", 1), d=(total, "c")),
 }

@@ -10,6 +10,8 @@ import math
 from collections.abc import Container
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from dask_devbuf._kernels.launch import Runner
 from dask_devbuf._kernels.layout import Layout, Shape
 from dask_devbuf._kernels.program import LONGEST_CHAIN
@@ -55,6 +57,8 @@ def find(call: Call, array_types: Container[type]) -> Merge | None:
     func, keywords = known.merging_part(call.func, call.keywords())
     axes = keywords.get("axis")
     if len(call.args) != 1 or type(axes) is not tuple or not axes:
+        return None
+    if known.full_name(keywords.get("sum", np.sum)) not in ("numpy.sum", "numpy.nansum"):
         return None
     partials = [call.args[0].value]
     for _ in axes:

@@ -12,7 +12,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from dask_devbuf._kernels.errors import CannotFuse
 from dask_devbuf._kernels.folds import Fold
 from dask_devbuf._kernels.launch import Runner
-from dask_devbuf._kernels.layout import Layout
+from dask_devbuf._kernels.layout import Layout, of_ufunc
 from dask_devbuf._kernels.nodes import DType
 from dask_devbuf._kernels.tracer import Value
 
@@ -38,10 +38,9 @@ class Reducing(NamedTuple):
 
     @property
     def layout(self) -> Layout:
-        shape, strides = self.value.layout
+        shape, strides = of_ufunc((self.value.layout,), self.value.trace.library.keeps_order)
         kept = tuple(1 if axis in self.axes else length for axis, length in enumerate(shape))
-        keeps_order = self.value.trace.library.keeps_order
-        return Layout(kept, strides if keeps_order else (0,) * len(kept))
+        return Layout(kept, strides)
 
     @property
     def nbytes(self) -> int:
@@ -55,7 +54,8 @@ class Reducing(NamedTuple):
 
 def reduced_axes(x: Value, axis: Any, keepdims: bool) -> tuple[int, ...]:
     ndim = len(x.layout.shape)
-    if axis is not None and type(axis) not in (int, tuple):
+    given = axis if type(axis) is tuple else () if axis is None else (axis,)
+    if any(type(each) is not int and not isinstance(each, np.integer) for each in given):
         raise TypeError("NumPy takes no other axis")
     axes: tuple[int, ...] = normalize_axis_tuple(range(ndim) if axis is None else axis, ndim)
     if keepdims is not True or not axes:

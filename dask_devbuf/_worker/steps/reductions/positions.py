@@ -45,8 +45,10 @@ def position(
     folds = [fold(name, x.element, x.dtype), position_fold(name[-3:], element, places)]
 
     def assemble(extremes: Any, found: Any) -> Any:
+        if not x.trace.library.nan_ties_with_infinity:
+            found %= count
         stand_in = np.broadcast_to(extremes, shape)
-        given = (lambda *_, **__: extremes), (lambda *_, **__: found % count)
+        given = (lambda *_, **__: extremes), (lambda *_, **__: found)
         return step.func(*given, stand_in, axis, offset_info)
 
     return Reducing(x, axes, folds, assemble)

@@ -16,9 +16,11 @@ from dask_devbuf._worker.steps.reductions.passes import Reducing, reduced_axes, 
 
 
 def single(
-    name: str, x: Value, *, axis: Any = None, keepdims: bool = False, dtype: Any = None
+    name: str, x: Value, *, axis: Any = None, keepdims: bool = False, **options: Any
 ) -> Reducing:
-    total = total_dtype(name, x, dtype)
+    if options.keys() - ({"dtype"} if name.endswith(("sum", "prod")) else set()):
+        raise TypeError("NumPy refuses these keywords, or a kernel has no use for them")
+    total = total_dtype(name, x, options.get("dtype"))
     if name.endswith("prod") and total.kind in "fc":
         # Whether a product overflows on the way depends on its order.
         raise CannotFuse("a product of floats")
@@ -27,7 +29,7 @@ def single(
 
 
 def coarsen(
-    reduction: Any, x: Value, factors: dict[int, int], trim_excess: bool, *, dtype: Any = None
+    reduction: Any, x: Value, factors: dict[int, int], trim_excess: bool, **options: Any
 ) -> Reducing:
     name, shape = known.full_name(reduction), x.layout.shape
     is_mean = name == "numpy.mean"
@@ -37,9 +39,12 @@ def coarsen(
     for length, side in zip(shape, window, strict=True):
         if not 0 < side <= length or (length % side and not trim_excess):
             raise ValueError("the windows do not fit the chunk")
+    steps = [abs(step) for step in x.layout.broadcast(len(shape)).strides if step]
+    if len(set(steps)) < len(steps):
+        raise CannotFuse("coarsen of overlapping elements")
     windows, axes = x.in_windows(window), tuple(range(1, 2 * len(shape), 2))
     if is_mean:
-        dtype = total_dtype("mean", x, dtype)
+        dtype = options["dtype"] = total_dtype("mean", x, options.get("dtype"))
         if dtype.kind != "f":
             raise CannotFuse(f"coarsen with a mean of {dtype}")
     kind = "sum" if is_mean else known.FOLDS[str(name)]
@@ -48,4 +53,4 @@ def coarsen(
         out = out.squeeze(axes)
         return np.divide(out, math.prod(window), out=out) if is_mean else out
 
-    return single(kind, windows, axis=axes, keepdims=True, dtype=dtype)._replace(assemble=assemble)
+    return single(kind, windows, axis=axes, keepdims=True, **options)._replace(assemble=assemble)

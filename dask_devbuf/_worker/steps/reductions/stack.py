@@ -56,6 +56,8 @@ class Stack(NDArrayOperatorsMixin):
         result = self._each(getattr(ufunc, method), *args)
         if out is None:
             return result
+        if not np.can_cast(result.dtype, out[0].dtype, "same_kind"):
+            raise TypeError("NumPy would refuse this output")
         out[0].values = result.astype(out[0].dtype).values
         return out[0]
 
@@ -87,7 +89,9 @@ class Stack(NDArrayOperatorsMixin):
         stack = self.astype(total_dtype(name, self.values[0], dtype))
         if name == "nansum":
             stack[stack != stack] = 0
-        total = functools.reduce(_COMBINED_BY[name], stack.values)
+        # NumPy starts from these, which shows in a zero's sign and in complex infinities.
+        start = [stack.dtype.type(name == "prod")] if name.endswith(("sum", "prod")) else []
+        total = functools.reduce(_COMBINED_BY[name], [*start, *stack.values])
         if keepdims:
             return Stack([total], self.axes)
         kept = [each for each in range(len(total.layout.shape)) if each not in self.axes]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -34,8 +35,14 @@ def einsum(
 
 
 def tensordot(a: Value, b: Value, *, axes: Sequence[Sequence[int]], is_sparse: bool) -> Reducing:
-    left, right = list(range(len(a.layout.shape))), [("b", i) for i in range(len(b.layout.shape))]
-    terms: list[list[Hashable]] = [[*left], [*right]]
+    kind = np.result_type(a.dtype, b.dtype).kind
+    # BLAS skips a lone weight of zero even beside NaN, and has its own complex infinities.
+    if kind == "c" or (kind == "f" and 1 in (math.prod(x.layout.shape) for x in (a, b))):
+        raise CannotFuse("these arguments of tensordot")
+    terms: list[list[Hashable]] = [
+        [*range(len(a.layout.shape))],
+        [("b", axis) for axis in range(len(b.layout.shape))],
+    ]
     for one, other in zip(*axes, strict=True):
         if is_sparse or one < 0 or a.layout.shape[one] != b.layout.shape[other]:
             raise CannotFuse("these arguments of tensordot")
