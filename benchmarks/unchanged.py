@@ -27,9 +27,11 @@ LAYOUTS: dict[str, Callable[[Settings], tuple[int, Any]]] = {
     "usual": lambda s: (s.size, s.chunk),
     "auto": lambda s: (s.size, "auto"),
     "card": lambda s: (s.card_chunk * s.card_blocks, s.card_chunk),
-    # At the default size, 400 chunks of 100 x 100, and of 300 x 300.
+    # At the default size, 400 chunks of 100 x 100, of 300 x 300, and of 400 x 400.
+    # The last are just large enough to be compiled.
     "tiny": lambda s: (s.size // 6, max(5, s.chunk // 20)),
     "small": lambda s: (s.size // 2, max(15, s.chunk * 3 // 20)),
+    "medium": lambda s: (s.size * 2 // 3, max(20, s.chunk // 5)),
 }
 
 
@@ -153,7 +155,7 @@ SMALL = [
         [replace(_STOCK, mean_target=None)],
         layout=layout,
     )
-    for layout in ("tiny", "small")
+    for layout in ("tiny", "small", "medium")
     for name in ("chain", "index", "xarray-std")
 ]
 ON_GPU = [

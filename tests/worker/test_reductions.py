@@ -105,7 +105,7 @@ def test_every_task_of_a_reduction_over_a_stack_is_a_kernel(name):
 
 
 def test_merging_small_partial_results_is_not_counted():
-    x = da.from_array(RANDOM.random((512, 256)), 256)
+    x = da.from_array(RANDOM.random((1024, 512)), 512)
     assert compute(x.std(0), fuse=True)[1]["unfused"] == {}
 
 

@@ -27,7 +27,7 @@ class HostTarget:
     array_type: type = np.ndarray
     library = NUMPY
     #: Tracing a step takes about as long as NumPy takes over this many elements.
-    smallest_gain = 2**16
+    smallest_gain = 2**17
 
     def sample(self, dtype: DType) -> Any:
         return np.empty(0, dtype)

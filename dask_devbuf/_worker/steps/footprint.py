@@ -14,8 +14,8 @@ from dask_devbuf._kernels.program import LONGEST_CHAIN
 from dask_devbuf._kernels.tracer import Value
 from dask_devbuf._worker.steps.calls import Call, Slot
 
-#: Partial results lie in a list for each reduced axis, and may be dicts.
-DEEPEST = 6
+#: Of a merge that is compiled. Its partial results lie in a list for each, and may be dicts.
+MOST_AXES = 5
 
 
 def nbytes(value: Value) -> int:
@@ -37,7 +37,7 @@ class Footprint:
         if any(id(owner) not in self._given for owner in self._owners(value)):
             self._made.append(slot)
 
-    def _owners(self, value: Any, depth: int = DEEPEST) -> Iterator[Any]:
+    def _owners(self, value: Any, depth: int = MOST_AXES + 1) -> Iterator[Any]:
         """The arrays that own the memory of *value*, or of the partial results in it."""
         if type(value) in self._array_types:
             yield value.base if type(value.base) is type(value) else value

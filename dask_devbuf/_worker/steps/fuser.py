@@ -15,6 +15,7 @@ from dask_devbuf._kernels.tally import Tally
 from dask_devbuf._options import Fuse, Options
 from dask_devbuf._worker.steps import known
 from dask_devbuf._worker.steps.calls import contents, flatten, name_of
+from dask_devbuf._worker.steps.reductions.merges import first_array
 from dask_devbuf._worker.steps.results import IDLE_SECONDS, HostResults
 from dask_devbuf._worker.steps.run import Policy, Run, note_unknown
 
@@ -41,7 +42,7 @@ class Fuser:
         for each in contents(task):
             if isinstance(each, DataNode):
                 given.append(each.value)
-            elif (name := name_of(each)) in known.COMPILED:
+            elif self._may_compile(name := name_of(each), data):
                 calls, result = flatten(task, data)
                 return Run(self._policy, calls).execute(result)
             else:
@@ -52,6 +53,12 @@ class Fuser:
                 if any(isinstance(arg, TaskRef | Alias | DataNode) for arg in step.args):
                     note_unknown(name, step.func, step.kwargs)
         return task(data)
+
+    def _may_compile(self, name: str | None, data: Mapping[Any, Any]) -> bool:
+        # Most merges are of a few numbers, and take less time than a closer look would.
+        if name in known.MERGES:
+            return self._policy.has_large_array(map(first_array, data.values()))
+        return name in known.COMPILED
 
 
 def start_fuser(undo: ExitStack, options: Options, device: Runner, results: HostResults) -> Fuser:

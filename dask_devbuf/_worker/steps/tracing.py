@@ -40,8 +40,8 @@ def survey(call: Call, array_types: Mapping[type, object]) -> tuple[type | None,
     An operand of any other kind could do anything with the rest, so it is refused.
     """
     if call.name in known.MERGES:
-        merge = merges.find(call, array_types)
-        return (merge.array_type, math.prod(merge.shape)) if merge else (None, 0)
+        first: Any = merges.first_array(call.args[0].value) if len(call.args) == 1 else None
+        return (type(first), first.size) if type(first) in array_types else (None, 0)
     types: set[type] = set()
     shapes: list[Shape] = []
     for value in (slot.value for slot in call.args):
@@ -96,10 +96,11 @@ def trace(call: Call, target: Target) -> Value | Plan:
         record.read(x) if type(x) is target.array_type and not _is_parameter(x) else x
         for x in given
     ]
+    merge = merges.find(call, target.array_type) if call.name in known.MERGES else None
+    if call.name in known.MERGES and not merge:
+        raise NothingToCompile
     try:
-        if call.name in known.MERGES:
-            merge = merges.find(call, [target.array_type])
-            assert merge is not None
+        if merge:
             return merge.trace(record)
         if call.name in known.REDUCTIONS:
             return reductions.plan(str(call.name), call.func, args, kwargs)

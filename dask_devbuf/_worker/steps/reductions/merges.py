@@ -7,7 +7,6 @@ results are as large as chunks, and Dask would copy them several times.
 from __future__ import annotations
 
 import math
-from collections.abc import Container
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +17,7 @@ from dask_devbuf._kernels.program import LONGEST_CHAIN
 from dask_devbuf._kernels.tracer import Trace, Value
 from dask_devbuf._worker.steps import known
 from dask_devbuf._worker.steps.calls import Call
+from dask_devbuf._worker.steps.footprint import MOST_AXES
 from dask_devbuf._worker.steps.reductions.passes import Plan
 from dask_devbuf._worker.steps.reductions.stack import Columns, Stack
 
@@ -31,7 +31,6 @@ class Merge(NamedTuple):
     keywords: dict[str, Any]
     #: The arrays of all partial results, by field. A bare array's field is None.
     fields: dict[str | None, list[Any]]
-    array_type: type
     shape: Shape
 
     def trace(self, trace: Trace) -> Value | Plan:
@@ -52,11 +51,20 @@ class Merge(NamedTuple):
         return value
 
 
-def find(call: Call, array_types: Container[type]) -> Merge | None:
+def first_array(partials: Any) -> Any:
+    """That of a partial result, or of the first in nested lists. Its size is that of a merge."""
+    for _ in range(MOST_AXES):
+        if type(partials) is not list or not partials:
+            break
+        partials = partials[0]
+    return partials.get("total") if type(partials) is dict else partials
+
+
+def find(call: Call, array_type: Any) -> Merge | None:
     """What a known merge is given, if that is what Dask's own chunk stages make."""
     func, keywords = known.merging_part(call.func, call.keywords())
     axes = keywords.get("axis")
-    if len(call.args) != 1 or type(axes) is not tuple or not axes:
+    if type(axes) is not tuple or not 0 < len(axes) <= MOST_AXES:
         return None
     if known.full_name(keywords.get("sum", np.sum)) not in ("numpy.sum", "numpy.nansum"):
         return None
@@ -68,8 +76,8 @@ def find(call: Call, array_types: Container[type]) -> Merge | None:
     if not 0 < len(partials) <= LONGEST_CHAIN:
         return None
     records: list[Any] = [each if type(each) is dict else {None: each} for each in partials]
-    first = records[0].get("total", records[0].get(None))
-    if type(first) not in array_types or any(r.keys() != records[0].keys() for r in records):
+    first: Any = first_array(partials)
+    if type(first) is not array_type or any(r.keys() != records[0].keys() for r in records):
         return None
     shape = first.shape
     if len(axes) >= len(shape) or any(shape[axis : axis + 1] != (1,) for axis in axes):
@@ -77,7 +85,7 @@ def find(call: Call, array_types: Container[type]) -> Merge | None:
     fields = {name: [record[name] for record in records] for name in records[0]}
     if not all(_are_alike(arrays, first, name == _POWERS) for name, arrays in fields.items()):
         return None
-    return Merge(func, keywords, fields, type(first), shape)
+    return Merge(func, keywords, fields, shape)
 
 
 def _are_alike(arrays: list[Any], first: Any, has_columns: bool) -> bool:
