@@ -1,5 +1,7 @@
 """Unchanged programs through the fuser, against the same tasks as Dask made them."""
 
+import functools
+
 import dask.array as da
 import numpy as np
 import pytest
@@ -10,7 +12,7 @@ import dask_devbuf.array as dba
 from tests.kernels.rig import REAL_DTYPES, assert_identical
 from tests.kernels.strategies import evaluate, expressions, operands, shapes
 from tests.support import DEVICES, examples, on_host
-from tests.worker.rig import compute, outcome, run, task_of
+from tests.worker.rig import compute, make_fuser, outcome, run, task_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -114,6 +116,15 @@ def test_small_chunks_are_left_alone_and_counted():
         x = da.from_array(np.ones(2 * length), length)
         found, figures = compute(x * 2 + 1, fuse=True)
         assert (found == 3).all()
+        assert (figures["tasks"], figures["unfused"]) == (tasks, unfused)
+
+
+def test_a_lone_reduction_is_left_alone_and_counted_only_if_its_chunk_is_small():
+    step = task_of((functools.partial(np.sum, axis=(0,), keepdims=True), "a"))
+    for length, tasks, unfused in [(100, 0, {"small chunks": 1}), (2**17, 1, {})]:
+        fuser = make_fuser(fuse=True)
+        assert fuser.wrap(step)({"a": np.ones(length)}).tolist() == [length]
+        figures = fuser.tally.figures()
         assert (figures["tasks"], figures["unfused"]) == (tasks, unfused)
 
 

@@ -11,13 +11,13 @@ from tornado.ioloop import PeriodicCallback
 
 from dask_devbuf._kernels.host.target import HostTarget
 from dask_devbuf._kernels.launch import Runner
-from dask_devbuf._kernels.tally import Tally
+from dask_devbuf._kernels.tally import Tally, note_unfused
 from dask_devbuf._options import Fuse, Options
 from dask_devbuf._worker.steps import known
 from dask_devbuf._worker.steps.calls import contents, flatten, name_of
 from dask_devbuf._worker.steps.reductions.merges import first_array
 from dask_devbuf._worker.steps.results import IDLE_SECONDS, HostResults
-from dask_devbuf._worker.steps.run import Policy, Run, note_unknown
+from dask_devbuf._worker.steps.run import SMALL_CHUNKS, Policy, Run, note_unknown
 
 
 class Fuser:
@@ -43,6 +43,9 @@ class Fuser:
             if isinstance(each, DataNode):
                 given.append(each.value)
             elif self._may_compile(name := name_of(each), data):
+                if each is task and self._is_lone_small_reduction(name, task, data):
+                    note_unfused(SMALL_CHUNKS)
+                    return task(data)
                 calls, result = flatten(task, data)
                 return Run(self._policy, calls).execute(result)
             else:
@@ -53,6 +56,16 @@ class Fuser:
                 if any(isinstance(arg, TaskRef | Alias | DataNode) for arg in step.args):
                     note_unknown(name, step.func, step.kwargs)
         return task(data)
+
+    def _is_lone_small_reduction(
+        self, name: str | None, task: Task, data: Mapping[Any, Any]
+    ) -> bool:
+        """Dask has next to no work with such a task, so laying it out would show in its time."""
+        if name not in known.REDUCTIONS or len(task.args) != 1 or len(data) != 1:
+            return False
+        (chunk,) = data.values()
+        is_array = isinstance(task.args[0], TaskRef | Alias) and type(chunk) in self._policy.runners
+        return is_array and chunk.size > 1 and not self._policy.has_large_array([chunk])
 
     def _may_compile(self, name: str | None, data: Mapping[Any, Any]) -> bool:
         # Most merges are of a few numbers, and take less time than a closer look would.

@@ -23,6 +23,7 @@ from dask_devbuf._worker.steps.tracing import NothingToCompile
 
 #: A longer chain is cut into kernels of this many calls, which compile quickly and can be equal.
 MOST_WAITING = 64
+SMALL_CHUNKS = "small chunks"
 
 
 class Policy(NamedTuple):
@@ -63,7 +64,7 @@ class Run:
             self._backlog.forget_if_done()
         self._backlog.flush()
         if self._saw_small and not self._saw_large:
-            tally.note_unfused("small chunks")
+            tally.note_unfused(SMALL_CHUNKS)
         return result.value
 
     def _fuse(self, call: Call) -> bool:
