@@ -82,7 +82,7 @@ class Bench:
     def _kernel_counts(self) -> Any:
         # Imported late, so that a stock turn never loads the package.
         from dask_devbuf import report
-        from dask_devbuf._cluster.kernel_counts import KernelCounts
+        from dask_devbuf._monitor.kernel_counts import KernelCounts
 
         return KernelCounts.total(report(self._client).to_dict().values())
 
@@ -136,7 +136,7 @@ def _trim_pools(dask_worker: Any) -> None:
     scheduler = importlib.import_module("dask_devbuf").get_device_scheduler()
     scheduler.pool.trim()
     scheduler._memory.staging.trim()
-    agents = importlib.import_module("dask_devbuf._cluster.agent").agents
+    agents = importlib.import_module("dask_devbuf._worker.agent").agents
     agents[dask_worker.address].results.pool.trim()
     importlib.import_module("dask_devbuf._backends.malloc").trim()
 

@@ -1,18 +1,20 @@
 """Pooled device buffers, spilling and fast array operations for Dask on GPUs."""
 
 from dask_devbuf._accounting import MemAlloc
-from dask_devbuf._cluster.local import local_cluster
-from dask_devbuf._cluster.plugin import DevbufPlugin
-from dask_devbuf._cluster.report import report
 from dask_devbuf._comm import serializers as _serializers
 from dask_devbuf._comm.buffer import CommunicationBuffer
+from dask_devbuf._deploy.local import local_cluster
 from dask_devbuf._device.buffer import DeviceBuffer
 from dask_devbuf._device.context import DeviceContext
 from dask_devbuf._device.pool import RecyclingPool
 from dask_devbuf._device.queue import DeviceQueue, Event
 from dask_devbuf._device.scheduler import DeviceScheduler, get_device_scheduler
 from dask_devbuf._errors import OutOfDeviceMemory
+from dask_devbuf._monitor import metrics as _metrics
+from dask_devbuf._monitor.report import report
 from dask_devbuf._stretched.buffer import StretchedBuffer
+from dask_devbuf._worker import agent as _agent
+from dask_devbuf._worker.plugin import DevbufPlugin
 
 __all__ = [
     "CommunicationBuffer",
@@ -33,3 +35,4 @@ __all__ = [
 
 # A message names the type of what it carries, so receiving one imports this package.
 _serializers.register()
+_agent.extensions.append(_metrics.publish)

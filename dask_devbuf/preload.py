@@ -3,9 +3,9 @@
 from distributed import Scheduler as _Scheduler
 from distributed import Worker as _Worker
 
-from dask_devbuf._cluster import dashboard_internals as _dashboard_internals
-from dask_devbuf._cluster.dask_internals import add_startup_plugin as _add_startup_plugin
-from dask_devbuf._cluster.plugin import DevbufPlugin as _DevbufPlugin
+from dask_devbuf._compat import dashboard as _dashboard_internals
+from dask_devbuf._compat.distributed import add_startup_plugin as _add_startup_plugin
+from dask_devbuf._worker.plugin import DevbufPlugin as _DevbufPlugin
 
 
 def dask_setup(server: object) -> None:
@@ -14,6 +14,6 @@ def dask_setup(server: object) -> None:
         _add_startup_plugin(server, _DevbufPlugin())
     elif isinstance(server, _Scheduler) and _dashboard_internals.bokeh_application(server):
         # This needs Bokeh, which is an extra.
-        from dask_devbuf._cluster.dashboard import Devbuf
+        from dask_devbuf._monitor.dashboard import Devbuf
 
         _dashboard_internals.add_page(server, "/individual-devbuf", "Devbuf", Devbuf)

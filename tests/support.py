@@ -13,8 +13,8 @@ from distributed.utils import LoopRunner
 import dask_devbuf as db
 import dask_devbuf.array as dba
 from dask_devbuf._backends.discovery import cuda_problem
-from dask_devbuf._cluster.agent import agents
 from dask_devbuf._kernels import tally
+from dask_devbuf._worker.agent import agents
 
 MiB = 2**20
 

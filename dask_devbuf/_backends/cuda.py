@@ -16,7 +16,7 @@ from rmm.pylibrmm.stream import Stream as RmmStream
 from dask_devbuf._backends import cuda_rules, malloc
 from dask_devbuf._backends.cuda_kernels import CudaTarget
 from dask_devbuf._backends.protocol import Array, Marker, Owner, Shape, Stream
-from dask_devbuf._backends.rmm_budget import Budget
+from dask_devbuf._backends.rmm_budget import RmmBudget
 from dask_devbuf._kernels.target import Target
 
 
@@ -53,7 +53,7 @@ class CudaBackend:
         with self._device():
             # Only RMM's own reuse events are queued here, so waiting for it is cheap.
             self._allocation_stream = cupy.cuda.Stream(non_blocking=True)
-        self._budget = Budget(device_id, RmmStream(self._allocation_stream))
+        self._budget = RmmBudget(device_id, RmmStream(self._allocation_stream))
         self.kernels: Target = _kernel_target(device_id)
 
     def _device(self) -> Any:

@@ -39,7 +39,7 @@ class _Callback:
         return self.make_room(nbytes)
 
 
-class _Stack:
+class _Resources:
     """Failure callback over limit over pool."""
 
     #: For other libraries: when it runs out, the callback is asked until it says False.
@@ -59,16 +59,16 @@ class _Stack:
         self.resource = rmm.mr.FailureCallbackResourceAdaptor(self.limited, callback)
 
 
-class Budget:
+class RmmBudget:
     """One device's memory, from RMM. `allocate` and `free` need the RecyclingPool's lock."""
 
     def __init__(self, device_id: int, stream: Stream) -> None:
         self._device_id = device_id
         self._stream = stream
-        self._stack: _Stack | None = None
+        self._stack: _Resources | None = None
         self._own_pool: Callable[[], _OwnPool | None] = lambda: None
         #: Where each block came from, which must outlive it.
-        self._sources: dict[int, _Stack | DeviceMemoryResource] = {}
+        self._sources: dict[int, _Resources | DeviceMemoryResource] = {}
 
     def _current(self) -> DeviceMemoryResource:
         return rmm.mr.get_per_device_resource(self._device_id)
@@ -82,7 +82,7 @@ class Budget:
             if pool is None or pool.limit < limit:
                 pool = _OwnPool(previous, limit, free)
                 self._own_pool = weakref.ref(pool)
-        self._stack = _Stack(previous, limit, _Callback(make_room, pool))
+        self._stack = _Resources(previous, limit, _Callback(make_room, pool))
         rmm.mr.set_per_device_resource(self._device_id, self._stack.resource)
 
     def uninstall(self) -> None:
@@ -115,7 +115,7 @@ class Budget:
 
     def free(self, ptr: int, nbytes: int) -> None:
         source = self._sources.pop(ptr)
-        if isinstance(source, _Stack):
+        if isinstance(source, _Resources):
             source.limited.deallocate(ptr, nbytes, self._stream)
             source.own_bytes -= nbytes
         else:

@@ -14,10 +14,10 @@ from distributed import Client, Worker
 from distributed.versions import VersionMismatchWarning
 
 from dask_devbuf._cli.terminal import cause, failure
-from dask_devbuf._cluster.plugin import DevbufPlugin
-from dask_devbuf._cluster.report import report
-from dask_devbuf._cluster.ucxx_internals import SCHEMES
+from dask_devbuf._compat.ucxx import SCHEMES
+from dask_devbuf._monitor.report import report
 from dask_devbuf._options import configured
+from dask_devbuf._worker.plugin import DevbufPlugin
 
 CONNECT_SECONDS = 5
 #: The first connection also starts UCX, and perhaps CUDA.

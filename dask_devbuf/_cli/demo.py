@@ -17,7 +17,7 @@ from dask_devbuf._cli.demo_check import Reference
 from dask_devbuf._cli.demo_cluster import describe, open_cluster, room_for_a_chunk, say_traffic
 from dask_devbuf._cli.demo_input import MadeUp, open_array, to_workers
 from dask_devbuf._cli.terminal import explained, failure, progress, say
-from dask_devbuf._cluster.report import Report, report
+from dask_devbuf._monitor.report import Report, report
 
 CHUNKS_PER_WORKER = 4
 LARGEST_CHUNK = 64 * 2**20

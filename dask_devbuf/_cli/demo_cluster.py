@@ -14,10 +14,10 @@ from distributed import Client, Scheduler
 from dask_devbuf._backends.discovery import resolve_backend
 from dask_devbuf._cli.connection import connect, plugin_on_workers
 from dask_devbuf._cli.terminal import explained, say
-from dask_devbuf._cluster.local import local_cluster
-from dask_devbuf._cluster.placement import Placement
-from dask_devbuf._cluster.report import Report
+from dask_devbuf._deploy.local import local_cluster
+from dask_devbuf._monitor.report import Report
 from dask_devbuf._options import Options
+from dask_devbuf.array._placement import Placement
 
 #: The share of the smallest pool that the chunks of one worker's running tasks may take,
 #: before their temporaries.

@@ -20,8 +20,8 @@ from dask_devbuf._cli.connection import plugin_on_workers, quiet
 from dask_devbuf._cli.demo_cluster import describe, open_cluster, room_for_a_chunk, say_traffic
 from dask_devbuf._cli.demo_tone import mosaic, tone_map
 from dask_devbuf._cli.terminal import explained, failure, progress, say
-from dask_devbuf._cluster.kernel_counts import KernelCounts
-from dask_devbuf._cluster.report import Report, report
+from dask_devbuf._monitor.kernel_counts import KernelCounts
+from dask_devbuf._monitor.report import Report, report
 
 CREDIT = "the astronaut Eileen Collins, by NASA (public domain), from scikit-image"
 #: As float64. A GPU is through a smaller chunk sooner than Dask can schedule it.

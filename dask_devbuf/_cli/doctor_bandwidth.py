@@ -18,10 +18,10 @@ from numpy.typing import NDArray
 from dask_devbuf._backends.protocol import Array
 from dask_devbuf._cli.finding import Finding, error, ok, warning
 from dask_devbuf._cli.terminal import cause
-from dask_devbuf._cluster.agent import agents
 from dask_devbuf._comm.parcel import Parcel
 from dask_devbuf._device.copies import download, upload
 from dask_devbuf._device.scheduler import get_device_scheduler
+from dask_devbuf._worker.agent import agents
 
 MOST_PAIRS = 8
 SAMPLE_BYTES = 32 * 2**20

@@ -21,10 +21,10 @@ from dask_devbuf._cli.connection import connect
 from dask_devbuf._cli.doctor_bandwidth import check_bandwidth
 from dask_devbuf._cli.finding import Finding, error, ok, warning
 from dask_devbuf._cli.terminal import cause
-from dask_devbuf._cluster.agent import Agent, agents
-from dask_devbuf._cluster.plugin import DevbufPlugin
-from dask_devbuf._cluster.report import name_order
-from dask_devbuf._cluster.ucxx_internals import SCHEMES
+from dask_devbuf._compat.ucxx import SCHEMES
+from dask_devbuf._monitor.report import name_order
+from dask_devbuf._worker.agent import Agent, agents
+from dask_devbuf._worker.plugin import DevbufPlugin
 
 ANSWER_SECONDS = 10
 #: The same in every container of a machine, unlike the host name.

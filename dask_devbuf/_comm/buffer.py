@@ -11,17 +11,17 @@ from numpy.typing import NDArray
 from dask_devbuf._backends.cuda_rules import assign
 from dask_devbuf._backends.hostmem import BYTE, address, host_owner, host_view
 from dask_devbuf._backends.protocol import Array
-from dask_devbuf._device.block import BlockOwner, claim, count
+from dask_devbuf._device.block import Block
 from dask_devbuf._device.buffer import DeviceBuffer
 from dask_devbuf._device.copies import Layout, download_into, order_read, upload_into
-from dask_devbuf._device.lease import Lease
 from dask_devbuf._device.scheduler import DeviceScheduler, get_device_scheduler
+from dask_devbuf._device.storage import BufferBase, claim, count
 
 #: Each packed array starts at a multiple of this, which suits every dtype and the GPU.
 PACK_ALIGNMENT = 256
 
 
-class CommunicationBuffer(BlockOwner):
+class CommunicationBuffer(BufferBase):
     """*nbytes* uninitialised bytes: device memory on the direct route, else pinned memory."""
 
     __slots__ = ("_contents", "_direct", "_dtype")
@@ -40,7 +40,7 @@ class CommunicationBuffer(BlockOwner):
     def _hold(
         self,
         scheduler: DeviceScheduler,
-        lease: Lease,
+        lease: Block,
         nbytes: int,
         direct: bool,
         dtype: np.dtype[Any] = BYTE,
@@ -115,7 +115,7 @@ class CommunicationBuffer(BlockOwner):
         self.close()
         return target
 
-    def _copy_on_device(self, target: BlockOwner) -> None:
+    def _copy_on_device(self, target: BufferBase) -> None:
         backend = self._scheduler._backend
         to, source = target._live_lease().ptr, self._live_lease().ptr
         self._scheduler.submit(
@@ -159,11 +159,11 @@ class CommunicationBuffer(BlockOwner):
         return f"<CommunicationBuffer of {self._nbytes} bytes, {state}>"
 
 
-def _allocate(scheduler: DeviceScheduler, nbytes: int, direct: bool) -> Lease:
+def _allocate(scheduler: DeviceScheduler, nbytes: int, direct: bool) -> Block:
     if direct:
         return scheduler.pool._allocate(nbytes)
     return claim_host(scheduler._memory.host_block(nbytes))
 
 
-def claim_host(data: NDArray[np.uint8]) -> Lease:
+def claim_host(data: NDArray[np.uint8]) -> Block:
     return claim(address(data), data.nbytes, host_owner(data))

@@ -19,7 +19,7 @@ from distributed.utils import ensure_memoryview
 
 from dask_devbuf._backends.hostmem import BYTE, address
 from dask_devbuf._backends.protocol import Array
-from dask_devbuf._comm.contents import HostHandle, is_device_array
+from dask_devbuf._comm.find import HostHandle, is_device_array
 from dask_devbuf._comm.skeleton import Pickler, Unpickler
 from dask_devbuf._device import copies
 from dask_devbuf._device.copies import Layout

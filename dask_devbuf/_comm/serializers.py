@@ -31,10 +31,10 @@ from dask_devbuf._backends.discovery import backend_of
 from dask_devbuf._backends.simulated import SimulatedArray
 from dask_devbuf._comm.buffer import CommunicationBuffer
 from dask_devbuf._comm.parcel import FORMAT_VERSION, Parcel, parceling
-from dask_devbuf._device.block import BlockOwner
 from dask_devbuf._device.buffer import DeviceBuffer
 from dask_devbuf._device.queue import this_thread
 from dask_devbuf._device.scheduler import DeviceScheduler, scheduler_for, worker_schedulers
+from dask_devbuf._device.storage import BufferBase
 
 Message = tuple[dict[str, Any], list[Any]]
 
@@ -42,7 +42,7 @@ _REGISTRIES = (cuda_serialize, cuda_deserialize, dask_serialize, dask_deserializ
 
 
 def _scheduler_of(value: Any) -> DeviceScheduler:
-    return value._scheduler if isinstance(value, BlockOwner) else scheduler_for(backend_of(value))
+    return value._scheduler if isinstance(value, BufferBase) else scheduler_for(backend_of(value))
 
 
 def _staged(value: Any) -> Parcel:
@@ -176,7 +176,7 @@ def register() -> None:
     dask_serialize.register(Parcel, _dump_parcel)
     for registry in (cuda_deserialize, dask_deserialize):
         registry.register((DeviceBuffer, CommunicationBuffer, Parcel), _load_parcel)
-    sizeof.register((BlockOwner, Parcel), lambda value: value.__sizeof__())
+    sizeof.register((BufferBase, Parcel), lambda value: value.__sizeof__())
 
     _register_array(SimulatedArray, "simulated")
     sizeof.register(SimulatedArray, lambda array: array.nbytes)

@@ -16,11 +16,11 @@ from distributed.protocol.cuda import cuda_dumps, cuda_loads
 from dask_devbuf._backends.hostmem import BYTE
 from dask_devbuf._backends.protocol import Array
 from dask_devbuf._comm.buffer import CommunicationBuffer, claim_host
-from dask_devbuf._comm.contents import HostHandle, has_cuda_serializer, is_device_array
-from dask_devbuf._device.block import claim
+from dask_devbuf._comm.find import HostHandle, has_cuda_serializer, is_device_array
 from dask_devbuf._device.buffer import DeviceBuffer
 from dask_devbuf._device.copies import Layout
 from dask_devbuf._device.scheduler import DeviceScheduler
+from dask_devbuf._device.storage import claim
 
 
 def _array(index: int) -> Array:

@@ -1,141 +1,114 @@
-"""What DeviceBuffer and CommunicationBuffer share: sole ownership of one block."""
+"""Who holds a block, and which queued work touches it."""
 
 from __future__ import annotations
 
-import gc
-import operator
-import time
-import uuid
-import weakref
-from typing import Any, Self
+import threading
+from collections import deque
 
-import numpy as np
+from dask_devbuf._device.queue import DeviceQueue, Event, this_thread
 
-from dask_devbuf._backends.protocol import Array, Shape
-from dask_devbuf._device.lease import BorrowedLease, History, Lease, Viewing, lease_of
-from dask_devbuf._device.queue import this_thread
-from dask_devbuf._device.scheduler import DeviceScheduler
+#: A queue, and the ticket that it must pass before a block is idle.
+Fence = tuple[DeviceQueue, int]
+#: An address, a size and the fences in front of its reuse.
+Returned = tuple[int, int, list[Fence]]
 
-PROFILER_INTERVAL = 0.01
+_tracking = threading.Lock()
 
 
-def count(name: str, value: int) -> int:
-    """*value* as a number of elements or bytes."""
-    try:
-        number = operator.index(value)
-    except TypeError:
-        raise TypeError(f"{name} must be an integer, got {value!r}") from None
-    if number < 0:
-        raise ValueError(f"{name} must not be negative, got {number}")
-    return number
+class AccessLog:
+    """The work that was declared on a buffer, by which later work is ordered."""
+
+    def __init__(self, viewers: set[DeviceQueue]) -> None:
+        #: Held while work on the buffer is being queued.
+        self.lock = threading.RLock()
+        self.write: Event | None = None
+        self.reads: dict[DeviceQueue, Event] = {}
+        #: Queues that were given a view, and so may read or write at any time.
+        self.viewers = viewers
+        self.version = 0
+
+    def events(self, *, write: bool) -> list[Event]:
+        """What a read, or a *write*, must wait for."""
+        earlier = [self.write] if self.write else []
+        return [*earlier, *self.reads.values()] if write else earlier
 
 
-def claim(ptr: int, nbytes: int, owner: object) -> Lease:
-    """A lease on memory that has just arrived, and that nothing else refers to."""
-    if isinstance(owner, Lease) and owner.ptr == ptr and owner.history is None:
-        return owner
-    lease = BorrowedLease(ptr, nbytes, owner)
-    if lender := lease_of(owner):
-        # The lender fences its block by this set, so it must see our queues.
-        lease.queues = lender.queues
-    return lease
+class Block:
+    """The right to use a block. The block goes back to its pool when this dies."""
 
+    __slots__ = ("history", "home", "ptr", "queues", "size")
 
-class BlockOwner:
-    """Owns a block until it is closed or consumed. Views keep the block after that."""
+    def __init__(
+        self, ptr: int, size: int, home: deque[Returned] | None, queue: DeviceQueue | None = None
+    ) -> None:
+        self.ptr = ptr
+        self.size = size
+        self.home = home
+        #: Every queue that may have work on the block.
+        self.queues: set[DeviceQueue] = {queue} if queue else set()
+        #: Only a buffer's block has one. Without it, all of `queues` count as viewers.
+        self.history: AccessLog | None = None
 
-    __slots__ = ("__weakref__", "_lease", "_nbytes", "_scheduler", "_token", "_views")
+    def __del__(self) -> None:
+        # The collector can run this while the pool's lock is held, so only enqueue.
+        if self.home is not None:
+            if queue := this_thread.queue:
+                self.queues.add(queue)
+            fences = [(q, q._ticket) for q in self.queues] if self.queues else []
+            self.home.append((self.ptr, self.size, fences))
 
-    _lease: Lease | None
-    _views: weakref.ref[Viewing] | None
-    _token: str | None
+    def track(self) -> AccessLog:
+        """The block's history, begun now if it has none."""
+        if self.history is None:
+            with _tracking:
+                self.history = self.history or AccessLog(set(self.queues))
+        return self.history
 
-    def _own(self, scheduler: DeviceScheduler, lease: Lease, nbytes: int) -> Self:
-        self._scheduler = scheduler
-        self._lease = lease
-        self._nbytes = nbytes
-        self._views = self._token = None
-        return self
-
-    @property
-    def nbytes(self) -> int:
-        return self._nbytes
-
-    def close(self) -> None:
-        """Let go of the memory. Closing twice is harmless."""
-        self._lease = None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()
-
-    def __copy__(self) -> Self:
-        raise TypeError(f"a {type(self).__name__} is the sole owner of its memory")
-
-    def __sizeof__(self) -> int:
-        return self._nbytes if self._lease else 0
-
-    def __dask_tokenize__(self) -> object:
-        """An identity that changes whenever the contents may have, with no copy."""
-        version = self._history().version
-        if self._token is None or self._viewed():
-            self._token = uuid.uuid4().hex
-        return self._token, version
-
-    def _live_lease(self) -> Lease:
-        self._history()
-        assert self._lease is not None
-        return self._lease
-
-    def _history(self) -> History:
-        lease = self._lease
-        if lease is None:
-            raise ValueError(f"this {type(self).__name__} is closed, or has been consumed")
-        return lease.track()
-
-    def _viewed(self) -> bool:
-        return self._views is not None and self._views() is not None
-
-    def _viewing(self) -> Viewing:
-        viewing = self._views() if self._views else None
-        if viewing is None:
-            viewing = Viewing(self._live_lease())
-            self._views = weakref.ref(viewing)
-        return viewing
-
-    def _peek(self, shape: Shape, dtype: np.dtype[Any], offset: int = 0) -> Array:
-        """A view of the device block. The caller orders the work on it."""
-        ptr = self._live_lease().ptr + offset
-        return self._scheduler._backend.view(ptr, self._viewing(), shape, dtype, None)
-
-    def _view(self, shape: Shape, dtype: np.dtype[Any], offset: int = 0) -> Array:
-        """A view that is safe to use on the current stream."""
-        lease, history = self._live_lease(), self._history()
-        history.version += 1
-        if not self._scheduler._backend.unified and lease not in this_thread.declared:
-            queue = self._scheduler._memory.current_queue()
+    def order(self, queue: DeviceQueue, *, write: bool) -> None:
+        """Order later work on *queue* after the work that it could race with."""
+        history = self.history
+        for viewer in tuple(history.viewers if history else self.queues):
+            queue._follow(viewer)
+        if history:
             with history.lock:
-                lease.order(queue, write=True)
-                history.viewers.add(queue)
-                lease.queues.add(queue)
-        return self._peek(shape, dtype, offset)
+                for event in history.events(write=write):
+                    queue._wait_for(event)
 
-    def _require_no_views(self) -> None:
-        self._live_lease()
-        if self._viewed():
-            # A dead view can linger in a cycle, or in a frame that Dask's profiler samples.
-            gc.collect()
-            time.sleep(PROFILER_INTERVAL * 2 * self._viewed())
-        if self._viewed():
-            raise BufferError(
-                f"this {type(self).__name__} cannot be consumed while views of it live"
-            )
+    def settle(self, idle: DeviceQueue | None = None) -> None:
+        """Wait for all work on the block. *idle* is a queue that has just been drained."""
+        for queue in tuple(self.queues):
+            if queue is not idle:
+                queue.synchronize()
 
-    def _surrender(self) -> Lease:
-        """Close, and hand the block to a new owner."""
-        self._require_no_views()
-        lease = self._live_lease()
-        self.close()
-        return lease
+    def forget_queues(self) -> None:
+        """Note, after `settle`, that whoever uses the block next will hold it until done."""
+        if self.history:
+            self.history.viewers.clear()
+        else:
+            self.queues.clear()
+
+
+class ForeignBlock(Block):
+    """Stands in for a lease on memory that no pool of ours owns."""
+
+    __slots__ = ("owner",)
+
+    def __init__(self, ptr: int, size: int, owner: object) -> None:
+        super().__init__(ptr, size, None)
+        self.owner = owner
+
+
+class ViewToken:
+    """What a buffer's views hold, so that the buffer can tell whether any is alive."""
+
+    __slots__ = ("__weakref__", "lease")
+
+    def __init__(self, lease: Block) -> None:
+        self.lease = lease
+
+
+def block_of(owner: object) -> Block | None:
+    """The lease behind the *owner* of an array's memory, if it has one."""
+    if isinstance(owner, ViewToken):
+        return owner.lease
+    return owner if isinstance(owner, Block) else None

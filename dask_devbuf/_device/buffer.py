@@ -9,14 +9,14 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from dask_devbuf._backends.hostmem import BYTE
 from dask_devbuf._backends.protocol import Array
-from dask_devbuf._device.block import BlockOwner, count
+from dask_devbuf._device.block import Block
 from dask_devbuf._device.copies import device_dtype, download, flat_bytes, plain_dtype, upload_into
-from dask_devbuf._device.lease import Lease
 from dask_devbuf._device.pool import RecyclingPool
 from dask_devbuf._device.scheduler import DeviceScheduler, get_device_scheduler
+from dask_devbuf._device.storage import BufferBase, count
 
 
-class DeviceBuffer(BlockOwner):
+class DeviceBuffer(BufferBase):
     """The sole owner of *size* uninitialised elements of *dtype* in a device's pool."""
 
     __slots__ = ("_dtype",)
@@ -31,7 +31,7 @@ class DeviceBuffer(BlockOwner):
 
     @classmethod
     def _from_lease(
-        cls, scheduler: DeviceScheduler, lease: Lease, nbytes: int, dtype: np.dtype[Any]
+        cls, scheduler: DeviceScheduler, lease: Block, nbytes: int, dtype: np.dtype[Any]
     ) -> DeviceBuffer:
         self = cls.__new__(cls)._own(scheduler, lease, nbytes)
         self._dtype = dtype

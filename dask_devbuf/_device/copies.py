@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from dask_devbuf._backends.cuda_rules import assign
 from dask_devbuf._backends.hostmem import BYTE, address, copy_bytes
 from dask_devbuf._backends.protocol import Array, Shape
-from dask_devbuf._device.lease import Lease
+from dask_devbuf._device.block import Block
 from dask_devbuf._device.queue import DeviceQueue, Event
 from dask_devbuf._device.scheduler import DeviceScheduler
 
@@ -144,7 +144,7 @@ def upload_into(scheduler: DeviceScheduler, target: int, data: NDArray[np.uint8]
         queue.synchronize()
 
 
-def _slots(scheduler: DeviceScheduler, data: NDArray[np.uint8]) -> list[Lease]:
+def _slots(scheduler: DeviceScheduler, data: NDArray[np.uint8]) -> list[Block]:
     """Pinned slots to move *data* through; none if it is better or only possible without."""
     memory = scheduler._memory
     if memory.backend.unified or data.nbytes < PINNING_PAYS_FROM or memory.is_pinned(data):

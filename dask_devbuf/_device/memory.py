@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from dask_devbuf._backends.discovery import create_backend
 from dask_devbuf._backends.hostmem import BYTE, host_bytes, host_owner
 from dask_devbuf._backends.protocol import Array, Backend, Shape, Stream
+from dask_devbuf._device.block import Block, ForeignBlock, block_of
 from dask_devbuf._device.context import DeviceContext
-from dask_devbuf._device.lease import BorrowedLease, Lease, lease_of
 from dask_devbuf._device.pool import GRANULE, RecyclingPool, Source
 from dask_devbuf._device.queue import DeviceQueue
 from dask_devbuf._options import Options, to_bytes
@@ -86,7 +86,7 @@ class Memory:
         stream = self.backend.current_stream()
         return self._queues.get(stream.ptr) or self.add_queue("caller", stream)
 
-    def _allocate_temporary(self, nbytes: int) -> Lease:
+    def _allocate_temporary(self, nbytes: int) -> Block:
         return self.pool._allocate(nbytes, None if self.backend.unified else self.current_queue())
 
     def empty(self, shape: Shape, dtype: np.dtype[Any]) -> Array:
@@ -95,7 +95,7 @@ class Memory:
         lease = self._allocate_temporary(nbytes) if nbytes else None
         return self.backend.view(lease.ptr if lease else 0, lease, shape, dtype, None)
 
-    def device_bytes(self, lease: Lease, nbytes: int) -> Array:
+    def device_bytes(self, lease: Block, nbytes: int) -> Array:
         return self.backend.view(lease.ptr, lease, (nbytes,), BYTE, None)
 
     def try_pinned(self, nbytes: int) -> NDArray[np.uint8] | None:
@@ -108,14 +108,14 @@ class Memory:
         return np.empty(nbytes, BYTE) if block is None else block
 
     def is_pinned(self, view: object) -> bool:
-        lease = lease_of(host_owner(view))
+        lease = block_of(host_owner(view))
         return lease is not None and lease.home is self.staging._returned
 
-    def lease(self, array: Array) -> Lease | None:
-        return lease_of(self.backend.locate(array)[1])
+    def lease(self, array: Array) -> Block | None:
+        return block_of(self.backend.locate(array)[1])
 
-    def owns(self, lease: Lease | None) -> bool:
+    def owns(self, lease: Block | None) -> bool:
         """Whether *lease* keeps a block of the pool in use."""
-        if isinstance(lease, BorrowedLease):
-            lease = lease_of(lease.owner)
+        if isinstance(lease, ForeignBlock):
+            lease = block_of(lease.owner)
         return lease is not None and lease.home is self.pool._returned

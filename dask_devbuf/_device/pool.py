@@ -19,7 +19,7 @@ from typing import NamedTuple
 from dask.utils import format_bytes
 
 from dask_devbuf._backends.protocol import Stream
-from dask_devbuf._device.lease import Fence, Lease, Returned
+from dask_devbuf._device.block import Block, Fence, Returned
 from dask_devbuf._device.queue import DeviceQueue
 from dask_devbuf._errors import OutOfDeviceMemory
 
@@ -133,7 +133,7 @@ class RecyclingPool:
             self._limit, self._peak = limit, self._in_use
             self._requests = self._recycled = 0
 
-    def _try_allocate(self, nbytes: int, queue: DeviceQueue | None = None) -> Lease | None:
+    def _try_allocate(self, nbytes: int, queue: DeviceQueue | None = None) -> Block | None:
         """A block of at least *nbytes*, if one can be had with no waiting and no spilling.
 
         With a *queue*, the block may still have work pending on that queue.
@@ -161,9 +161,9 @@ class RecyclingPool:
             self._out[ptr] = holder.get(), size, self._requests
             if self._in_use + self._foreign > self._peak:
                 self._count_foreign()
-        return Lease(ptr, size, self._returned, queue)
+        return Block(ptr, size, self._returned, queue)
 
-    def _allocate(self, nbytes: int, queue: DeviceQueue | None = None) -> Lease:
+    def _allocate(self, nbytes: int, queue: DeviceQueue | None = None) -> Block:
         """Like `_try_allocate`, but makes room, and raises if there is none to be made."""
         while (lease := self._try_allocate(nbytes, queue)) is None:
             if not self._make_room(nbytes):

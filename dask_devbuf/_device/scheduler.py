@@ -12,8 +12,8 @@ from typing import Any
 from dask.utils import format_bytes
 from distributed.system import MEMORY_LIMIT
 
+from dask_devbuf._device.block import Block
 from dask_devbuf._device.context import DeviceContext
-from dask_devbuf._device.lease import Lease
 from dask_devbuf._device.memory import Memory, choose_limits
 from dask_devbuf._device.pool import RecyclingPool
 from dask_devbuf._device.queue import DeviceQueue, Event, this_thread
@@ -147,9 +147,9 @@ class DeviceScheduler:
             raise ValueError(f"{queue!r} belongs to another DeviceScheduler")
         return queue
 
-    def _declared(self, item: Any) -> Lease:
+    def _declared(self, item: Any) -> Block:
         if hasattr(item, "_live_lease"):
-            lease: Lease | None = item._live_lease()
+            lease: Block | None = item._live_lease()
         else:
             lease = next(iter(self._leases_among([item])), None)
         if lease is None:
@@ -158,7 +158,7 @@ class DeviceScheduler:
             )
         return lease
 
-    def _leases_among(self, values: Iterable[Any]) -> list[Lease]:
+    def _leases_among(self, values: Iterable[Any]) -> list[Block]:
         arrays = (value for value in values if isinstance(value, self._backend.array_type))
         return [lease for array in arrays if (lease := self._memory.lease(array))]
 

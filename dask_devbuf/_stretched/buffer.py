@@ -14,8 +14,8 @@ from distributed.comm import CommClosedError
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from dask_devbuf._backends.protocol import Array
-from dask_devbuf._device.block import count
 from dask_devbuf._device.copies import device_dtype
+from dask_devbuf._device.storage import count
 from dask_devbuf._stretched import replica
 from dask_devbuf._stretched.ranges import Ranges, find_worker, make_ranges
 

@@ -19,12 +19,9 @@ from numpy.typing import NDArray
 
 from dask_devbuf._backends.hostmem import BYTE, address
 from dask_devbuf._backends.protocol import Array
-from dask_devbuf._cluster.agent import Agent, agents
-from dask_devbuf._cluster.dask_internals import put
-from dask_devbuf._cluster.landing import landing
-from dask_devbuf._cluster.reply import run_copy
 from dask_devbuf._comm.parcel import Parcel
 from dask_devbuf._comm.serializers import exported, serialized
+from dask_devbuf._compat.distributed import put
 from dask_devbuf._device.buffer import DeviceBuffer
 from dask_devbuf._device.copies import (
     Layout,
@@ -35,6 +32,9 @@ from dask_devbuf._device.copies import (
     upload_into,
 )
 from dask_devbuf._stretched.ranges import Ranges
+from dask_devbuf._worker.agent import Agent, agents
+from dask_devbuf._worker.transfer.landing import landing
+from dask_devbuf._worker.transfer.send import run_copy
 
 #: How often a copy asks the scheduler whether its client is still there.
 WATCH_SECONDS = 1.0

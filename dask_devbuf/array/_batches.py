@@ -13,16 +13,16 @@ from typing import Any
 
 import dask.array as da
 import numpy as np
-from dask._task_spec import List, Task, TaskRef
 from dask.base import tokenize
 from dask.blockwise import Blockwise
+from dask.task_spec import List, Task, TaskRef
 from distributed import futures_of
 from tlz import partition_all
 
 from dask_devbuf._backends.protocol import Array
-from dask_devbuf._cluster.placement import current_client, describe_workers, find_holders
 from dask_devbuf.array._chunks import Chunks, Graph, make_array
 from dask_devbuf.array._fused import FusedPass
+from dask_devbuf.array._placement import current_client, describe_workers, find_holders
 
 #: The most blocks, or partial results, that one task takes.
 FAN_IN = 64

@@ -8,19 +8,19 @@ from typing import Any
 
 import dask.array as da
 import numpy as np
-from dask._task_spec import DataNode, Task, TaskRef
 from dask.array.core import normalize_chunks
 from dask.base import tokenize
+from dask.task_spec import DataNode, Task, TaskRef
 from distributed import Client
 
 from dask_devbuf._backends.discovery import backend_of
 from dask_devbuf._backends.protocol import Array
-from dask_devbuf._cluster.placement import current_client
 from dask_devbuf._device.copies import device_dtype
 from dask_devbuf.array import _frames
 from dask_devbuf.array._chunks import Box, Chunks, Graph, chunk_boxes, make_array, on_host, pooled
 from dask_devbuf.array._exchange import exchange
 from dask_devbuf.array._meta import placeholder
+from dask_devbuf.array._placement import current_client
 from dask_devbuf.array._sources import file_reader, is_hdf5
 
 

@@ -15,21 +15,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import dask.array as da
-from dask._task_spec import Task, TaskRef
 from dask.array.core import normalize_chunks
 from dask.base import tokenize
+from dask.task_spec import Task, TaskRef
 from dask.typing import Key
 from numpy.lib.array_utils import normalize_axis_index
 
-from dask_devbuf._cluster.dask_internals import UnfusedTask
-from dask_devbuf._cluster.placement import (
-    ADDRESSED,
-    Workers,
-    current_client,
-    describe_workers,
-    find_holders,
-    use_placement,
-)
+from dask_devbuf._compat.distributed import UnfusedTask
 from dask_devbuf._device.copies import device_dtype
 from dask_devbuf.array._chunks import (
     Box,
@@ -45,6 +37,14 @@ from dask_devbuf.array._chunks import (
     split,
 )
 from dask_devbuf.array._pieces import assemble, pack
+from dask_devbuf.array._placement import (
+    ADDRESSED,
+    Workers,
+    current_client,
+    describe_workers,
+    find_holders,
+    use_placement,
+)
 
 LARGEST_PACK = 64 * 2**20
 #: The most sources that a task reads, where stages can make them fewer.

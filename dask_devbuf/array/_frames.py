@@ -7,8 +7,8 @@ from typing import Any
 import dask
 import dask.array as da
 import numpy as np
-from dask._task_spec import Task, TaskRef
 from dask.base import tokenize
+from dask.task_spec import Task, TaskRef
 
 from dask_devbuf._backends.protocol import Array
 from dask_devbuf.array._chunks import Graph, make_array, pooled

@@ -14,9 +14,9 @@ from dask.array.dispatch import empty_lookup, to_numpy_dispatch
 from distributed import Client, get_worker
 from numpy.typing import NDArray
 
+from dask_devbuf._backends.array_proxy import WrappedArray, leaves, map_nested, unwrap
 from dask_devbuf._backends.discovery import backend_of
 from dask_devbuf._backends.simulated import SimulatedArray
-from dask_devbuf._backends.wrapped import WrappedArray, leaves, map_nested, unwrap
 from dask_devbuf._device.copies import upload
 from dask_devbuf._device.scheduler import scheduler_for
 

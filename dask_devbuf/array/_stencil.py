@@ -11,16 +11,15 @@ from typing import Any
 
 import dask.array as da
 import numpy as np
-from dask._task_spec import Task, TaskRef
 from dask.base import tokenize
+from dask.task_spec import Task, TaskRef
 from dask.utils import funcname
 from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import DTypeLike
 
-from dask_devbuf._cluster.dask_internals import UnfusedTask
-from dask_devbuf._cluster.placement import HALO, current_client, use_placement
-from dask_devbuf._device.block import count
+from dask_devbuf._compat.distributed import UnfusedTask
 from dask_devbuf._device.copies import device_dtype
+from dask_devbuf._device.storage import count
 from dask_devbuf.array._chunks import (
     Box,
     Graph,
@@ -33,6 +32,7 @@ from dask_devbuf.array._chunks import (
 )
 from dask_devbuf.array._convert import as_dask
 from dask_devbuf.array._pieces import assemble, pack
+from dask_devbuf.array._placement import HALO, current_client, use_placement
 from dask_devbuf.array._sweep import BOUNDARIES, Rule
 
 #: The deepest halo, in cells, by how many axes have one. A deeper halo saves exchanges,

@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dask_devbuf.array as dba
-from dask_devbuf._cluster.placement import Workers
 from dask_devbuf.array import _exchange
+from dask_devbuf.array._placement import Workers
 from tests.array.strategies import chunkings, data, shapes
 from tests.support import values
 

@@ -7,7 +7,7 @@ import dask_devbuf as db
 from dask_devbuf._backends.hostmem import host_bytes
 from dask_devbuf._backends.simulated.backend import POISON, SimulatedBackend
 from dask_devbuf._backends.simulated.engine import QUEUE_DEPTH, engine
-from dask_devbuf._device.lease import Lease
+from dask_devbuf._device.block import Block
 
 pytestmark = pytest.mark.parametrize("backend", ["simulated"], indirect=True)
 
@@ -60,7 +60,7 @@ def test_reusing_a_block_early_gives_wrong_data(scheduler, monkeypatch):
             lease.home.append((lease.ptr, lease.size, []))
 
     assert all(outcomes(free_while_read))
-    monkeypatch.setattr(Lease, "__del__", release_unfenced)
+    monkeypatch.setattr(Block, "__del__", release_unfenced)
     assert mostly_wrong(free_while_read)
 
 

@@ -9,7 +9,7 @@ import dask_devbuf as db
 from dask_devbuf._backends import discovery
 from dask_devbuf._cli import doctor, doctor_bandwidth, doctor_cluster, doctor_gpus
 from dask_devbuf._cli.finding import error
-from dask_devbuf._cluster.agent import agents
+from dask_devbuf._worker.agent import agents
 from tests.support import MiB, cluster_client, eventually, total
 
 GiB = 2**30

@@ -18,7 +18,7 @@ from distributed import Client
 
 import dask_devbuf as db
 import dask_devbuf.array as dba
-from dask_devbuf._cluster.kernel_counts import KernelCounts
+from dask_devbuf._monitor.kernel_counts import KernelCounts
 from tests.support import MiB, count_task, eventually, need, values
 
 PAGE = "/individual-devbuf"
@@ -211,7 +211,7 @@ def test_open_page_follows_kernels_and_keeps_a_reason_as_text(page, client):
 
 
 def test_summary_takes_the_heartbeat_of_a_release_without_kernels():
-    dashboard = pytest.importorskip("dask_devbuf._cluster.dashboard", exc_type=ImportError)
+    dashboard = pytest.importorskip("dask_devbuf._monitor.dashboard", exc_type=ImportError)
     older = dict.fromkeys(dashboard._SIZES, 0) | {"backend": "host", "route": "direct"}
     kernels = {"tasks": 9, "compiled": 1, "compile_seconds": 0.5, "unfused": {}}
     text = dashboard.summary([older, older | {"kernels": kernels}], absent=0)
@@ -227,7 +227,7 @@ def test_hostile_name_stays_text_in_the_reports_html(page, client):
 
 
 def test_page_counts_the_workers_without_the_plugin(client):
-    from dask_devbuf._cluster.dashboard import Devbuf
+    from dask_devbuf._monitor.dashboard import Devbuf
 
     async def remove_plugin(dask_worker):
         await dask_worker.plugin_remove("devbuf")
@@ -253,14 +253,14 @@ def test_page_counts_the_workers_without_the_plugin(client):
 
 
 def test_labels_are_short_and_distinct():
-    dashboard = pytest.importorskip("dask_devbuf._cluster.dashboard", exc_type=ImportError)
+    dashboard = pytest.importorskip("dask_devbuf._monitor.dashboard", exc_type=ImportError)
     labels = dashboard.labels(["0", "0", *(f"{'a' * 40}{n}{'z' * 40}" for n in range(2))])
     assert len(set(labels)) == 4
     assert max(map(len, labels)) < 32
 
 
 def test_rates_survive_late_heartbeats_restarts_and_departures():
-    dashboard = pytest.importorskip("dask_devbuf._cluster.dashboard", exc_type=ImportError)
+    dashboard = pytest.importorskip("dask_devbuf._monitor.dashboard", exc_type=ImportError)
     rates = dashboard.Rates()
 
     def direct(time, sent):

@@ -12,7 +12,8 @@ from distributed import wait
 
 import dask_devbuf as db
 import dask_devbuf.array as dba
-from dask_devbuf._cluster import dask_internals, ucxx_internals
+from dask_devbuf._compat import distributed as dask_internals
+from dask_devbuf._compat import ucxx as ucxx_internals
 from tests.cluster.rig import (
     address,
     ask,

@@ -18,8 +18,8 @@ from distributed import Client, Scheduler, Worker, WorkerPlugin, get_worker
 from distributed.core import Status
 from distributed.spill import SpillBuffer
 
-from dask_devbuf._cluster import dask_internals as internals
-from dask_devbuf._cluster import ucxx_internals
+from dask_devbuf._compat import distributed as internals
+from dask_devbuf._compat import ucxx as ucxx_internals
 
 LOCAL = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
 
@@ -222,7 +222,7 @@ def test_ucx_says_whether_it_can_carry_device_memory():
     script = """if True:
         import os
         from distributed_ucxx import ucxx as module
-        from dask_devbuf._cluster.ucxx_internals import direct_problem
+        from dask_devbuf._compat.ucxx import direct_problem
         module.init_once()
         supported = module.ucxx.core._get_ctx().context.cuda_support
         assert (direct_problem(needs_cuda=True) is None) == supported

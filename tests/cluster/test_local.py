@@ -7,7 +7,8 @@ import pytest
 from distributed import Client, LocalCluster
 
 import dask_devbuf as db
-from dask_devbuf._cluster import local, ucxx_internals
+from dask_devbuf._compat import ucxx as ucxx_internals
+from dask_devbuf._deploy import local
 
 QUICK = {
     "n_workers": 1,
@@ -101,7 +102,7 @@ def test_a_missing_library_is_named_with_its_extra(monkeypatch, module, options)
 @pytest.mark.gpu
 @pytest.mark.parametrize("cards, workers", [([0], 3), ([1, 0], 2), ([2, 0], 5)])
 def test_workers_are_spread_evenly_over_the_gpus(monkeypatch, cards, workers):
-    from dask_devbuf._cluster.cuda_cluster import SharingCUDACluster
+    from dask_devbuf._compat.dask_cuda import SharingCUDACluster
 
     async def start_none(self):
         pass

@@ -16,8 +16,8 @@ from distributed.core import Status
 
 import dask_devbuf as db
 from dask_devbuf._backends.simulated.engine import engine
-from dask_devbuf._cluster import agent
 from dask_devbuf._device.queue import this_thread
+from dask_devbuf._worker import agent
 from tests.cluster.rig import (
     ask,
     cancel_everything,

@@ -8,8 +8,8 @@ import pytest
 from distributed import Event, get_worker, rejoin, secede, wait, worker_client
 
 import dask_devbuf as db
-from dask_devbuf._cluster import pressure
-from dask_devbuf._cluster.runtime import runtime_for
+from dask_devbuf._worker.memory import arbiter as pressure
+from dask_devbuf._worker.process import runtime_for
 from tests.cluster.rig import (
     ask,
     drop_everything,

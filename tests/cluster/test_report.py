@@ -5,8 +5,8 @@ import pytest
 from distributed import Client, LocalCluster
 
 import dask_devbuf as db
-from dask_devbuf._cluster import agent
-from dask_devbuf._cluster.report import Report
+from dask_devbuf._monitor.report import Report
+from dask_devbuf._worker import agent
 from tests.support import MiB, cluster_client
 
 IN_PROCESS = {"processes": False, "host": "127.0.0.1", "protocol": "tcp"}

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from dask_devbuf._cluster import sharing
+from dask_devbuf._worker import sharing
 
 
 @pytest.fixture

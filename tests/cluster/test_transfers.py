@@ -10,8 +10,8 @@ from distributed import wait
 
 import dask_devbuf as db
 import dask_devbuf.array as dba
-from dask_devbuf._cluster import route as probe
-from dask_devbuf._cluster.landing import landing
+from dask_devbuf._worker.transfer import route as probe
+from dask_devbuf._worker.transfer.landing import landing
 from tests.cluster.rig import (
     Sparse,
     ask,

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from dask_devbuf._backends.array_proxy import WrappedArray, leaves, map_nested, unwrap
 from dask_devbuf._backends.cuda_rules import as_scalars, has_kernels
 from dask_devbuf._backends.hostmem import host_owner, host_view
 from dask_devbuf._backends.protocol import Owner
 from dask_devbuf._backends.simulated.engine import engine
-from dask_devbuf._backends.wrapped import WrappedArray, leaves, map_nested, unwrap
 
 #: These never read elements when they give a view, so they need not wait for the stream.
 _VIEWS = {"transpose", "swapaxes", "moveaxis", "reshape", "ravel", "squeeze", "view"}

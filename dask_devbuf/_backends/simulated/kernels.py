@@ -6,9 +6,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from dask_devbuf._backends.array_proxy import unwrap
 from dask_devbuf._backends.simulated.array import SimulatedArray
 from dask_devbuf._backends.simulated.engine import engine
-from dask_devbuf._backends.wrapped import unwrap
 from dask_devbuf._kernels.host.target import HostTarget, prepare
 from dask_devbuf._kernels.library import NUMPY
 from dask_devbuf._kernels.nodes import DType

@@ -11,7 +11,7 @@ PATCHES = {
     "cupy_backends.cuda.api.driver": "patch_driver",
     "cupy_backends.cuda.api.runtime": "patch_runtime",
     "dask_devbuf._backends.discovery": "patch_discovery",
-    "dask_devbuf._cluster.ucxx_internals": "patch_ucx_support",
+    "dask_devbuf._compat.ucxx": "patch_ucx_support",
     "pynvml": "patch_nvml",
     "rmm._cuda.gpu": "patch_rmm_device",
     "rmm.mr": "patch_rmm_resource",

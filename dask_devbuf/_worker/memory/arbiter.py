@@ -20,9 +20,9 @@ from dataclasses import dataclass, field
 from dask.typing import Key
 from distributed.worker_state_machine import TaskState
 
-from dask_devbuf._cluster.entry import Entry
 from dask_devbuf._device.pool import RecyclingPool
 from dask_devbuf._device.queue import this_thread
+from dask_devbuf._worker.memory.footprint import Entry
 
 #: Seconds that a task waits for memory whose holders neither allocate, free nor finish.
 PATIENCE = 10.0

@@ -10,15 +10,16 @@ from typing import Any
 
 from dask.typing import Key
 
-from dask_devbuf._cluster import dask_internals, landing
-from dask_devbuf._cluster.failures import run_async_task
-from dask_devbuf._cluster.handles import revive
-from dask_devbuf._cluster.pressure import Pressure
-from dask_devbuf._cluster.transfers import Transfers
 from dask_devbuf._comm.parcel import stand_ins
+from dask_devbuf._compat import distributed as dask_internals
 from dask_devbuf._device.context import DeviceContext
 from dask_devbuf._device.memory import Memory
 from dask_devbuf._device.pool import NOTHING_TO_SPILL
+from dask_devbuf._worker.failures import run_async_task
+from dask_devbuf._worker.memory.arbiter import Pressure
+from dask_devbuf._worker.memory.handles import revive
+from dask_devbuf._worker.transfer import landing
+from dask_devbuf._worker.transfer.receive import Transfers
 
 #: How often blocks that outlive the plugin are given back once they are free.
 REAP_SECONDS = 1.0

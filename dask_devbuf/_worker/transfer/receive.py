@@ -20,11 +20,14 @@ from distributed.comm import Comm
 from distributed.core import clean_exception, send_recv
 from distributed.protocol.utils import host_array
 
-from dask_devbuf._cluster.dask_internals import put
-from dask_devbuf._cluster.failures import drop_locals
-from dask_devbuf._cluster.landing import landing
-from dask_devbuf._cluster.pressure import Pressure
-from dask_devbuf._cluster.reply import (
+from dask_devbuf._comm.parcel import Parcel
+from dask_devbuf._compat.distributed import put
+from dask_devbuf._device.scheduler import DeviceScheduler
+from dask_devbuf._worker.failures import drop_locals
+from dask_devbuf._worker.memory.arbiter import Pressure
+from dask_devbuf._worker.memory.store import serving
+from dask_devbuf._worker.transfer.landing import landing
+from dask_devbuf._worker.transfer.send import (
     BACKEND,
     DEVICE,
     DIRECT,
@@ -36,9 +39,6 @@ from dask_devbuf._cluster.reply import (
     Reply,
     run_copy,
 )
-from dask_devbuf._cluster.store import serving
-from dask_devbuf._comm.parcel import Parcel
-from dask_devbuf._device.scheduler import DeviceScheduler
 
 HOST_FAMILIES = ("dask", "pickle", "error")
 #: Arrivals that would fill the pool beyond this share wait on the host.

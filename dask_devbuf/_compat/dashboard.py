@@ -8,7 +8,7 @@ from typing import Any
 
 from distributed import Scheduler
 
-from dask_devbuf._cluster.dask_internals import put
+from dask_devbuf._compat.distributed import put
 
 
 def bokeh_application(scheduler: Scheduler) -> Any:

@@ -10,9 +10,9 @@ import numpy as np
 from distributed.protocol.cuda import cuda_serialize
 
 from dask_devbuf._backends.protocol import Backend
-from dask_devbuf._device.block import BlockOwner
-from dask_devbuf._device.lease import Lease
+from dask_devbuf._device.block import Block
 from dask_devbuf._device.memory import Memory
+from dask_devbuf._device.storage import BufferBase
 
 #: How many objects deep, and how many in all, the search looks into what is not a
 #: list, tuple, set or dict. Such objects can refer to the whole process.
@@ -58,7 +58,7 @@ def device_parts(value: object, backend: Backend) -> list[Any]:
             continue
         seen.add(id(item))
         kind = type(item)
-        if isinstance(item, BlockOwner | HostHandle) or is_device_array(item, backend):
+        if isinstance(item, BufferBase | HostHandle) or is_device_array(item, backend):
             found.append(item)
             continue
         if isinstance(item, dict):
@@ -81,12 +81,12 @@ def device_parts(value: object, backend: Backend) -> list[Any]:
 
 def on_device(part: object) -> bool:
     """Whether one of `device_parts` holds device memory now."""
-    if isinstance(part, BlockOwner):
+    if isinstance(part, BufferBase):
         return part._lease is not None and getattr(part, "_direct", True)
     return not isinstance(part, HostHandle)
 
 
-def lease_behind(part: Any, memory: Memory) -> Lease | None:
-    if isinstance(part, BlockOwner):
+def lease_behind(part: Any, memory: Memory) -> Block | None:
+    if isinstance(part, BufferBase):
         return part._lease
     return memory.lease(part) if isinstance(part, memory.backend.array_type) else None

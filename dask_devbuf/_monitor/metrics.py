@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from dask_devbuf._cluster.dask_internals import put
-from dask_devbuf._cluster.runtime import Shared
+from dask_devbuf._worker.agent import Agent, agents
+from dask_devbuf._worker.process import Shared
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
@@ -46,9 +46,6 @@ FAMILIES = (
 )
 INFO = ("name", "backend", "device", "route")
 
-#: What gives each worker's part of the report, by its address.
-_sources: dict[str, Callable[[], dict[str, Any]]] = {}
-
 
 class Collector:
     """A process has one registry, so one collector speaks for all its workers."""
@@ -57,7 +54,7 @@ class Collector:
         return _families({})
 
     def collect(self) -> Iterator[Metric]:
-        return _families({address: status() for address, status in list(_sources.items())})
+        return _families({address: agent.status() for address, agent in list(agents.items())})
 
 
 def _families(workers: dict[str, dict[str, Any]]) -> Iterator[Metric]:
@@ -96,7 +93,6 @@ def _register(undo: ExitStack) -> None:
 _registered = Shared(_register)
 
 
-def publish(undo: ExitStack, address: str, status: Callable[[], dict[str, Any]]) -> None:
-    """Serve the figures of the worker at *address* until *undo* closes."""
-    _registered.use(undo)
-    put(undo, _sources, address, status)
+def publish(agent: Agent) -> None:
+    """Serve the workers' figures for as long as *agent* runs."""
+    _registered.use(agent.undo)

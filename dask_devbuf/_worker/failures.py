@@ -8,7 +8,7 @@ from __future__ import annotations
 import traceback
 from typing import Any
 
-from dask_devbuf._cluster.dask_internals import forget_inputs
+from dask_devbuf._compat.distributed import forget_inputs
 
 
 def drop_locals(error: BaseException) -> None:

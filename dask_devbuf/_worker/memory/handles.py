@@ -17,11 +17,11 @@ from dask.typing import Key
 from distributed import Worker
 
 from dask_devbuf._backends.discovery import backend_of
-from dask_devbuf._cluster.entry import uses_pool
-from dask_devbuf._comm.contents import device_parts
+from dask_devbuf._comm.find import device_parts
 from dask_devbuf._comm.parcel import Parcel
-from dask_devbuf._device.block import BlockOwner
 from dask_devbuf._device.scheduler import DeviceScheduler, scheduler_for
+from dask_devbuf._device.storage import BufferBase
+from dask_devbuf._worker.memory.footprint import uses_pool
 
 logger = logging.getLogger(__name__)
 
@@ -86,7 +86,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def persistent_id(self, value: object) -> int | None:
         plain = type(value) is np.ndarray and not value.dtype.hasobject
-        if plain or isinstance(value, Parcel | BlockOwner) or backend_of(value):
+        if plain or isinstance(value, Parcel | BufferBase) or backend_of(value):
             self.aside[id(value)] = value
             return id(value)
         return None

@@ -12,11 +12,11 @@ from distributed.comm import Comm
 from distributed.utils import offload
 
 from dask_devbuf._backends.hostmem import host_owner
-from dask_devbuf._comm.contents import device_parts, lease_behind, on_device
+from dask_devbuf._comm.find import device_parts, lease_behind, on_device
 from dask_devbuf._comm.parcel import Parcel
 from dask_devbuf._comm.serializers import exported, serialized
+from dask_devbuf._device.block import block_of
 from dask_devbuf._device.copies import gapless_layout
-from dask_devbuf._device.lease import lease_of
 from dask_devbuf._device.scheduler import DeviceScheduler
 
 T = TypeVar("T")
@@ -148,7 +148,7 @@ def _offer(parcel: Parcel, direct: bool) -> Offer:
 
 
 def _is_staged_buffer(extra: memoryview) -> bool:
-    return lease_of(host_owner(extra)) is not None
+    return block_of(host_owner(extra)) is not None
 
 
 def _is_long_collection(value: object) -> bool:

@@ -9,9 +9,9 @@ from typing import Any
 from distributed import Client, LocalCluster
 
 from dask_devbuf._backends.discovery import resolve_backend
-from dask_devbuf._cluster import ucxx_internals
-from dask_devbuf._cluster.plugin import DevbufPlugin
+from dask_devbuf._compat import ucxx as ucxx_internals
 from dask_devbuf._options import NAMES, Options
+from dask_devbuf._worker.plugin import DevbufPlugin
 
 PRELOAD = "dask_devbuf.preload"
 
@@ -53,7 +53,7 @@ def _cuda_cluster(options: dict[str, Any]) -> LocalCluster:
     if importlib.util.find_spec("dask_cuda") is None:
         raise ValueError("a cluster on GPUs needs dask-cuda: install the extra cu12 or cu13")
     # Importing dask-cuda is slow, and changes Dask's registries.
-    from dask_devbuf._cluster.cuda_cluster import SharingCUDACluster
+    from dask_devbuf._compat.dask_cuda import SharingCUDACluster
 
     return SharingCUDACluster(**options)
 

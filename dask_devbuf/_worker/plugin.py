@@ -10,9 +10,9 @@ from typing import Any
 from distributed import Worker, WorkerPlugin
 from distributed.core import Status
 
-from dask_devbuf._cluster.agent import Agent
-from dask_devbuf._cluster.dask_internals import hold_paused, is_starting
+from dask_devbuf._compat.distributed import hold_paused, is_starting
 from dask_devbuf._options import Fuse, Options, Size, configured
+from dask_devbuf._worker.agent import Agent
 
 
 class DevbufPlugin(WorkerPlugin):

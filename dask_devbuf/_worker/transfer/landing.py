@@ -13,7 +13,8 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
-from dask_devbuf._cluster import dask_internals, ucxx_internals
+from dask_devbuf._compat import distributed as dask_internals
+from dask_devbuf._compat import ucxx as ucxx_internals
 
 #: Frames by whether they are host memory, and by size, in the order of the message.
 _waiting: ContextVar[dict[tuple[bool, int], deque[Any]] | None] = ContextVar(

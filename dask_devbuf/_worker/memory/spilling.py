@@ -18,14 +18,14 @@ from distributed import Worker
 from distributed.core import Status
 from distributed.spill import SpillBuffer
 
-from dask_devbuf._cluster.dask_internals import evict_to_disk, replace_data, wrap
-from dask_devbuf._cluster.entry import uses_pool
-from dask_devbuf._cluster.handles import EmbeddedData
-from dask_devbuf._cluster.pressure import Pressure
-from dask_devbuf._cluster.store import DeviceStore
-from dask_devbuf._comm.contents import device_parts
+from dask_devbuf._comm.find import device_parts
+from dask_devbuf._compat.distributed import evict_to_disk, replace_data, wrap
 from dask_devbuf._device.pool import NOTHING_TO_SPILL, Obstacle, RecyclingPool
 from dask_devbuf._device.scheduler import DeviceScheduler
+from dask_devbuf._worker.memory.arbiter import Pressure
+from dask_devbuf._worker.memory.footprint import uses_pool
+from dask_devbuf._worker.memory.handles import EmbeddedData
+from dask_devbuf._worker.memory.store import DeviceStore
 
 #: How long a task's thread waits for the event loop to spill.
 LOOP_TIMEOUT = 30.0

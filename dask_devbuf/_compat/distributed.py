@@ -13,8 +13,8 @@ import distributed.comm.tcp
 import distributed.shuffle._core
 import distributed.utils
 import distributed.worker
-from dask._task_spec import Task
 from dask.sizeof import sizeof
+from dask.task_spec import Task
 from dask.typing import Key
 from distributed import Client, Scheduler, Worker, WorkerPlugin
 from distributed.core import Status

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
@@ -11,27 +12,30 @@ from distributed.comm.addressing import parse_address
 from distributed.system import MEMORY_LIMIT
 
 from dask_devbuf._accounting import MemAlloc
-from dask_devbuf._cluster import metrics, runtime, ucxx_internals
-from dask_devbuf._cluster.dask_internals import put, put_metric
-from dask_devbuf._cluster.route import Route, choose_route
-from dask_devbuf._cluster.sharing import count_sharers
-from dask_devbuf._cluster.spilling import Spilling
-from dask_devbuf._cluster.tasks import TaskRunner
-from dask_devbuf._cluster.transfers import Transfers
 from dask_devbuf._comm.serializers import register_cupy
+from dask_devbuf._compat import ucxx as ucxx_internals
+from dask_devbuf._compat.distributed import put, put_metric
 from dask_devbuf._device.context import DeviceContext
 from dask_devbuf._device.memory import choose_limits
 from dask_devbuf._device.scheduler import DeviceScheduler, worker_schedulers
 from dask_devbuf._kernels.launch import Runner
 from dask_devbuf._options import Options
+from dask_devbuf._worker import process as runtime
+from dask_devbuf._worker.executor import TaskRunner
+from dask_devbuf._worker.memory.spilling import Spilling
+from dask_devbuf._worker.sharing import count_sharers
 from dask_devbuf._worker.steps.fuser import Fuser, start_fuser
 from dask_devbuf._worker.steps.results import HostResults
+from dask_devbuf._worker.transfer.receive import Transfers
+from dask_devbuf._worker.transfer.route import Route, choose_route
 
 #: The key of our figures in a worker's heartbeat.
 HEARTBEAT = "devbuf"
 
 #: By worker address.
 agents: dict[str, Agent] = {}
+#: What the layers above add to each agent once it has started.
+extensions: list[Callable[[Agent], None]] = []
 
 
 class Agent:
@@ -98,7 +102,8 @@ class Agent:
         put(undo, agents, worker.address, self)
         put(undo, worker.handlers, "devbuf_status", self.status)
         put_metric(undo, worker, HEARTBEAT, self._heartbeat)
-        metrics.publish(undo, worker.address, self.status)
+        for extend in extensions:
+            extend(self)
 
     def _heartbeat(self, worker: Worker) -> dict[str, Any]:
         """What the dashboard draws. Unlike `status`, this does not walk the stored results."""

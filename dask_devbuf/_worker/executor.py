@@ -16,17 +16,17 @@ from distributed.protocol import to_serialize
 from distributed.utils import run_in_executor_with_context
 from distributed.worker_state_machine import ExecuteFailureEvent, RescheduleEvent, TaskState
 
-from dask_devbuf._cluster.dask_internals import as_worker, peek, put, task_executors, wrap
-from dask_devbuf._cluster.entry import Entry
-from dask_devbuf._cluster.failures import drop_locals
-from dask_devbuf._cluster.handles import ParkedTask, revive
-from dask_devbuf._cluster.pressure import Claim, Pressure, current_claim
-from dask_devbuf._cluster.store import DeviceStore
-from dask_devbuf._comm.contents import device_parts, lease_behind
+from dask_devbuf._comm.find import device_parts, lease_behind
 from dask_devbuf._comm.parcel import Parcel, stand_ins
+from dask_devbuf._compat.distributed import as_worker, peek, put, task_executors, wrap
 from dask_devbuf._device.pool import holder
 from dask_devbuf._device.queue import DeviceQueue, this_thread
 from dask_devbuf._device.scheduler import DeviceScheduler
+from dask_devbuf._worker.failures import drop_locals
+from dask_devbuf._worker.memory.arbiter import Claim, Pressure, current_claim
+from dask_devbuf._worker.memory.footprint import Entry
+from dask_devbuf._worker.memory.handles import ParkedTask, revive
+from dask_devbuf._worker.memory.store import DeviceStore
 from dask_devbuf._worker.steps.fuser import Fuser
 
 T = TypeVar("T")

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 from dask.sizeof import sizeof
 
-from dask_devbuf._comm.contents import lease_behind, on_device
+from dask_devbuf._comm.find import lease_behind, on_device
 from dask_devbuf._comm.parcel import Parcel
-from dask_devbuf._device.block import BlockOwner
-from dask_devbuf._device.lease import BorrowedLease, lease_of
+from dask_devbuf._device.block import ForeignBlock, block_of
 from dask_devbuf._device.memory import Memory
+from dask_devbuf._device.storage import BufferBase
 
 
 class Entry(NamedTuple):
@@ -30,15 +30,15 @@ class Entry(NamedTuple):
         return cls(
             sum(map(sizeof, held)) + sum(parcel.array_bytes for parcel in parcels),
             frozenset(_block(part, memory) for part in held),
-            any(isinstance(part, BlockOwner) for part in parts)
+            any(isinstance(part, BufferBase) for part in parts)
             or any(parcel.holds_buffer for parcel in parcels),
         )
 
 
 def _block(part: Any, memory: Memory) -> int:
     lease = lease_behind(part, memory)
-    if isinstance(lease, BorrowedLease):
-        lease = lease_of(lease.owner) or lease
+    if isinstance(lease, ForeignBlock):
+        lease = block_of(lease.owner) or lease
     return lease.ptr if lease else id(part)
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-from dask_devbuf._cluster.dask_internals import wrap
+from dask_devbuf._compat.distributed import wrap
 
 SCHEMES = ("ucx", "ucxx")
 

@@ -9,12 +9,12 @@ import numpy as np
 from distributed.comm import Comm, connect, listen
 from distributed.comm.addressing import get_address_host, parse_address
 
-from dask_devbuf._cluster import ucxx_internals
-from dask_devbuf._cluster.landing import landing
 from dask_devbuf._comm.parcel import Parcel
 from dask_devbuf._comm.serializers import exported, serialized
+from dask_devbuf._compat import ucxx as ucxx_internals
 from dask_devbuf._device.copies import download, upload
 from dask_devbuf._device.scheduler import DeviceScheduler
+from dask_devbuf._worker.transfer.landing import landing
 
 #: Large enough for UCX to use the protocol that it uses for real chunks.
 PATTERN_BYTES = 2**20

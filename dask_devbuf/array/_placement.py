@@ -12,8 +12,8 @@ from dask.typing import Key
 from distributed import Client, Scheduler, SchedulerPlugin, Worker
 from distributed.scheduler import TaskState
 
-from dask_devbuf._cluster.agent import agents
-from dask_devbuf._cluster.dask_internals import forbid_stealing
+from dask_devbuf._compat.distributed import forbid_stealing
+from dask_devbuf._worker.agent import agents
 
 #: Keys ``(HALO + token, ...)``: a task that reads both this and its chunk runs beside them.
 HALO = "devbuf-halo-"

@@ -23,9 +23,9 @@ from bokeh.plotting import figure
 from dask.utils import format_bytes
 from distributed import Scheduler
 
-from dask_devbuf._cluster.agent import HEARTBEAT
-from dask_devbuf._cluster.kernel_counts import KernelCounts
-from dask_devbuf._cluster.report import name_order, printable
+from dask_devbuf._monitor.kernel_counts import KernelCounts
+from dask_devbuf._monitor.report import name_order, printable
+from dask_devbuf._worker.agent import HEARTBEAT
 
 ROUTES = {"direct": "#1b9e77", "staged": "#e6851f"}
 IN_USE, CACHED, LIMIT = "#2f6db5", "#a6c8ec", "#eef0f3"

@@ -14,10 +14,10 @@ import zict
 from dask.typing import Key
 from distributed.sizeof import safe_sizeof
 
-from dask_devbuf._cluster.entry import Entry
-from dask_devbuf._comm.contents import device_parts, on_device
+from dask_devbuf._comm.find import device_parts, on_device
 from dask_devbuf._comm.parcel import Parcel, stand_ins
 from dask_devbuf._device.scheduler import DeviceScheduler
+from dask_devbuf._worker.memory.footprint import Entry
 
 logger = logging.getLogger(__name__)
 

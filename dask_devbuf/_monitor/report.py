@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from dask.utils import format_bytes
 from distributed import Client, Worker
 
-from dask_devbuf._cluster.agent import agents
-from dask_devbuf._cluster.kernel_counts import KernelCounts
+from dask_devbuf._monitor.kernel_counts import KernelCounts
+from dask_devbuf._worker.agent import agents
 
 _HEADINGS = (
     "worker",

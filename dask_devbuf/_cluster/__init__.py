@@ -1,1 +1,0 @@
-"""All that knows a Dask worker: the plugin, tasks, transfers, spilling and reports."""

@@ -1,0 +1,1 @@
+"""Every patch and every private name of another library."""

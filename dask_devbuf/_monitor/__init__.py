@@ -1,0 +1,1 @@
+"""The report, the metrics and the dashboard."""

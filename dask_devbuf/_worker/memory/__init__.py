@@ -1,0 +1,1 @@
+"""Who gets device memory, and where results wait when there is too little."""
