@@ -133,3 +133,30 @@ def test_work_that_nobody_waits_for_does_not_pile_up(backend):
     for _ in range(3 * QUEUE_DEPTH):
         engine.enqueue(stream, None)
     assert len(stream.work) < QUEUE_DEPTH
+
+
+@pytest.mark.parametrize("default_writes", [True, False])
+def test_a_non_blocking_stream_needs_a_marker_to_follow_or_lead_the_default(
+    backend, default_writes
+):
+    def write_then_read(blocking, marked):
+        streams = engine.default, engine.new_stream(blocking=blocking)
+        writer, reader = streams if default_writes else reversed(streams)
+        ran = []
+        written = engine.enqueue(writer, lambda: ran.append("write"))
+        after = [written] if marked else []
+        engine.wait(engine.enqueue(reader, lambda: ran.append("read"), *after))
+        engine.synchronize_device()
+        return ran == ["write", "read"]
+
+    assert all(outcomes(lambda: write_then_read(blocking=True, marked=False)))
+    assert all(outcomes(lambda: write_then_read(blocking=False, marked=True)))
+    assert mostly_wrong(lambda: write_then_read(blocking=False, marked=False))
+
+
+def test_waiting_for_the_device_finishes_every_stream_and_raises_its_failure(backend):
+    failing, other = engine.new_stream(blocking=False), engine.new_stream(blocking=False)
+    ends = [engine.enqueue(failing, lambda: 1 / 0), engine.enqueue(other, None)]
+    with pytest.raises(ZeroDivisionError):
+        engine.synchronize_device()
+    assert all(end.passed for end in ends)

@@ -28,8 +28,10 @@ class Marker(NamedTuple):
 
 
 class Stream:
-    def __init__(self, ptr: int) -> None:
+    def __init__(self, ptr: int, blocking: bool = True) -> None:
         self.ptr = ptr
+        #: Whether its work is ordered against the default stream's, with no event.
+        self.blocking = blocking
         self.work: deque[tuple[Callable[[], object] | None, list[Marker]]] = deque()
         self.finished = 0
         self.error: Exception | None = None
@@ -55,8 +57,8 @@ class Engine:
     def seed(self, seed: int) -> None:
         self._random.seed(seed)
 
-    def new_stream(self) -> Stream:
-        return Stream(next(self._ids))
+    def new_stream(self, *, blocking: bool = True) -> Stream:
+        return Stream(next(self._ids), blocking)
 
     @property
     def current(self) -> Stream:
@@ -73,7 +75,10 @@ class Engine:
     def enqueue(self, stream: Stream, work: Callable[[], object] | None, *after: Marker) -> Marker:
         """Queue *work* (or nothing) behind the markers *after*; mark its end."""
         with self._lock:
-            implied = self._busy.values() if stream is self.default else [self.default]
+            if stream is self.default:
+                implied = [other for other in self._busy.values() if other.blocking]
+            else:
+                implied = [self.default] if stream.blocking else []
             stream.work.append((work, [*after, *(other.end() for other in implied)]))
             self._busy[stream.ptr] = stream
             end = stream.end()
@@ -88,7 +93,7 @@ class Engine:
                 stream.work.append((lambda: memory, []))
 
     def drain_default(self) -> None:
-        """Run the default stream's work, which any later work would follow. Errors wait."""
+        """Run the default stream's work, which blocking streams would follow. Errors wait."""
         with self._lock:
             self._run_until(self.default.end())
 
@@ -111,6 +116,15 @@ class Engine:
 
     def synchronize(self) -> None:
         self.wait(self.enqueue(self.current, None))
+
+    def synchronize_device(self) -> None:
+        """Wait for every stream, blocking or not. Raises if any of that work failed."""
+        with self._lock:
+            ends = [stream.end() for stream in (self.default, *self._busy.values())]
+            for end in ends:
+                self._run_until(end)
+            for end in ends:
+                self.wait(end)
 
     def _run_until(self, marker: Marker) -> None:
         while not marker.passed:

@@ -13,6 +13,8 @@ TOTAL_BYTES = 2**31
 #: The values of cudaMemoryType.
 PAGEABLE, PINNED, DEVICE = 0, 1, 2
 OUT_OF_MEMORY, NOT_READY = 2, 600
+#: The flag cudaStreamNonBlocking.
+NON_BLOCKING = 1
 #: By cudaDeviceAttr: the threads of a block, those of a warp, and the major compute capability.
 ATTRIBUTES = {1: 1024, 10: 32, 75: 9}
 
@@ -82,7 +84,7 @@ def hostAlloc(size, options):
 
 @fake
 def free(ptr):
-    engine.wait(engine.enqueue(engine.default, None))
+    engine.synchronize_device()
     del blocks[ptr]
 
 
@@ -180,13 +182,14 @@ def _ensure_context():
 
 @fake
 def deviceSynchronize():
-    streamSynchronize(0)
+    engine.synchronize_device()
 
 
 @fake
 def streamCreateWithFlags(options):
     handle = next(handles)
-    streams[handle], flags[handle] = engine.new_stream(), options
+    streams[handle] = engine.new_stream(blocking=not options & NON_BLOCKING)
+    flags[handle] = options
     return handle
 
 
