@@ -15,9 +15,13 @@ from rmm.pylibrmm.stream import Stream as RmmStream
 
 from dask_devbuf._backends import cuda_rules, malloc
 from dask_devbuf._backends.cuda_kernels import CudaTarget
+from dask_devbuf._backends.hostmem import span
 from dask_devbuf._backends.protocol import Array, Marker, Owner, Shape, Stream
 from dask_devbuf._backends.rmm_budget import RmmBudget
 from dask_devbuf._kernels.target import Target
+
+#: CUDA refuses a two-dimensional copy whose rows start further apart than this.
+MAX_PITCH = 2**31 - 1
 
 
 class _OwnedMemory(cupy.cuda.UnownedMemory):  # type: ignore[misc]
@@ -171,10 +175,37 @@ class CudaBackend:
             with self._device():
                 runtime.memcpyAsync(target, source, nbytes, runtime.memcpyDefault, stream.ptr)
 
+    def copy_rows(
+        self,
+        target: int,
+        target_pitch: int,
+        source: int,
+        source_pitch: int,
+        width: int,
+        height: int,
+        stream: Stream,
+    ) -> None:
+        if not (width and height):
+            return
+        kind = runtime.memcpyDefault
+        with self._device():
+            if height == 1 or target_pitch == source_pitch == width:
+                runtime.memcpyAsync(target, source, width * height, kind, stream.ptr)
+            elif max(target_pitch, source_pitch) <= MAX_PITCH:
+                runtime.memcpy2DAsync(
+                    target, target_pitch, source, source_pitch, width, height, kind, stream.ptr
+                )
+            else:
+                for row in range(height):
+                    into, out_of = target + row * target_pitch, source + row * source_pitch
+                    runtime.memcpyAsync(into, out_of, width, kind, stream.ptr)
+
     def view(
         self, ptr: int, owner: object, shape: Shape, dtype: np.dtype[Any], strides: Shape | None
     ) -> Array:
         nbytes = math.prod(shape) * dtype.itemsize
+        if nbytes and strides is not None:
+            nbytes = span(shape, strides, dtype.itemsize)
         pointer = self._pointer(ptr, nbytes, owner)
         return cupy.ndarray(shape, dtype, pointer, strides if nbytes else None)
 

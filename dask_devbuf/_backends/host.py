@@ -10,7 +10,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dask_devbuf._backends import malloc
-from dask_devbuf._backends.hostmem import BYTE, Pages, address, copy_bytes, host_owner, host_view
+from dask_devbuf._backends.hostmem import (
+    BYTE,
+    Pages,
+    address,
+    copy_bytes,
+    copy_rows,
+    host_owner,
+    host_view,
+)
 from dask_devbuf._backends.protocol import Array, Marker, Owner, Shape, Stream
 from dask_devbuf._kernels.host.target import HostTarget
 from dask_devbuf._kernels.target import Target
@@ -98,6 +106,18 @@ class HostBackend:
 
     def copy(self, target: int, source: int, nbytes: int, stream: Stream) -> None:
         copy_bytes(target, source, nbytes)
+
+    def copy_rows(
+        self,
+        target: int,
+        target_pitch: int,
+        source: int,
+        source_pitch: int,
+        width: int,
+        height: int,
+        stream: Stream,
+    ) -> None:
+        copy_rows(target, target_pitch, source, source_pitch, width, height)
 
     def view(
         self, ptr: int, owner: object, shape: Shape, dtype: np.dtype[Any], strides: Shape | None

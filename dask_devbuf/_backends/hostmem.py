@@ -36,6 +36,11 @@ def host_bytes(ptr: int, nbytes: int, owner: object) -> NDArray[np.uint8]:
     return np.asarray(_Exporter(ptr, nbytes, owner))
 
 
+def span(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> int:
+    """The bytes that non-negative *strides* reach, in an array that is not empty."""
+    return itemsize + sum(step * (n - 1) for n, step in zip(shape, strides, strict=True))
+
+
 def host_view(
     ptr: int,
     owner: object,
@@ -43,14 +48,16 @@ def host_view(
     dtype: np.dtype[Any],
     strides: tuple[int, ...] | None,
 ) -> NDArray[Any]:
-    """An array over gapless memory at *ptr* that keeps *owner* alive."""
+    """An array over the memory at *ptr* that keeps *owner* alive. No stride is negative."""
     nbytes = dtype.itemsize
     for length in shape:
         nbytes *= length
     if not nbytes:
         return np.empty(shape, dtype)
+    if strides is not None:
+        nbytes = span(shape, strides, dtype.itemsize)
     data = host_bytes(ptr, nbytes, owner)
-    if dtype is BYTE and len(shape) == 1:
+    if strides is None and dtype is BYTE and len(shape) == 1:
         return data
     return np.ndarray(shape, dtype, data, strides=strides)
 
@@ -74,6 +81,16 @@ def copy_bytes(target: int, source: int, nbytes: int) -> None:
     """Copy between host addresses, without the GIL."""
     if nbytes:
         np.copyto(host_bytes(target, nbytes, None), host_bytes(source, nbytes, None))
+
+
+def copy_rows(
+    target: int, target_pitch: int, source: int, source_pitch: int, width: int, height: int
+) -> None:
+    """Copy *height* rows of *width* bytes between host addresses, without the GIL."""
+    np.copyto(
+        host_view(target, None, (height, width), BYTE, (target_pitch, 1)),
+        host_view(source, None, (height, width), BYTE, (source_pitch, 1)),
+    )
 
 
 class Pages:

@@ -105,10 +105,28 @@ class Backend(Protocol):
     def copy(self, target: int, source: int, nbytes: int, stream: Stream) -> None:
         """Queue a copy between any two kinds of memory. The caller keeps both alive."""
 
+    def copy_rows(
+        self,
+        target: int,
+        target_pitch: int,
+        source: int,
+        source_pitch: int,
+        width: int,
+        height: int,
+        stream: Stream,
+    ) -> None:
+        """Queue a copy of *height* rows of *width* bytes, as `copy` does for one.
+
+        A pitch is the bytes from the start of one row to that of the next, at least *width*.
+        """
+
     def view(
         self, ptr: int, owner: object, shape: Shape, dtype: np.dtype[Any], strides: Shape | None
     ) -> Array:
-        """An array over gapless memory at *ptr*. It and its views keep *owner* alive."""
+        """An array over the memory at *ptr*. It and its views keep *owner* alive.
+
+        No stride is negative. They may be 0, overlap or leave gaps; None means C order.
+        """
 
     def locate(self, array: Array) -> tuple[int, object]:
         """The address of *array*'s first element, and the object that keeps it valid."""

@@ -2,6 +2,7 @@
 
 import gc
 import inspect
+import mmap
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
@@ -73,6 +74,47 @@ def test_bytes_survive_copies_between_all_kinds_of_memory(device, nbytes):
     assert np.array_equal(received, sent)
 
 
+@pytest.mark.parametrize("width, height", [(0, 3), (3, 0), (5, 1), (1, 7), (24, 5), (1001, 33)])
+@pytest.mark.parametrize("gaps", [(0, 0), (0, 3), (3, 0), (8, 300)])
+def test_rows_survive_copies_between_all_kinds_of_memory(device, width, height, gaps):
+    pitches = [width + gap for gap in gaps * 3]
+    nbytes = max(pitches) * height + 1
+    sent = np.random.default_rng(0).integers(1, 256, nbytes, dtype=BYTE)
+    received, stream = np.zeros_like(sent), device.backend.new_stream()
+    first, second, third = (device.allocate(nbytes).ptr for _ in range(3))
+    pinned = device.pinned(nbytes).ctypes.data
+    stops = [sent.ctypes.data, first, second + 1, pinned, third, received.ctypes.data]
+    for source, target in pairwise(zip(stops, pitches, strict=True)):
+        device.backend.copy_rows(*target, *source, width, height, stream)
+    device.finish(stream)
+    expected = np.zeros_like(sent)
+    for row in range(height):
+        expected[row * pitches[-1] :][:width] = sent[row * pitches[0] :][:width]
+    assert np.array_equal(received, expected)
+
+
+@pytest.mark.parametrize("pitch", [2**31 - 1, 2**31])
+def test_rows_can_be_any_distance_apart(device, pitch):
+    # Only the pages that hold the rows are ever touched.
+    far = np.frombuffer(mmap.mmap(-1, pitch + 16, flags=mmap.MAP_PRIVATE), BYTE)
+    far[:4], far[pitch : pitch + 4] = 1, 2
+    block, stream = device.allocate(8), device.backend.new_stream()
+    device.backend.copy_rows(block.ptr, 4, far.ctypes.data, pitch, 4, 2, stream)
+    device.backend.copy_rows(far.ctypes.data + 8, pitch, block.ptr, 4, 4, 2, stream)
+    device.finish(stream)
+    assert far[4:16].tolist() == [0] * 4 + [1] * 4 + [0] * 4
+    assert far[pitch + 4 :].tolist() == [0] * 4 + [2] * 4 + [0] * 4
+
+
+def test_rows_are_copied_in_order_with_their_stream(device):
+    backend, block, stream = device.backend, device.allocate(64), device.backend.new_stream()
+    source, target = device.pinned(64, 7), device.pinned(32)
+    backend.copy(block.ptr, source.ctypes.data, 64, stream)
+    backend.copy_rows(target.ctypes.data, 8, block.ptr, 16, 8, 4, stream)
+    device.finish(stream)
+    assert (target == 7).all()
+
+
 def test_a_marker_orders_one_stream_after_another(device):
     backend, block = device.backend, device.allocate(MiB)
     writer, reader = backend.new_stream(), backend.new_stream()
@@ -132,6 +174,36 @@ def test_a_view_shows_the_memory_in_the_layout_asked_for(device, backend, shape,
     assert type(view) is device.backend.array_type
     assert backend_of(view) == (None if backend == "host" else backend)
     assert np.array_equal(on_host(view), np.ndarray(shape, F8, values, strides=strides))
+
+
+@pytest.mark.parametrize("dtype", [BYTE, F8], ids=str)
+@pytest.mark.parametrize(
+    "shape, steps, reach",
+    [
+        ((), (), 1),
+        ((5,), (0,), 1),
+        ((5,), (3,), 13),
+        ((4, 3), (0, 1), 3),
+        ((4, 3), (1, 0), 4),
+        ((4, 3), (1, 1), 6),
+        ((4, 3), (7, 2), 26),
+        ((1, 3), (1000, 1), 3),
+    ],
+)
+def test_a_view_claims_just_the_memory_that_its_strides_reach(
+    device, backend, dtype, shape, steps, reach
+):
+    values = np.arange(reach, dtype=dtype)
+    strides = tuple(step * dtype.itemsize for step in steps)
+    ptr, owner = device.backend.locate(device.upload(values))
+    view = device.backend.view(ptr, owner, shape, dtype, strides)
+    assert (view.shape, view.strides) == (shape, strides)
+    assert device.backend.locate(view) == (ptr, owner)
+    assert np.array_equal(on_host(view), np.ndarray(shape, dtype, values, strides=strides))
+    if backend == "cuda":
+        assert view.data.mem.size == values.nbytes
+    else:
+        assert (view if backend == "host" else view._data).base.nbytes == values.nbytes
 
 
 def test_views_of_views_keep_the_owner_and_no_cycle_does(device):

@@ -14,6 +14,7 @@ from dask_devbuf._backends.hostmem import (
     BYTE,
     address,
     copy_bytes,
+    copy_rows,
     host_bytes,
     host_owner,
     host_view,
@@ -100,6 +101,20 @@ class SimulatedBackend(HostBackend):
 
     def copy(self, target: int, source: int, nbytes: int, stream: Any) -> None:
         engine.enqueue(stream, lambda: copy_bytes(target, source, nbytes))
+
+    def copy_rows(
+        self,
+        target: int,
+        target_pitch: int,
+        source: int,
+        source_pitch: int,
+        width: int,
+        height: int,
+        stream: Any,
+    ) -> None:
+        engine.enqueue(
+            stream, lambda: copy_rows(target, target_pitch, source, source_pitch, width, height)
+        )
 
     def view(
         self, ptr: int, owner: object, shape: Shape, dtype: np.dtype[Any], strides: Shape | None

@@ -13,6 +13,7 @@ C_TYPES = {
     "intptr_t": ctypes.c_ssize_t,
     "size_t": ctypes.c_size_t,
     "float": ctypes.c_float,
+    "cudaMemcpyKind": ctypes.c_int,
 }
 
 capsule_name = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object)(

@@ -12,7 +12,8 @@ from pathlib import Path
 TOTAL_BYTES = 2**31
 #: The values of cudaMemoryType.
 PAGEABLE, PINNED, DEVICE = 0, 1, 2
-OUT_OF_MEMORY, NOT_READY = 2, 600
+OUT_OF_MEMORY, INVALID_PITCH, NOT_READY = 2, 12, 600
+MAX_PITCH = 2**31 - 1
 #: The flag cudaStreamNonBlocking.
 NON_BLOCKING = 1
 #: By cudaDeviceAttr: the threads of a block, those of a warp, and the major compute capability.
@@ -108,14 +109,31 @@ def pointerGetAttributes(ptr):
     return real.PointerAttributes(getDevice(), ptr, ptr, kind_at(ptr))
 
 
-@fake
-def memcpyAsync(target, source, size, direction, stream):
+def copy(target, target_pitch, source, source_pitch, width, height, stream):
     """Pageable memory is read or written before the call returns; any other, late."""
+    rows = [source + row * source_pitch for row in range(height)]
     if kind_at(source) == PAGEABLE:
-        source = ctypes.string_at(source, size)
-    engine.enqueue(streams[stream], lambda: ctypes.memmove(target, source, size))
+        rows = [ctypes.string_at(row, width) for row in rows]
+
+    def move():
+        for index, row in enumerate(rows):
+            ctypes.memmove(target + index * target_pitch, row, width)
+
+    engine.enqueue(streams[stream], move)
     if kind_at(target) == PAGEABLE:
         streamSynchronize(stream)
+
+
+@fake
+def memcpyAsync(target, source, size, direction, stream):
+    copy(target, size, source, size, size, 1, stream)
+
+
+@fake
+def memcpy2DAsync(target, target_pitch, source, source_pitch, width, height, direction, stream):
+    if not all(width <= pitch <= MAX_PITCH for pitch in (target_pitch, source_pitch)):
+        raise real.CUDARuntimeError(INVALID_PITCH)
+    copy(target, target_pitch, source, source_pitch, width, height, stream)
 
 
 @fake
