@@ -7,6 +7,8 @@ right. It shows nothing about a driver, a card or speed.
 It must be in place before CuPy is imported, so it works only in new processes:
 
     python -m tests.backends.stand_in -m pytest -m gpu tests/device
+
+In counting mode it logs work instead of doing it, so a card's sizes cost nothing: see `calls`.
 """
 
 import importlib.util
@@ -18,6 +20,11 @@ HERE = Path(__file__).parent
 #: Names the folder of compiled kernels, in the processes that use the stand-in.
 VARIABLE = "DEVBUF_STAND_IN"
 ACTIVE = VARIABLE in os.environ
+#: Is "1" in counting mode.
+COUNTING_VARIABLE = "DEVBUF_STAND_IN_COUNTING"
+#: The size of the device, in bytes.
+SIZE_VARIABLE = "DEVBUF_STAND_IN_BYTES"
+DEVICE_BYTES = 2**31
 
 
 def problem():
@@ -27,11 +34,13 @@ def problem():
     return f"{', '.join(missing)} not installed" if missing else None
 
 
-def environment(kernels):
+def environment(kernels, *, counting=False, device_bytes=DEVICE_BYTES):
     """The environment in which a Python process, and its children, use the stand-in."""
     path = [str(HERE / "site"), *filter(None, [os.environ.get("PYTHONPATH")])]
     return os.environ | {
         VARIABLE: str(kernels),
+        COUNTING_VARIABLE: str(int(counting)),
+        SIZE_VARIABLE: str(device_bytes),
         "PYTHONPATH": os.pathsep.join(path),
         "CUPY_ACCELERATORS": "",
         "DASK_DISTRIBUTED__DIAGNOSTICS__NVML": "False",

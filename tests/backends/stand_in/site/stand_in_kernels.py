@@ -9,6 +9,7 @@ import re
 import subprocess
 from pathlib import Path
 
+import stand_in_log as log
 import stand_in_runtime as runtime
 
 PRELUDE = Path(__file__).parent.parent / "prelude.h"
@@ -33,6 +34,7 @@ extern "C" void run_bound(Bound* bound, const unsigned* size) {{ run_grid(bound,
 """
 
 FAKES = {}
+#: By handle: the compiled library, or in counting mode only the kernel's name.
 modules = {}
 #: CuPy's ``compile_using_nvrtc``.
 real_nvrtc = None
@@ -67,6 +69,8 @@ def load(source, headers, options, flags):
     # CuPy's own headers, without the toolkit's, which need nvcc's.
     includes = [option for option in options if option.startswith(f"-I{cupy.__path__[0]}")]
     name = re.findall(r"__global__\s+void\s+(?:__launch_bounds__\(\w+\)\s+)?(\w+)", source)[-1]
+    if log.COUNTING:
+        return register(name)
     header = build(PRELUDE.read_text() + headers, ".gch", *includes, "-x", "c++-header")
     text = f'#include "{header.stem}"\n' + source.replace("#include <cupy/atomics.cuh>", "")
     text += BINDER.format(name=name, sync=int("_sync" in source))
@@ -74,8 +78,12 @@ def load(source, headers, options, flags):
         flags = [*flags, "-O2", "-march=native", "-fno-tree-vectorize", "-ffp-contract=fast"]
     library = ctypes.CDLL(str(build(text, ".so", *includes, *flags, "-shared", "-x", "c++")))
     library.bind_arguments.restype = ctypes.c_void_p
+    return register(library)
+
+
+def register(module):
     handle = next(runtime.handles)
-    modules[handle] = library
+    modules[handle] = module
     return str(handle).encode()
 
 
@@ -118,6 +126,9 @@ def funcGetAttribute(attribute, function):
 
 @fake
 def launchKernel(function, gx, gy, gz, bx, by, bz, shared, stream, arguments, extra):
+    if log.COUNTING:
+        log.note("launch", stream=stream, kernel=modules[function])
+        return
     library = modules[function]
     bound = ctypes.c_void_p(library.bind_arguments(ctypes.c_void_p(arguments)))
     size = (ctypes.c_uint * 6)(gx, gy, gz, bx, by, bz)

@@ -5,6 +5,7 @@ import inspect
 from types import SimpleNamespace
 
 import stand_in_kernels as kernels
+import stand_in_log as log
 import stand_in_runtime as runtime
 
 C_TYPES = {
@@ -127,17 +128,22 @@ def patch_ucx_support(module):
 
 
 def patch_ucx_endpoint(module):
-    """UCXX reads a device frame's address and size; UCX then moves it as host memory."""
+    """UCXX reads a device frame's address and size; UCX then moves it as host memory.
 
-    def through_host(method):
+    Counting mode moves one byte of a large frame, so both ends must hold it on the device.
+    """
+
+    def through_host(method, name):
         async def call(self, buffer, *args, **kwargs):
             frame = buffer if isinstance(buffer, module.Array) else module.Array(buffer)
             if frame.cuda:
                 assert frame.contiguous and runtime.kind_at(frame.ptr) == runtime.DEVICE
-                frame = memoryview((ctypes.c_ubyte * frame.nbytes).from_address(frame.ptr))
+                log.note(name, frame.nbytes)
+                nbytes = 1 if log.skips_copy(frame.nbytes) else frame.nbytes
+                frame = memoryview((ctypes.c_ubyte * nbytes).from_address(frame.ptr))
             await method(self, frame, *args, **kwargs)
 
         return call
 
-    module.Endpoint.send = through_host(module.Endpoint.send)
-    module.Endpoint.recv = through_host(module.Endpoint.recv)
+    module.Endpoint.send = through_host(module.Endpoint.send, "send")
+    module.Endpoint.recv = through_host(module.Endpoint.recv, "receive")

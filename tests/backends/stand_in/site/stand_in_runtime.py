@@ -9,9 +9,15 @@ import sys
 import threading
 from pathlib import Path
 
-TOTAL_BYTES = 2**31
+import stand_in_log as log
+
+TOTAL_BYTES = int(os.environ["DEVBUF_STAND_IN_BYTES"])
 #: The values of cudaMemoryType.
 PAGEABLE, PINNED, DEVICE = 0, 1, 2
+KIND_NAMES = {PAGEABLE: "pageable", PINNED: "pinned", DEVICE: "device"}
+CAPACITY = {DEVICE: TOTAL_BYTES, PINNED: 2**40 if log.COUNTING else 2**31}
+#: Linux's flag for a mapping that may be larger than the machine's memory.
+MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
 OUT_OF_MEMORY, INVALID_PITCH, NOT_READY = 2, 12, 600
 MAX_PITCH = 2**31 - 1
 #: The flag cudaStreamNonBlocking.
@@ -62,9 +68,10 @@ def kind_at(ptr):
 
 
 def allocate(nbytes, kind):
-    if held(kind) + nbytes > TOTAL_BYTES:
+    log.note("pin" if kind == PINNED else "malloc", nbytes, blocking=True)
+    if held(kind) + nbytes > CAPACITY[kind]:
         raise MemoryError("out of memory")
-    mapping = mmap.mmap(-1, max(nbytes, 1), flags=mmap.MAP_PRIVATE)
+    mapping = mmap.mmap(-1, max(nbytes, 1), flags=mmap.MAP_PRIVATE | MAP_NORESERVE)
     ptr = ctypes.addressof(ctypes.c_char.from_buffer(mapping))
     blocks[ptr] = kind, nbytes, mapping
     return ptr
@@ -85,6 +92,8 @@ def hostAlloc(size, options):
 
 @fake
 def free(ptr):
+    kind, nbytes, _ = blocks[ptr]
+    log.note("unpin" if kind == PINNED else "free", nbytes, blocking=True)
     engine.synchronize_device()
     del blocks[ptr]
 
@@ -109,10 +118,26 @@ def pointerGetAttributes(ptr):
     return real.PointerAttributes(getDevice(), ptr, ptr, kind_at(ptr))
 
 
-def copy(target, target_pitch, source, source_pitch, width, height, stream):
+def finish(stream):
+    found = streams[stream]
+    engine.wait(engine.enqueue(found, None) if found is engine.default else found.end())
+
+
+def copy(target, target_pitch, source, source_pitch, width, height, stream, synchronous=False):
     """Pageable memory is read or written before the call returns; any other, late."""
+    source_kind, target_kind = kind_at(source), kind_at(target)
+    log.note(
+        "copy",
+        width * height,
+        blocking=synchronous or PAGEABLE in (source_kind, target_kind),
+        source=KIND_NAMES[source_kind],
+        target=KIND_NAMES[target_kind],
+        stream=stream,
+    )
+    if log.skips_copy(width * height):
+        height = 0
     rows = [source + row * source_pitch for row in range(height)]
-    if kind_at(source) == PAGEABLE:
+    if source_kind == PAGEABLE:
         rows = [ctypes.string_at(row, width) for row in rows]
 
     def move():
@@ -120,8 +145,8 @@ def copy(target, target_pitch, source, source_pitch, width, height, stream):
             ctypes.memmove(target + index * target_pitch, row, width)
 
     engine.enqueue(streams[stream], move)
-    if kind_at(target) == PAGEABLE:
-        streamSynchronize(stream)
+    if synchronous or target_kind == PAGEABLE:
+        finish(stream)
 
 
 @fake
@@ -138,13 +163,15 @@ def memcpy2DAsync(target, target_pitch, source, source_pitch, width, height, dir
 
 @fake
 def memcpy(target, source, size, direction):
-    memcpyAsync(target, source, size, direction, 0)
-    streamSynchronize(0)
+    copy(target, size, source, size, size, 1, 0, synchronous=True)
 
 
 @fake
 def memsetAsync(ptr, value, size, stream):
-    engine.enqueue(streams[stream], lambda: ctypes.memset(ptr, value, size))
+    if log.COUNTING:
+        log.note("memset", size, target=KIND_NAMES[kind_at(ptr)], stream=stream)
+    else:
+        engine.enqueue(streams[stream], lambda: ctypes.memset(ptr, value, size))
 
 
 @fake
@@ -200,6 +227,7 @@ def _ensure_context():
 
 @fake
 def deviceSynchronize():
+    log.note("device_sync", blocking=True)
     engine.synchronize_device()
 
 
@@ -233,8 +261,8 @@ def streamDestroy(stream):
 
 @fake
 def streamSynchronize(stream):
-    found = streams[stream]
-    engine.wait(engine.enqueue(found, None) if found is engine.default else found.end())
+    log.note("stream_sync", blocking=True, stream=stream)
+    finish(stream)
 
 
 @fake
@@ -271,4 +299,5 @@ def eventQuery(event):
 
 @fake
 def eventSynchronize(event):
+    log.note("event_sync", blocking=True)
     engine.wait(events[event])
