@@ -70,7 +70,7 @@ def _check(result: Any) -> float:
     return float(result.map_blocks(_fingerprint, chunks=ones, meta=np.empty((0, 0))).sum())
 
 
-def _prepare(
+def prepare(
     build: Callable[[da.Array, Settings], da.Array],
     chunks: Callable[[Settings], Any],
     stock: bool,
@@ -112,7 +112,7 @@ def _columns(settings: Settings) -> tuple[int, int]:
 
 def _side(label: str, build: Any, chunks: Any = _square, **options: Any) -> Side:
     stock = label != OURS
-    return Side(label, partial(_prepare, build, chunks, stock), stock, **options)
+    return Side(label, partial(prepare, build, chunks, stock), stock, **options)
 
 
 def _overlap_each_step(x: da.Array, settings: Settings) -> da.Array:

@@ -146,7 +146,7 @@ def _spill_cycle(client: Client, settings: Settings) -> Trial:
 
 
 def _transpose_sum(stock: bool, client: Client, settings: Settings) -> Trial:
-    return arrays._prepare(
+    return arrays.prepare(
         lambda x, _: (x + x.T).sum(), lambda s: s.size // 8, stock, client, settings
     )
 

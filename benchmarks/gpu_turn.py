@@ -71,7 +71,8 @@ def measure_sides(output: str, setup: Any, settings: Any, sides: list[list[str]]
 def describe(output: str, backend: str) -> None:
     devbuf = importlib.import_module("dask_devbuf")
     try:
-        device = devbuf.DeviceScheduler(devbuf.DeviceContext(backend))._backend.describe()
+        device_of = importlib.import_module("dask_devbuf._device.scheduler").device_of
+        device = device_of(devbuf.DeviceScheduler(devbuf.DeviceContext(backend))).backend.describe()
     except ValueError as error:
         _report({"error": str(error)}, output)
         return

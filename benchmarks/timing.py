@@ -133,11 +133,9 @@ def _peak_rss(reset: bool) -> int:
 
 def _trim_pools(dask_worker: Any) -> None:
     """What an earlier case left cached would count towards this one's peak."""
-    scheduler = importlib.import_module("dask_devbuf").get_device_scheduler()
-    scheduler.pool.trim()
-    scheduler._memory.staging.trim()
-    agents = importlib.import_module("dask_devbuf._worker.agent").agents
-    agents[dask_worker.address].results.pool.trim()
+    agent = importlib.import_module("dask_devbuf._worker.agent").agents[dask_worker.address]
+    for pool in (agent.device.pool, agent.device.staging, agent.results.pool):
+        pool.trim()
     importlib.import_module("dask_devbuf._backends.malloc").trim()
 
 

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from datetime import timedelta
 from numbers import Real
 from typing import Any, Literal
 
 import dask.config
-from dask.utils import format_bytes, parse_bytes
+from dask.utils import format_bytes, parse_bytes, parse_timedelta
 
 Size = int | float | str
 Fuse = bool | Literal["always"]
+Duration = float | str | timedelta | Literal[False]
 
 BACKENDS = ("auto", "cuda", "host", "simulated")
 ROUTES = ("auto", "direct", "staged")
@@ -23,6 +27,8 @@ DEFAULTS = {
     "route": "auto",
     "spill": True,
     "fuse": True,
+    "rerun": True,
+    "wait-limit": "10 minutes",
 }
 NAMES = tuple(key.replace("-", "_") for key in DEFAULTS)
 
@@ -34,6 +40,10 @@ _SWITCH = {
     **dict.fromkeys(("false", "no", "off", "0"), False),
 }
 _FUSE: dict[str, Fuse] = {**_SWITCH, "always": "always"}
+_FOR_EVER = ("false", "no", "off")
+_DURATION = re.compile(r"([0-9.]+(?:e[-+]?[0-9]+)?) *([a-z]*)")
+#: The usual short units that Dask does not know.
+_UNITS = {"sec": "s", "secs": "s", "min": "m", "mins": "m", "hr": "h", "hrs": "h"}
 
 dask.config.update_defaults({"devbuf": DEFAULTS})
 
@@ -48,6 +58,9 @@ class Options:
     route: str
     spill: bool
     fuse: Fuse
+    rerun: bool
+    #: Seconds, or ``None`` to wait for ever.
+    wait_limit: float | None
 
     @classmethod
     def load(cls, given: Mapping[str, Any] | None = None) -> Options:
@@ -60,6 +73,8 @@ class Options:
             route=choose("route", values.get("route", "auto"), ROUTES),
             spill=_SWITCH[choose("spill", values.get("spill", True), tuple(_SWITCH))],
             fuse=_FUSE[choose("fuse", values.get("fuse", True), tuple(_FUSE))],
+            rerun=_SWITCH[choose("rerun", values.get("rerun", True), tuple(_SWITCH))],
+            wait_limit=_seconds("wait_limit", values.get("wait_limit", DEFAULTS["wait-limit"])),
         )
 
 
@@ -113,6 +128,23 @@ def _limit(option: str, value: object, least: int) -> int | float | None:
     if number < least or 0 < number <= 100:
         raise ValueError(f"{option}={value!r} is only {number:g} bytes: add a unit or a '%'")
     return int(number)
+
+
+def _seconds(option: str, value: object) -> float | None:
+    text = str(value.total_seconds() if isinstance(value, timedelta) else value).strip().lower()
+    if text in _FOR_EVER:
+        return None
+    # Dask's parser reads only the unit here, since it takes ".5s" for 1.5 seconds.
+    if found := _DURATION.fullmatch(text):
+        number, unit = found.groups()
+        with suppress(ValueError, KeyError):
+            seconds = float(number) * parse_timedelta(f"1{_UNITS.get(unit, unit)}")
+            if 0 < seconds < math.inf:
+                return seconds
+    raise ValueError(
+        f"{option}={value!r} is not a positive duration: give seconds, a duration such as "
+        "'90s' or '10 minutes', or False to wait for ever"
+    )
 
 
 def to_bytes(option: str, limit: int | float, total: int, whole: str) -> int:

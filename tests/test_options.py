@@ -2,7 +2,7 @@ import dask
 import pytest
 
 from dask_devbuf import DevbufPlugin
-from dask_devbuf._device.memory import choose_limits
+from dask_devbuf._device.limits import choose_limits
 from dask_devbuf._options import Options
 
 GiB = 2**30

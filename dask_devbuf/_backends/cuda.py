@@ -30,14 +30,6 @@ class _OwnedMemory(cupy.cuda.UnownedMemory):  # type: ignore[misc]
     __slots__ = ("owner",)
 
 
-_cupy_where = cupy.where
-
-
-def _where(*args: Any, **kwargs: Any) -> Any:
-    """``cupy.where``, taking the 0-d NumPy arrays of xarray's ``fillna`` and ``rolling``."""
-    return _cupy_where(*cuda_rules.as_scalars(args), **kwargs)
-
-
 #: One for each device, so that all backends of a process share their compiled kernels.
 _kernel_target = functools.cache(CudaTarget)
 
@@ -84,11 +76,8 @@ class CudaBackend:
             self._budget.install(limit, runtime.memGetInfo()[0], self._make_room)
         self._previous_allocator = cupy.cuda.get_allocator()
         cupy.cuda.set_allocator(self._cupy_allocator)
-        # numpy.where finds CuPy's by its name on every call.
-        self._previous_where, cupy.where = cupy.where, _where
 
     def uninstall(self) -> None:
-        cupy.where = self._previous_where
         cupy.cuda.set_allocator(self._previous_allocator)
         with self._device():
             self._budget.uninstall()

@@ -60,7 +60,7 @@ class _Resources:
 
 
 class RmmBudget:
-    """One device's memory, from RMM. `allocate` and `free` need the RecyclingPool's lock."""
+    """One device's memory, from RMM. The pool makes one call to it at a time."""
 
     def __init__(self, device_id: int, stream: Stream) -> None:
         self._device_id = device_id

@@ -17,7 +17,7 @@ from dask_devbuf._cli.terminal import cause, failure
 from dask_devbuf._compat.ucxx import SCHEMES
 from dask_devbuf._monitor.report import report
 from dask_devbuf._options import configured
-from dask_devbuf._worker.plugin import DevbufPlugin
+from dask_devbuf._worker.plugin import DevbufPlugin, options_of
 
 CONNECT_SECONDS = 5
 #: The first connection also starts UCX, and perhaps CUDA.
@@ -74,11 +74,13 @@ def plugin_on_workers(client: Client, options: dict[str, str]) -> Iterator[None]
     """
     before: dict[str, Installed | None] = client.run(_installed)
     working = report(client).to_dict()
-    usual = next((found[1]._options for a, found in before.items() if found and a in working), None)
+    usual = next(
+        (options_of(found[1]) for a, found in before.items() if found and a in working), None
+    )
     wanted: dict[str, Installed] = {}
     for address, found in before.items():
         name = found[0] if found else DevbufPlugin.name
-        base = found[1]._options if found and address in working else usual or configured()
+        base = options_of(found[1]) if found and address in working else usual or configured()
         if address not in working or base | options != base:
             wanted[address] = name, DevbufPlugin(**base | options)
     with ExitStack() as undo:

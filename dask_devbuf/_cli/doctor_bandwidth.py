@@ -19,8 +19,7 @@ from dask_devbuf._backends.protocol import Array
 from dask_devbuf._cli.finding import Finding, error, ok, warning
 from dask_devbuf._cli.terminal import cause
 from dask_devbuf._comm.parcel import Parcel
-from dask_devbuf._device.copies import download, upload
-from dask_devbuf._device.scheduler import get_device_scheduler
+from dask_devbuf._device.scheduler import current_device
 from dask_devbuf._worker.agent import agents
 
 MOST_PAIRS = 8
@@ -118,19 +117,21 @@ def _pattern(nbytes: int) -> NDArray[np.uint8]:
 
 
 def _make(nbytes: int) -> Array:
-    return upload(get_device_scheduler(), _pattern(nbytes))
+    return current_device().upload(_pattern(nbytes))
 
 
 async def _fetch(key: Key, sender: str, nbytes: int, dask_worker: Worker) -> float:
     """The best time of the call by which this worker gets any task's input."""
-    scheduler, times = agents[dask_worker.address].scheduler, list[float]()
+    device, times = agents[dask_worker.address].device, list[float]()
     async with asyncio.timeout(PAIR_SECONDS):
         while len(times) < ROUNDS:
             response: Any = None
             start = time.perf_counter()
             # Looked up now, because the plugin replaces it.
-            response = await distributed.worker.get_data_from_worker(
-                dask_worker.rpc, [key], sender, who=dask_worker.address
+            fetch = distributed.worker.get_data_from_worker
+            # A fetch counts as holding memory until its asyncio task ends.
+            response = await asyncio.create_task(
+                fetch(dask_worker.rpc, [key], sender, who=dask_worker.address)
             )
             if response["status"] == "busy":
                 await asyncio.sleep(0.1)
@@ -141,8 +142,8 @@ async def _fetch(key: Key, sender: str, nbytes: int, dask_worker: Worker) -> flo
 
     def is_whole(value: Any) -> bool:
         if isinstance(value, Parcel):
-            value = value.open(scheduler)
-        return np.array_equal(download(scheduler, value, pinned=False)[1], _pattern(nbytes))
+            value = value.unpack(device)
+        return np.array_equal(device.to_numpy(value), _pattern(nbytes))
 
     if not await asyncio.to_thread(is_whole, response["data"][key]):
         raise OSError("the bytes arrived changed")

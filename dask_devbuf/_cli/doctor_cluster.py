@@ -117,7 +117,7 @@ async def _facts(dask_worker: Worker) -> Facts:
     agent = agents.get(dask_worker.address)
     status = agent.status() if agent else None
     registered = any(isinstance(plugin, DevbufPlugin) for plugin in dask_worker.plugins.values())
-    identity = agent.scheduler._backend.identity() if agent else None
+    identity = agent.device.backend.identity() if agent else None
     uses_ucx = dask_worker.address.partition("://")[0] in SCHEMES
 
     def look() -> Facts:
@@ -144,7 +144,7 @@ async def _facts(dask_worker: Worker) -> Facts:
 
 def _second_bests(agent: Agent, *, uses_ucx: bool) -> Iterator[Finding]:
     """Where an option left at auto had to settle for less than the machine offers."""
-    on_host = agent.options.backend == "auto" and agent.scheduler.context.backend == "host"
+    on_host = agent.options.backend == "auto" and agent.device.context.backend == "host"
     if on_host and (driver := discovery.find_driver()) and driver.gpus:
         fix = f"install dask-devbuf[{driver.extra}] in its environment"
         yield warning("backend", "it sees a GPU, but uses the host backend", fix)

@@ -1,92 +1,92 @@
-"""Finds the device data inside a task's result."""
+"""Finds the device data inside a value."""
 
 from __future__ import annotations
 
 import gc
-from types import FunctionType, MethodType, ModuleType
+import itertools
+import math
+from types import FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
-from distributed.protocol.cuda import cuda_serialize
+from dask.sizeof import sizeof
 
-from dask_devbuf._backends.protocol import Backend
 from dask_devbuf._device.block import Block
-from dask_devbuf._device.memory import Memory
-from dask_devbuf._device.storage import BufferBase
+from dask_devbuf._device.device import Device
+from dask_devbuf._device.layout import real_bytes
+from dask_devbuf._device.storage import BufferBase, storage_of
 
-#: How many objects deep, and how many in all, the search looks into what is not a
-#: list, tuple, set or dict. Such objects can refer to the whole process.
-OBJECT_DEPTH = 4
-OBJECT_COUNT = 256
+#: How many items a glance looks at. It takes the same time however large the value is.
+GLANCE = 256
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, bytearray, memoryview})
-_CLOSED = (type, ModuleType, FunctionType, MethodType, np.ndarray, np.generic, np.dtype)
-#: Objects of these packages hold no device data of their own.
-_HOST_PACKAGES = frozenset({"pandas", "pyarrow", "distributed", "threading", "asyncio"})
+#: These hold no device data that would move with them, or they lead to the whole process.
+_CLOSED = (type, ModuleType, FunctionType, MethodType, FrameType, np.ndarray, np.generic, np.dtype)
+_CLOSED_PACKAGES = frozenset(
+    {"pandas", "pyarrow", "distributed", "threading", "asyncio", "logging", "tornado"}
+)
 
 
-class HostHandle:
-    """Base of whatever stands in for device data that waits on the host."""
-
-    __slots__ = ()
-
-
-def has_cuda_serializer(kind: type) -> bool:
-    try:
-        cuda_serialize.dispatch(kind)
-    except (TypeError, ImportError):
-        return False
-    return True
-
-
-def is_device_array(value: object, backend: Backend) -> bool:
-    if not backend.unified:
-        return isinstance(value, backend.array_type)
-    # Dask's own serializer is better at subclasses, objects and broadcast constants.
-    return type(value) is np.ndarray and not (value.dtype.hasobject or 0 in value.strides)
-
-
-def device_parts(value: object, backend: Backend) -> list[Any]:
-    """The arrays, buffers, host handles and other device objects that *value* holds."""
+def find_parts(value: object, device: Device, most: float = math.inf) -> list[Any]:
+    """The arrays, buffers and other device objects in *value*, among its first *most* items."""
     if type(value) in _ATOMS:
         return []
-    found, seen = [], set()
-    pending, objects = [(value, 0)], 0
+    if device.is_array(value):
+        return [value]
+    found, seen, pending = [], {id(value)}, [value]
+    # For each type: True if it is a part, False if it is closed, and None if it is searched.
+    roles: dict[type, bool | None] = {dict: None, list: None, tuple: None}
     while pending:
-        item, depth = pending.pop()
-        if id(item) in seen:
-            continue
-        seen.add(id(item))
-        kind = type(item)
-        if isinstance(item, BufferBase | HostHandle) or is_device_array(item, backend):
+        item = pending.pop()
+        if (kind := type(item)) not in roles:
+            roles[kind] = _role(kind, device)
+        if roles[kind] or device.is_array(item):
             found.append(item)
-            continue
-        if isinstance(item, dict):
-            children: Any = item.values()
-        elif isinstance(item, list | tuple | set | frozenset):
-            children = item
-        elif isinstance(item, _CLOSED) or str(kind.__module__).partition(".")[0] in _HOST_PACKAGES:
-            continue
-        elif not backend.unified and has_cuda_serializer(kind):
-            found.append(item)
-            continue
-        elif depth < OBJECT_DEPTH and objects < OBJECT_COUNT:
-            children, depth, objects = gc.get_referents(item), depth + 1, objects + 1
-        else:
-            continue
-        if not _ATOMS.issuperset(map(type, children)):
-            pending += [(child, depth) for child in tuple(children) if type(child) not in _ATOMS]
+        elif roles[kind] is None and most > 0:
+            children = _children(item, most)
+            most -= len(children)
+            for child in () if _ATOMS.issuperset(map(type, children)) else children:
+                if type(child) not in _ATOMS and id(child) not in seen:
+                    seen.add(id(child))
+                    pending.append(child)
     return found
 
 
-def on_device(part: object) -> bool:
-    """Whether one of `device_parts` holds device memory now."""
-    if isinstance(part, BufferBase):
-        return part._lease is not None and getattr(part, "_direct", True)
-    return not isinstance(part, HostHandle)
+def _role(kind: type, device: Device) -> bool | None:
+    if issubclass(kind, BufferBase):
+        return True
+    if issubclass(kind, _CLOSED) or str(kind.__module__).partition(".")[0] in _CLOSED_PACKAGES:
+        return False
+    is_container = issubclass(kind, dict | list | tuple | set | frozenset)
+    return True if not is_container and device.has_own_serializer(kind) else None
 
 
-def lease_behind(part: Any, memory: Memory) -> Block | None:
+def _children(item: Any, most: float) -> list[Any]:
+    if isinstance(item, dict):
+        children: Any = dict.values(item)
+    elif isinstance(item, list | tuple | set | frozenset):
+        children = item
+    else:
+        children = gc.get_referents(item)
+    return list(children if most == math.inf else itertools.islice(children, int(most)))
+
+
+def is_resident(part: Any, device: Device) -> bool:
+    """Whether one of `find_parts` holds device memory now."""
     if isinstance(part, BufferBase):
-        return part._lease
-    return memory.lease(part) if isinstance(part, memory.backend.array_type) else None
+        storage = storage_of(part)
+        if storage.block is None or not storage.on_device:
+            return False
+        return device.owns(storage.block) or device.is_resident(storage.peek())
+    return not device.is_array(part) or device.is_resident(part)
+
+
+def block_behind(part: Any, device: Device) -> Block | None:
+    if isinstance(part, BufferBase):
+        return storage_of(part).block
+    return device.block(part) if device.is_array(part) else None
+
+
+def part_bytes(part: Any, device: Device) -> int:
+    """The bytes that one of `find_parts` takes when it is moved."""
+    return real_bytes(part) if device.is_array(part) else int(sizeof(part))

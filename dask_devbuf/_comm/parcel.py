@@ -1,15 +1,12 @@
 """Any value, taken apart into its device arrays and a pickle of the rest.
 
-A parcel is the one form in which device data is sent, spilled and pickled. With its
-frames on the host it is also the handle that stands in for a value which has no room
-on the device.
+A parcel is the one form in which device data is sent, spilled and pickled. User code never
+gets one.
 """
 
 from __future__ import annotations
 
 import io
-import pickle
-import weakref
 from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -17,28 +14,33 @@ from typing import Any
 import numpy as np
 from distributed.utils import ensure_memoryview
 
-from dask_devbuf._backends.hostmem import BYTE, address
+from dask_devbuf._backends.hostmem import BYTE
 from dask_devbuf._backends.protocol import Array
-from dask_devbuf._comm.find import HostHandle, is_device_array
-from dask_devbuf._comm.skeleton import Pickler, Unpickler
-from dask_devbuf._device import copies
-from dask_devbuf._device.copies import Layout
-from dask_devbuf._device.queue import this_thread
-from dask_devbuf._device.scheduler import DeviceScheduler, scheduler_for, worker_schedulers
-from dask_devbuf._errors import OutOfDeviceMemory
+from dask_devbuf._comm.buffer import aligned
+from dask_devbuf._comm.skeleton import (
+    SMALL_BYTES,
+    Pickler,
+    Place,
+    Unpickler,
+    bundled,
+    is_host_frame,
+)
+from dask_devbuf._device.device import Device
+from dask_devbuf._device.layout import Layout, flat_bytes, gapless_layout
+from dask_devbuf._device.scheduler import current_device
 
 #: Users' pickles hold parcels, so every later release must read this version, and must
 #: keep `revive` where it is.
 FORMAT_VERSION = 1
+#: More small arrays than this travel in one frame, since a comm pays for each on the loop.
+MOST_SMALL_FRAMES = 256
 
-#: True while a parcel is being made, when `cuda` serializers must give device frames.
-parceling: ContextVar[bool] = ContextVar("parceling", default=False)
-#: Handles that a deserializer has put in place of device data.
-stand_ins: weakref.WeakSet[Parcel] = weakref.WeakSet()
+#: True while a value is packed, when `cuda` serializers must give device frames.
+packing: ContextVar[bool] = ContextVar("packing", default=False)
 
 
-class Parcel(HostHandle):
-    """Immutable. Any thread may move or open it, but one with device frames opens once."""
+class Parcel:
+    """Immutable. Any thread may move or unpack it, but one with device frames unpacks once."""
 
     __slots__ = ("__weakref__", "backend", "extras", "frames", "layouts", "skeleton")
 
@@ -55,38 +57,36 @@ class Parcel(HostHandle):
         #: None if the value is just one array.
         self.skeleton = skeleton
         self.layouts = layouts
-        #: One for each layout: a device array, or a memoryview of host bytes.
+        #: One for each layout: a device array, or a memoryview of its bytes.
         self.frames = frames
         #: The pickle's own out-of-band buffers, which are host data.
         self.extras = extras
 
     @classmethod
-    def of(cls, value: object, scheduler: DeviceScheduler) -> Parcel:
-        """Take *value* apart, copying no device memory."""
+    def pack(cls, value: Any, device: Device) -> Parcel:
+        """Take *value* apart. No device memory is copied, but for a bundle of small arrays."""
         if isinstance(value, Parcel):
             return value
-        if is_device_array(value, scheduler._backend):
-            array: Any = value
-            return cls(scheduler.context.backend, None, [Layout(array.shape, array.dtype)], [array])
-        file, extras = io.BytesIO(), list[pickle.PickleBuffer]()
-        pickler = Pickler(file, scheduler, extras)
-        token = parceling.set(True)
+        if device.is_array(value):
+            return cls(device.context.backend, None, [Layout(value.shape, value.dtype)], [value])
+        file, extras = io.BytesIO(), list[memoryview]()
+        pickler = Pickler(file, device, extras)
+        token = packing.set(True)
         try:
             pickler.dump(value)
         finally:
-            parceling.reset(token)
-        backend = scheduler.context.backend if pickler.holds_arrays else None
-        layouts = [Layout(array.shape, array.dtype) for array in pickler.arrays]
-        return cls(backend, file.getvalue(), layouts, pickler.arrays, [b.raw() for b in extras])
+            packing.reset(token)
+        backend = device.context.backend if pickler.holds_arrays else None
+        skeleton, frames = file.getvalue(), pickler.arrays
+        if sum(array.nbytes < SMALL_BYTES for array in frames) > MOST_SMALL_FRAMES:
+            places, frames = _bundle(frames, device)
+            skeleton = bundled(skeleton, places)
+        layouts = [Layout(frame.shape, np.dtype(getattr(frame, "dtype", BYTE))) for frame in frames]
+        return cls(backend, skeleton, layouts, frames, extras)
 
     @property
     def array_bytes(self) -> int:
         return sum(layout.nbytes for layout in self.layouts)
-
-    @property
-    def holds_buffer(self) -> bool:
-        """Whether the value has a DeviceBuffer in it."""
-        return b"_device_buffer" in (self.skeleton or b"")
 
     def __sizeof__(self) -> int:
         return self.array_bytes + len(self.skeleton or b"") + sum(e.nbytes for e in self.extras)
@@ -95,54 +95,62 @@ class Parcel(HostHandle):
         layouts, frames = [part[0] for part in parts], [part[1] for part in parts]
         return Parcel(self.backend, self.skeleton, layouts, frames, self.extras)
 
-    def gapless(self, scheduler: DeviceScheduler) -> Parcel:
+    def gapless(self, device: Device) -> Parcel:
         """With every frame a finished run of bytes, on the device where there is room."""
-        parts = []
-        for layout, frame in zip(self.layouts, self.frames, strict=True):
-            if not isinstance(frame, memoryview):
-                layout, frame = _gapless(scheduler, frame)
-            parts.append((layout, frame))
-        if not scheduler._backend.unified:
-            scheduler._downloads.synchronize()
+        parts = [
+            (layout, frame) if isinstance(frame, memoryview) else _gapless(frame, device)
+            for layout, frame in zip(self.layouts, self.frames, strict=True)
+        ]
+        device.downloads.synchronize()
         return self._with(parts)
 
-    def to_host(self, scheduler: DeviceScheduler, *, pinned: bool = True) -> Parcel:
+    def exported(self, device: Device) -> Parcel:
+        """This gapless parcel, with its device frames in the form that a comm takes."""
+        frames = [
+            frame if isinstance(frame, memoryview) else _export(frame, device)
+            for frame in self.frames
+        ]
+        return Parcel(self.backend, self.skeleton, self.layouts, frames, self.extras)
+
+    def to_host(self, device: Device, *, pinned: bool = True) -> Parcel:
         """With every frame on the host. Allocates nothing on the device."""
         parts = []
-        backend = scheduler._backend
         for layout, frame in zip(self.layouts, self.frames, strict=True):
-            if not backend.unified and (array := backend.import_frame(frame)) is not None:
+            if (array := device.array_behind(frame)) is not None:
                 frame = array
             if not isinstance(frame, memoryview):
-                found, data = copies.download(scheduler, frame, pinned=pinned)
+                found, data = device.download(frame, pinned=pinned)
                 # A frame that is plain bytes has its true layout beside it.
-                same = (frame.shape, frame.dtype) == layout[:2]
-                layout, frame = found if same else layout, data.data
+                is_whole = layout.strides is None and (frame.shape, frame.dtype) == layout[:2]
+                layout, frame = found if is_whole else layout, data.data
             parts.append((layout, frame))
         return self._with(parts)
 
-    def open(self, scheduler: DeviceScheduler, *, make_room: bool = True) -> Any:
+    def without_repeats(self) -> Parcel:
+        """This parcel on the host, with a byte of its own for each element of a broadcast."""
+        parts = []
+        for layout, frame in zip(self.layouts, self.frames, strict=True):
+            if (values := layout.on_host(frame)).nbytes != layout.nbytes:
+                layout, frame = Layout(layout.shape, layout.dtype), flat_bytes(values).data
+            parts.append((layout, frame))
+        return self._with(parts)
+
+    def unpack(self, device: Device) -> Any:
         """The value, on the device. If that raises OutOfDeviceMemory, nothing is lost."""
         arrays = [
-            layout.on_device(scheduler, _land(scheduler, frame, layout.nbytes, make_room))
+            device.view(device.receive(frame), layout)
+            if layout.nbytes
+            else device.empty(layout.shape, layout.dtype)
             for layout, frame in zip(self.layouts, self.frames, strict=True)
         ]
         if self.skeleton is None:
             return arrays[0]
         extras = [memoryview(bytearray(e)) if e.readonly else e for e in self.extras]
-        return Unpickler(self.skeleton, scheduler, arrays, extras).load()
+        return Unpickler(self.skeleton, device, arrays, extras).load()
 
     def deliver(self) -> Any:
-        """The value; or this handle, on a worker's thread that must not fail for lack of room."""
-        scheduler = scheduler_for(self.backend)
-        try:
-            return self.open(scheduler)
-        except OutOfDeviceMemory:
-            if this_thread.scheduler or scheduler not in worker_schedulers:
-                raise
-        handle = self.to_host(scheduler)
-        stand_ins.add(handle)
-        return handle
+        """The value, on whichever device serves its backend in this thread."""
+        return self.unpack(current_device(self.backend))
 
     def describe(self) -> tuple[Any, ...]:
         """All but the frames, in plain types."""
@@ -156,7 +164,7 @@ class Parcel(HostHandle):
             raise ValueError(f"this data has format {version}: upgrade dask-devbuf to read it")
         backend, skeleton, layouts = rest
         # Comms hand over host frames as several types, and device frames as their own.
-        frames = [ensure_memoryview(f) if _is_host_frame(f) else f for f in frames]
+        frames = [ensure_memoryview(f) if is_host_frame(f) else f for f in frames]
         count = len(layouts)
         return cls(backend, skeleton, [Layout(*x) for x in layouts], frames[:count], frames[count:])
 
@@ -170,40 +178,32 @@ def revive(description: Sequence[Any], frames: Sequence[Any]) -> Any:
     return Parcel.assemble(description, frames).deliver()
 
 
-def _is_host_frame(frame: object) -> bool:
-    return isinstance(frame, bytes | bytearray | memoryview | np.ndarray | pickle.PickleBuffer)
+def _export(array: Array, device: Device) -> Any:
+    return device.backend.export_frame(array) if array.size else memoryview(b"")
 
 
-def _gapless(scheduler: DeviceScheduler, array: Array) -> tuple[Layout, Any]:
-    layout = copies.gapless_layout(array)
-    if layout is None:
-        compact = copies.try_compact(scheduler, array)
-        if compact is None:
-            layout, data = copies.download(scheduler, array)
-            return layout, data.data
-        array, layout = compact, Layout(array.shape, array.dtype)
-    copies.order_read(scheduler, array, scheduler._downloads)
-    return layout, copies.as_bytes(scheduler, array)
+def _gapless(array: Array, device: Device) -> tuple[Layout, Any]:
+    if (layout := gapless_layout(array)) is None:
+        if (compact := device.try_compact(array)) is not None:
+            return _gapless(compact, device)
+        layout, data = device.download(array)
+        return layout, data.data
+    device.order_read(array, device.downloads)
+    return layout, device.view(array, Layout((layout.nbytes,), BYTE))
 
 
-def _land(scheduler: DeviceScheduler, frame: Any, nbytes: int, make_room: bool) -> Array:
-    """The bytes of *frame* on the device."""
-    memory, backend = scheduler._memory, scheduler._backend
-    if not nbytes:
-        return memory.empty((0,), BYTE)
-    there = backend.import_frame(frame)
-    if there is not None and (not backend.unified or memory.owns(memory.lease(there))):
-        return there
-    pool = memory.pool
-    if make_room and not backend.unified:
-        lease = pool._allocate(nbytes)
-    elif (found := pool._try_allocate(nbytes)) is not None:
-        lease = found
-    elif there is None:
-        raise pool._exhausted(nbytes)
-    else:
-        # Ordinary memory serves a host device as well as the pool's does.
-        usable = there.flags.writeable and address(there) % 16 == 0
-        return there if usable and not memory.is_pinned(there) else there.copy()
-    copies.upload_into(scheduler, lease.ptr, np.frombuffer(frame, BYTE))
-    return memory.device_bytes(lease, nbytes)
+def _bundle(arrays: list[Array], device: Device) -> tuple[list[Place], list[Any]]:
+    """Frames in which the first has all the small *arrays*, and where each array is."""
+    data = np.zeros(sum(aligned(a.nbytes) for a in arrays if a.nbytes < SMALL_BYTES), BYTE)
+    places: list[Place] = []
+    frames, offset = [data.data], 0
+    for array in arrays:
+        if array.nbytes < SMALL_BYTES:
+            layout, values = device.download(array, pinned=False)
+            data[offset : offset + values.nbytes] = values
+            places.append((offset, tuple(layout)))
+            offset += aligned(array.nbytes)
+        else:
+            places.append(len(frames))
+            frames.append(array)
+    return places, frames

@@ -1,6 +1,6 @@
 """Teaches Dask and pickle to move our buffers, device arrays and parcels.
 
-Transfers between workers choose their route in `_cluster.transfers`. What is registered
+Transfers between workers choose their route in `_worker.transfer`. What is registered
 here serves everything else: scatter, gather, disk, and arrays nested in other objects.
 """
 
@@ -30,47 +30,40 @@ from dask_devbuf._backends import cuda_types
 from dask_devbuf._backends.discovery import backend_of
 from dask_devbuf._backends.simulated import SimulatedArray
 from dask_devbuf._comm.buffer import CommunicationBuffer
-from dask_devbuf._comm.parcel import FORMAT_VERSION, Parcel, parceling
+from dask_devbuf._comm.parcel import FORMAT_VERSION, Parcel, packing
 from dask_devbuf._device.buffer import DeviceBuffer
-from dask_devbuf._device.queue import this_thread
-from dask_devbuf._device.scheduler import DeviceScheduler, scheduler_for, worker_schedulers
-from dask_devbuf._device.storage import BufferBase
+from dask_devbuf._device.device import Device
+from dask_devbuf._device.layout import c_strides
+from dask_devbuf._device.scheduler import current_device, device_of, worker_schedulers
+from dask_devbuf._device.storage import BufferBase, storage_of
+from dask_devbuf._device.thread import this_thread
 
 Message = tuple[dict[str, Any], list[Any]]
 
 _REGISTRIES = (cuda_serialize, cuda_deserialize, dask_serialize, dask_deserialize)
 
 
-def _scheduler_of(value: Any) -> DeviceScheduler:
-    return value._scheduler if isinstance(value, BufferBase) else scheduler_for(backend_of(value))
+def _device_of(value: Any) -> Device:
+    if isinstance(value, BufferBase):
+        return storage_of(value).device
+    return current_device(backend_of(value))
 
 
 def _staged(value: Any) -> Parcel:
-    scheduler = _scheduler_of(value)
-    return Parcel.of(value, scheduler).gapless(scheduler).to_host(scheduler)
+    device = _device_of(value)
+    return Parcel.pack(value, device).gapless(device).to_host(device).without_repeats()
 
 
 def _direct(value: Any) -> Parcel:
     """*value* with its own memory as frames. Declining makes Dask use the `dask` family."""
-    scheduler = _scheduler_of(value)
+    device = _device_of(value)
     # A worker's loop writes to peers that may have no GPU, and cannot tell us which.
-    unknown_peer = scheduler in worker_schedulers and not this_thread.scheduler
-    safe = scheduler._backend.unified or not unknown_peer
-    if not (parceling.get() or (safe and scheduler.use_direct_comm())):
+    for_any_peer = not this_thread.scheduler and device in map(device_of, worker_schedulers)
+    if not packing.get() and (for_any_peer or not device.direct):
         raise NotImplementedError("this transfer is staged")
-    if not getattr(value, "_direct", True):
+    if isinstance(value, BufferBase) and not storage_of(value).on_device:
         raise NotImplementedError("this buffer is staged")
-    return exported(Parcel.of(value, scheduler).gapless(scheduler), scheduler)
-
-
-def exported(parcel: Parcel, scheduler: DeviceScheduler) -> Parcel:
-    """The gapless *parcel*, with its device frames in the form that a comm takes."""
-    export = scheduler._backend.export_frame
-    frames = [
-        frame if isinstance(frame, memoryview) else export(frame) if frame.size else memoryview(b"")
-        for frame in parcel.frames
-    ]
-    return Parcel(parcel.backend, parcel.skeleton, parcel.layouts, frames, parcel.extras)
+    return Parcel.pack(value, device).gapless(device).exported(device)
 
 
 def _dump_parcel(parcel: Parcel) -> Message:
@@ -91,8 +84,7 @@ def _dump_buffer(parcel: Parcel) -> Message:
 def _dump_array(parcel: Parcel) -> Message:
     """The format of Dask's own CuPy serializer, so that any receiver can read it."""
     ((shape, dtype, strides),) = parcel.layouts
-    if strides is None:
-        strides = tuple(dtype.itemsize * int(np.prod(shape[i + 1 :])) for i in range(len(shape)))
+    strides = c_strides(shape, dtype.itemsize) if strides is None else strides
     header = {"shape": shape, "typestr": dtype.str, "strides": strides}
     if dtype.fields:
         header["dtype"] = pickle.dumps(dtype)
@@ -107,13 +99,14 @@ def serialized(parcel: Parcel, family: str, *, deliver: bool = False) -> Seriali
     kind: type = Parcel
     header, frames = (_dump_buffer if deliver else _dump_parcel)(parcel)
     if deliver and parcel.skeleton is None:
-        kind = scheduler_for(parcel.backend)._backend.array_type
-        header, frames = _dump_array(parcel)
+        kind = current_device(parcel.backend).backend.array_type
+        header, frames = _dump_array(parcel.without_repeats())
     outer = {"serializer": family, "type-serialized": pickle.dumps(kind), "sub-header": header}
     return Serialized({**outer, "compression": (False,) * len(frames)}, frames)
 
 
-def _reduce(value: Any) -> Any:
+def reduce_staged(value: Any) -> Any:
+    """Pickle a buffer or a device array as a parcel."""
     return _staged(value).__reduce_ex__(5)
 
 
@@ -132,8 +125,6 @@ def _register_array(kind: type, backend: str) -> None:
     dask_serialize.register(kind, lambda array: _dump_array(_staged(array)))
     cuda_deserialize.register(kind, load)
     dask_deserialize.register(kind, load)
-    normalize_token.register(kind, _tokenize_array)
-    copyreg.pickle(kind, _reduce)
 
 
 def register_cupy() -> None:
@@ -172,19 +163,20 @@ def register() -> None:
     for kind in (DeviceBuffer, CommunicationBuffer):
         cuda_serialize.register(kind, lambda buffer: _dump_buffer(_direct(buffer)))
         dask_serialize.register(kind, lambda buffer: _dump_buffer(_staged(buffer)))
-        copyreg.pickle(kind, _reduce)
+        copyreg.pickle(kind, reduce_staged)
     dask_serialize.register(Parcel, _dump_parcel)
     for registry in (cuda_deserialize, dask_deserialize):
         registry.register((DeviceBuffer, CommunicationBuffer, Parcel), _load_parcel)
     sizeof.register((BufferBase, Parcel), lambda value: value.__sizeof__())
 
     _register_array(SimulatedArray, "simulated")
+    normalize_token.register(SimulatedArray, _tokenize_array)
+    copyreg.pickle(SimulatedArray, reduce_staged)
     sizeof.register(SimulatedArray, lambda array: array.nbytes)
     for registry in _REGISTRIES:
         registry.register_lazy("cupy", register_cupy)
         registry.register_lazy("cupyx", _register_cupyx)
         registry.register_lazy("rmm", _register_rmm)
-    normalize_token.register_lazy("cupy", register_cupy)
     sizeof.register_lazy("cupyx", _register_cupyx)
     if sys.modules.get("cupy"):
         register_cupy()

@@ -8,7 +8,7 @@ from typing import Any
 
 from distributed import Scheduler
 
-from dask_devbuf._compat.distributed import put
+from dask_devbuf._compat.patches import put
 
 
 def bokeh_application(scheduler: Scheduler) -> Any:

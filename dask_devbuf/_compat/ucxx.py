@@ -1,14 +1,11 @@
-"""Every use of a private name of UCXX's. tests/cluster/test_internals.py pins each."""
+"""What the plugin needs of UCXX that has no public name. tests/compat pins each."""
 
 from __future__ import annotations
 
 import asyncio
-import importlib
-from collections.abc import Callable
-from contextlib import ExitStack
 from typing import Any
 
-from dask_devbuf._compat.distributed import wrap
+from dask_devbuf._compat.patches import Patch
 
 SCHEMES = ("ucx", "ucxx")
 
@@ -20,16 +17,6 @@ TUNING = {
 }
 
 
-def _comm_module() -> Any:
-    return importlib.import_module("distributed_ucxx.ucxx")
-
-
-def wrap_allocators(undo: ExitStack, host: Callable[..., Any], device: Callable[..., Any]) -> None:
-    """Intercept the allocation of received frames. UCX must be running."""
-    wrap(undo, _comm_module(), "host_array", host)
-    wrap(undo, _comm_module(), "device_array", device)
-
-
 async def handlers_done(listener: Any) -> None:
     """Wait until *listener* serves nobody. UCXX complains if it is stopped before that."""
     while listener.ucxx_server.active_clients:
@@ -38,7 +25,7 @@ async def handlers_done(listener: Any) -> None:
 
 def direct_problem(*, needs_cuda: bool) -> str | None:
     """Why the running UCX cannot carry device frames, or None if it may."""
-    module = _comm_module()
+    module = Patch.UCX_SYNC.owner()
     if module.multi_buffer:
         return "distributed-ucxx.multi-buffer allocates received frames outside the budget"
     # Without this check a send fails after its header has gone out, with no way back.

@@ -7,35 +7,25 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from dask_devbuf._backends.hostmem import BYTE
 from dask_devbuf._backends.protocol import Array
-from dask_devbuf._device.block import Block
-from dask_devbuf._device.copies import device_dtype, download, flat_bytes, plain_dtype, upload_into
+from dask_devbuf._device.layout import device_dtype, flat_bytes, plain_dtype
 from dask_devbuf._device.pool import RecyclingPool
-from dask_devbuf._device.scheduler import DeviceScheduler, get_device_scheduler
-from dask_devbuf._device.storage import BufferBase, count
+from dask_devbuf._device.scheduler import DeviceScheduler, device_of, get_device_scheduler
+from dask_devbuf._device.storage import BufferBase, Storage, check_count, storage_of
 
 
 class DeviceBuffer(BufferBase):
     """The sole owner of *size* uninitialised elements of *dtype* in a device's pool."""
 
-    __slots__ = ("_dtype",)
+    __slots__ = ()
 
     def __init__(
         self, size: int, dtype: DTypeLike = "u1", *, scheduler: DeviceScheduler | None = None
     ) -> None:
-        self._dtype = dtype = plain_dtype(dtype)
-        nbytes = count("size", size) * dtype.itemsize
-        scheduler = scheduler or get_device_scheduler()
-        self._own(scheduler, scheduler._memory.pool._allocate(nbytes), nbytes)
-
-    @classmethod
-    def _from_lease(
-        cls, scheduler: DeviceScheduler, lease: Block, nbytes: int, dtype: np.dtype[Any]
-    ) -> DeviceBuffer:
-        self = cls.__new__(cls)._own(scheduler, lease, nbytes)
-        self._dtype = dtype
-        return self
+        dtype = plain_dtype(dtype)
+        nbytes = check_count("size", size) * dtype.itemsize
+        device = device_of(scheduler or get_device_scheduler())
+        super().__init__(Storage(device, device.pool.allocate(nbytes), nbytes, dtype))
 
     @classmethod
     def from_host(
@@ -46,48 +36,48 @@ class DeviceBuffer(BufferBase):
             raise TypeError("a device buffer cannot hold a mask: call .filled() first")
         values = np.asarray(array)
         dtype = device_dtype(values.dtype)
-        self = cls(values.size, dtype, scheduler=scheduler)
-        upload_into(self._scheduler, self.ptr, flat_bytes(values.astype(dtype, copy=False)))
-        return self
+        buffer = cls(values.size, dtype, scheduler=scheduler)
+        data = flat_bytes(values.astype(dtype, copy=False))
+        storage_of(buffer).device.upload_into(buffer.ptr, data)
+        return buffer
 
     @property
     def size(self) -> int:
-        return self._nbytes // self._dtype.itemsize
+        return self.nbytes // self.dtype.itemsize
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return self._dtype
+        return self._storage.dtype
 
     @property
     def ptr(self) -> int:
         """The address of the first element. Queued work may still be writing there."""
-        return self._live_lease().ptr
+        return self._storage.live_block().ptr
 
     @property
     def device_id(self) -> int:
-        return self._scheduler.context.device_id
+        return self._storage.device.context.device_id
 
     @property
     def pool(self) -> RecyclingPool:
-        return self._scheduler.pool
+        return self._storage.device.pool
 
     def array(self) -> Array:
         """A 1-D view, ordered on the current stream after the work submitted so far."""
-        return self._view((self.size,), self._dtype)
+        return self._storage.view((self.size,), self.dtype)
 
     def to_host(self) -> NDArray[Any]:
         """Wait for pending writes, and copy the elements to a new NumPy array."""
-        _, data = download(self._scheduler, self._peek((self._nbytes,), BYTE), pinned=False)
-        return data.view(self._dtype)
+        return self._storage.device.to_numpy(self._storage.peek()).view(self.dtype)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
         # Off CUDA the view has no such attribute, and so neither has the buffer.
-        if not hasattr(self._scheduler._backend.array_type, "__cuda_array_interface__"):
+        if not hasattr(self._storage.device.backend.array_type, "__cuda_array_interface__"):
             raise AttributeError("__cuda_array_interface__ needs the cuda backend")
         interface: dict[str, Any] = self.array().__cuda_array_interface__
         return interface
 
     def __repr__(self) -> str:
-        where = f"on {self._scheduler.context.backend}" if self._lease else "closed"
-        return f"<DeviceBuffer of {self.size} {self._dtype}, {where}>"
+        where = f"on {self._storage.device.context.backend}" if self._storage.block else "closed"
+        return f"<DeviceBuffer of {self.size} {self.dtype}, {where}>"

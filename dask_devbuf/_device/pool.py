@@ -3,6 +3,9 @@
 The reuse rule: a block is handed out again only when its last view has died and every
 queue that used it has passed an event. The one exception is an array's temporary,
 which may take a block whose pending work is all on its own queue, and so ahead of it.
+
+A call to the source can wait for the whole device, so it is made under a lock of its own,
+which is taken before the counters' lock. Reading the counters never waits for the device.
 """
 
 from __future__ import annotations
@@ -11,17 +14,21 @@ import functools
 import gc
 import itertools
 import threading
+from abc import ABC, abstractmethod
 from collections import defaultdict, deque
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, TypeVar
 
 from dask.utils import format_bytes
 
 from dask_devbuf._backends.protocol import Stream
-from dask_devbuf._device.block import Block, Fence, Returned
-from dask_devbuf._device.queue import DeviceQueue
+from dask_devbuf._device.block import Account, Block, Fence, Returns
+from dask_devbuf._device.queue import Queue
+from dask_devbuf._device.thread import DeviceNeeded, Effort, this_thread
 from dask_devbuf._errors import OutOfDeviceMemory
+
+T = TypeVar("T")
 
 GRANULE = 256
 #: Sixteen size classes for each doubling, so a block wastes at most a sixteenth.
@@ -32,9 +39,6 @@ HOARD_FACTOR = 1.5
 HOARD_SLACK = 64 * 2**20
 #: How many of the most recently freed blocks a request looks at.
 LOOKBACK = 4
-
-#: Whom a pool charges for the blocks that are allocated in this context; 0 for nobody.
-holder: ContextVar[int] = ContextVar("holder", default=0)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -61,7 +65,7 @@ class Obstacle(NamedTuple):
     remedy: str
 
 
-NOTHING_TO_SPILL = Obstacle("nothing is left to spill", "Use smaller chunks or fewer threads")
+NOTHING_TO_SPILL = Obstacle("nothing is left to spill", "Use smaller chunks")
 TOO_LARGE = Obstacle("it can never fit", "Use smaller chunks")
 
 
@@ -73,76 +77,120 @@ class Source(NamedTuple):
     free: Callable[[int, int], None]
     foreign_bytes: Callable[[], int] = lambda: 0
     poison: Callable[[int, int, Stream | None], None] | None = None
+    #: Gives back what the source itself keeps idle.
+    trim: Callable[[], object] = lambda: None
 
 
-class RecyclingPool:
+class Payer(Protocol):
+    account: Account
+
+
+#: Whom a pool with an arbiter charges for the blocks that are allocated in this context.
+current_payer: ContextVar[Payer | None] = ContextVar("current_payer", default=None)
+
+
+class Arbiter(Protocol):
+    """Decides who gets memory when there is too little."""
+
+    @property
+    def has_waiters(self) -> bool: ...
+
+    def serve(self, nbytes: int, attempt: Callable[[], T | None]) -> T:
+        """Make room and call *attempt* until it gives something, or raise OutOfDeviceMemory."""
+
+
+class RecyclingPool(ABC):
     """Keeps freed blocks for reuse, within a limit in bytes. Thread-safe."""
 
-    #: Given the bytes asked and the bytes held, frees memory or waits. False if it cannot.
-    _relieve: Callable[[int, int], bool] | None
+    @property
+    @abstractmethod
+    def limit(self) -> int:
+        """The most bytes that the pool holds, in use and cached together."""
+
+    @abstractmethod
+    def stats(self) -> PoolStats:
+        """The counters. `in_use` includes what other libraries hold of the budget."""
+
+    @abstractmethod
+    def trim(self) -> int:
+        """Give back every cached block, waiting for work on them; return their bytes."""
+
+
+class BlockPool(RecyclingPool):
+    """Users see it as a `RecyclingPool`."""
 
     def __init__(self, source: Source, limit: int) -> None:
-        self._source = source
+        self.source = source
+        self.arbiter: Arbiter | None = None
+        self.returns = Returns()
+        #: For the blocks that are charged to nobody.
+        self.unowned = Account()
+        #: What other libraries held of the budget when it was last counted.
+        self.foreign = 0
         self._limit = limit
-        self._relieve = None
-        self._obstacle = NOTHING_TO_SPILL
+        self._source_lock = threading.Lock()
         self._lock = threading.Lock()
-        self._out: dict[int, tuple[int, int, int]] = {}
-        self._returned: deque[Returned] = deque()
         self._idle: defaultdict[int, list[int]] = defaultdict(list)
         self._in_flight: defaultdict[int, deque[tuple[int, list[Fence]]]] = defaultdict(deque)
-        self._in_use = self._cached = self._foreign = 0
+        self._in_use = self._cached = 0
         self._peak = self._requests = self._recycled = 0
 
     @property
     def limit(self) -> int:
-        """The most bytes that the pool holds, in use and cached together."""
         return self._limit
 
     def stats(self) -> PoolStats:
-        """The counters. `in_use` includes what other libraries hold of the budget."""
         with self._lock:
             self._collect()
-            self._count_foreign()
-            in_use = self._in_use + self._foreign
+            # In the middle of a call, the source would count our new block as foreign.
+            if self._source_lock.acquire(blocking=False):
+                try:
+                    self._count_foreign()
+                finally:
+                    self._source_lock.release()
+            in_use = self._in_use + self.foreign
             return PoolStats(
                 self._limit, in_use, self._cached, self._peak, self._requests, self._recycled
             )
 
     def trim(self) -> int:
-        """Give back every cached block, waiting for work on them; return their bytes."""
-        self._wait_for_blocks()
-        return self._trim_idle()
+        with self._lock:
+            self._collect()
+            blocks = itertools.chain.from_iterable(self._in_flight.values())
+            queues = {q for _, fences in blocks for q, ticket in fences if q.passed < ticket}
+        for queue in queues:
+            queue.synchronize()
+        return self.trim_idle()
 
-    def _trim_idle(self) -> int:
+    def trim_idle(self) -> int:
         """Give back the cached blocks that no work is pending on."""
-        with self._lock:
-            self._collect()
-            return self._release(self._cached)
+        with self._source_lock:
+            released = self._release(None)
+            self.source.trim()
+        return released
 
-    def _blocks_in_use(self) -> dict[int, tuple[int, int, int]]:
-        """By address, each block's `holder`, its size and the number of its request."""
-        with self._lock:
-            self._collect()
-            return self._out.copy()
-
-    def _reset(self, limit: int) -> None:
+    def reset(self, limit: int) -> None:
         """Start counting afresh under a new *limit*."""
         self.trim()
         with self._lock:
             self._limit, self._peak = limit, self._in_use
             self._requests = self._recycled = 0
 
-    def _try_allocate(self, nbytes: int, queue: DeviceQueue | None = None) -> Block | None:
+    def size_of(self, nbytes: int) -> int:
+        """The size of the block that a request gets."""
+        size = size_class(nbytes)
+        return size if size <= self._limit else -(-nbytes // GRANULE) * GRANULE or GRANULE
+
+    def try_allocate(self, nbytes: int, queue: Queue | None = None) -> Block | None:
         """A block of at least *nbytes*, if one can be had with no waiting and no spilling.
 
         With a *queue*, the block may still have work pending on that queue.
         """
-        size = size_class(nbytes)
-        if size > self._limit:
-            size = -(-nbytes // GRANULE) * GRANULE or GRANULE
+        if this_thread.effort is Effort.FORBIDDEN:
+            raise DeviceNeeded
+        size = self.size_of(nbytes)
         with self._lock:
-            if self._returned:
+            if self.returns:
                 self._collect()
             ptr: int | None
             if self._in_flight.get(size):
@@ -151,89 +199,148 @@ class RecyclingPool:
                 ptr = idle.pop() if (idle := self._idle.get(size)) else None
             if ptr is not None:
                 self._cached -= size
+                self._in_use += size
                 self._recycled += 1
-                if self._source.poison:
-                    self._source.poison(ptr, size, queue._stream if queue else None)
-            elif (ptr := self._take_fresh(size)) is None:
-                return None
-            self._requests += 1
-            self._in_use += size
-            self._out[ptr] = holder.get(), size, self._requests
-            if self._in_use + self._foreign > self._peak:
-                self._count_foreign()
-        return Block(ptr, size, self._returned, queue)
+                if self.source.poison:
+                    self.source.poison(ptr, size, queue.stream if queue else None)
+                return self._hand_out(ptr, size, queue)
+        with self._source_lock:
+            return self._take_fresh(size, queue)
 
-    def _allocate(self, nbytes: int, queue: DeviceQueue | None = None) -> Block:
-        """Like `_try_allocate`, but makes room, and raises if there is none to be made."""
-        while (lease := self._try_allocate(nbytes, queue)) is None:
-            if not self._make_room(nbytes):
-                # Another thread's trim may have made the room that ours did not find.
-                if (lease := self._try_allocate(nbytes, queue)) is not None:
-                    break
-                raise self._exhausted(nbytes)
-        return lease
+    def allocate(self, nbytes: int, queue: Queue | None = None) -> Block:
+        """Like `try_allocate`, but makes room, and raises if there is none to be made."""
+        has_waiters = self.arbiter is not None and self.arbiter.has_waiters
+        if not has_waiters and (block := self.try_allocate(nbytes, queue)):
+            return block
 
-    def _make_room(self, nbytes: int) -> bool:
-        """Free something for a request of *nbytes* that failed. True if it is worth a retry."""
-        if nbytes > self._limit:
+        def attempt() -> Block | None:
+            while (block := self.try_allocate(nbytes, queue)) is None:
+                if self.stats().in_use + self.size_of(nbytes) > self._limit or not self.trim():
+                    # Another thread's trim may have made the room that ours did not find.
+                    return self.try_allocate(nbytes, queue)
+            return block
+
+        return self._insist(nbytes, attempt)
+
+    def make_room(self, nbytes: int) -> bool:
+        """Free memory for another library's request that failed. True if it is worth a retry."""
+        if this_thread.effort is Effort.FORBIDDEN or nbytes > self._limit:
             return False
         # Counted before the trim, so that a block freed at any time is seen by one of them.
-        held = self.stats().in_use
-        if self.trim():
-            return True
-        if self._relieve is not None:
-            return self._relieve(min(size_class(nbytes), self._limit), held)
-        return self._collect_garbage()
-
-    def _collect_garbage(self) -> bool:
-        """Whether any memory was held only by reference cycles, and is now free."""
         before = self.stats().in_use
-        gc.collect()
-        return self.stats().in_use < before
 
-    def _exhausted(self, nbytes: int) -> OutOfDeviceMemory:
+        def attempt() -> bool | None:
+            in_use = self.stats().in_use
+            if in_use >= before or in_use + nbytes > self._limit:
+                return None
+            self.trim()
+            return True
+
+        try:
+            return bool(self.trim()) or self._insist(nbytes, attempt)
+        except OutOfDeviceMemory:
+            return False
+
+    def _insist(self, nbytes: int, attempt: Callable[[], T | None]) -> T:
+        if nbytes > self._limit:
+            raise self.exhausted(nbytes, TOO_LARGE)
+        if arbiter := self.arbiter:
+            return arbiter.serve(nbytes, attempt)
+        if (found := attempt()) is None and (found := after_collecting(attempt)) is None:
+            raise self.exhausted(nbytes, NOTHING_TO_SPILL)
+        return found
+
+    def exhausted(self, nbytes: int, obstacle: Obstacle) -> OutOfDeviceMemory:
         stats = self.stats()
-        reason, fix = TOO_LARGE if nbytes > stats.limit else self._obstacle
         return OutOfDeviceMemory(
-            f"{format_bytes(nbytes)} asked of {self._source.name}, pool_limit is "
-            f"{format_bytes(stats.limit)}: {format_bytes(stats.in_use)} is held and {reason}. "
-            f"{fix}, or raise pool_limit."
+            f"{format_bytes(nbytes)} asked of {self.source.name}, pool_limit is "
+            f"{format_bytes(stats.limit)}: {format_bytes(stats.in_use)} is held and "
+            f"{obstacle.reason}. {obstacle.remedy}, or raise pool_limit."
         )
 
-    def _wait_for_blocks(self) -> None:
+    # These two need the source's lock.
+
+    def _take_fresh(self, size: int, queue: Queue | None) -> Block | None:
         with self._lock:
             self._collect()
-            blocks = itertools.chain.from_iterable(self._in_flight.values())
-            queues = {q for _, fences in blocks for q, ticket in fences if q._passed < ticket}
-        for queue in queues:
-            queue.synchronize()
+            self._count_foreign()
+            needed = self._in_use + self.foreign + size
+            if needed > self._limit:
+                return None
+            hoard = int(max(self._peak, needed) * HOARD_FACTOR) + HOARD_SLACK
+            excess = needed + self._cached - min(self._limit, hoard)
+        if excess > 0:
+            self._release(excess)
+        # Without the source's lock, other threads can only move bytes between these two.
+        with self._lock:
+            if self._in_use + self._cached + self.foreign + size > self._limit:
+                return None
+        while True:
+            try:
+                ptr = self.source.allocate(size)
+            except MemoryError:
+                # Cached blocks can split the source's free space.
+                if not self._release(None):
+                    return None
+            else:
+                with self._lock:
+                    self._in_use += size
+                    return self._hand_out(ptr, size, queue)
 
-    # The methods below need the lock.
+    def _release(self, nbytes: int | None) -> int:
+        """Give idle blocks back to the source until they add up to *nbytes*; or all."""
+        blocks, released = [], 0
+        with self._lock:
+            self._collect()
+            self._retire_finished()
+            for size, idle in list(self._idle.items()):
+                while idle and (nbytes is None or released < nbytes):
+                    blocks.append((idle.pop(), size))
+                    released += size
+                if not idle:
+                    del self._idle[size]
+            self._cached -= released
+        for ptr, size in blocks:
+            self.source.free(ptr, size)
+        return released
+
+    # The methods below need the counters' lock.
+
+    def _hand_out(self, ptr: int, size: int, queue: Queue | None) -> Block:
+        payer = self.arbiter and current_payer.get()
+        account = payer.account if payer else self.unowned
+        account.held += size
+        if account.held > account.peak:
+            account.peak = account.held
+        self._requests += 1
+        if self._in_use + self.foreign > self._peak:
+            self._peak = self._in_use + self.foreign
+        return Block(ptr, size, self.returns, account, queue)
 
     def _count_foreign(self) -> None:
-        self._foreign = self._source.foreign_bytes()
-        self._peak = max(self._peak, self._in_use + self._foreign)
+        self.foreign = self.source.foreign_bytes()
+        self._peak = max(self._peak, self._in_use + self.foreign)
 
     def _collect(self) -> None:
-        while self._returned:
-            ptr, size, fences = self._returned.popleft()
-            del self._out[ptr]
+        while self.returns:
+            ptr, size, fences, account = self.returns.popleft()
+            account.held -= size
             self._in_use -= size
             self._cached += size
             if fences:
                 self._in_flight[size].append((ptr, fences))
             else:
                 self._idle[size].append(ptr)
-                if self._source.poison:
-                    self._source.poison(ptr, size, None)
+                if self.source.poison:
+                    self.source.poison(ptr, size, None)
 
-    def _take_cached(self, size: int, queue: DeviceQueue | None) -> int | None:
+    def _take_cached(self, size: int, queue: Queue | None) -> int | None:
         """A block of a *size* that has blocks in flight."""
         blocks = self._in_flight[size]
         for back in range(1, min(len(blocks), LOOKBACK) + 1):
             ptr, fences = blocks[-back]
             for user, ticket in fences:
-                if user is not queue and user._passed < ticket:
+                if user is not queue and user.passed < ticket:
                     break
             else:
                 del blocks[-back]
@@ -244,48 +351,28 @@ class RecyclingPool:
             return blocks.popleft()[0]
         return None
 
-    def _take_fresh(self, size: int) -> int | None:
-        self._count_foreign()
-        needed = self._in_use + self._foreign + size
-        if needed > self._limit:
-            return None
-        hoard = int(max(self._peak, needed) * HOARD_FACTOR) + HOARD_SLACK
-        self._release(needed + self._cached - min(self._limit, hoard))
-        if needed + self._cached > self._limit:
-            return None
-        while True:
-            try:
-                return self._source.allocate(size)
-            except MemoryError:
-                # Cached blocks can split the source's free space.
-                if not self._release(self._cached):
-                    return None
-
-    def _release(self, nbytes: int) -> int:
-        """Give idle blocks back to the source until they add up to *nbytes*."""
-        if nbytes <= 0:
-            return 0
+    def _retire_finished(self) -> None:
+        """Count as idle the blocks whose work has finished."""
         for size, blocks in list(self._in_flight.items()):
             for _ in range(len(blocks)):
                 if _all_passed(blocks[0][1]):
                     self._idle[size].append(blocks.popleft()[0])
                 else:
                     blocks.rotate(-1)
-        released = 0
-        for size, idle in list(self._idle.items()):
-            while idle and released < nbytes:
-                self._cached -= size
-                released += size
-                self._source.free(idle.pop(), size)
-            if not idle:
-                del self._idle[size]
-        return released
+            if not blocks:
+                del self._in_flight[size]
 
     def __repr__(self) -> str:
         stats = self.stats()
         in_use, cached, limit = map(format_bytes, (stats.in_use, stats.cached, stats.limit))
-        return f"<RecyclingPool {self._source.name}: {in_use} in use, {cached} cached, of {limit}>"
+        return f"<RecyclingPool {self.source.name}: {in_use} in use, {cached} cached, of {limit}>"
+
+
+def after_collecting(attempt: Callable[[], T | None]) -> T | None:
+    """Call *attempt* once what only reference cycles held is free."""
+    gc.collect()
+    return attempt()
 
 
 def _all_passed(fences: list[Fence]) -> bool:
-    return all(queue._has_passed(ticket) for queue, ticket in fences)
+    return all(queue.has_passed(ticket) for queue, ticket in fences)

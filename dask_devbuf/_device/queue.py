@@ -1,113 +1,122 @@
-"""Streams and events, with tickets that tell cheaply how far a stream has come."""
+"""Streams and events, with tickets that tell cheaply how far a stream has come.
+
+`Event` and `DeviceQueue` are what users see of a `Mark` and a `Queue`.
+"""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 
 from dask_devbuf._backends.protocol import Backend, Marker, Stream
-
-if TYPE_CHECKING:
-    from dask_devbuf._device.scheduler import DeviceScheduler
+from dask_devbuf._device.thread import this_thread
 
 
-class _ThisThread(threading.local):
-    #: The queue that this thread's work goes to, if one of ours is active.
-    queue: DeviceQueue | None = None
-    #: Set while the thread runs a task.
-    scheduler: DeviceScheduler | None = None
-    #: The last event on each queue that the running task has submitted to.
-    submitted: dict[DeviceQueue, Event] | None = None
-    #: The blocks that the running `submit` call has ordered already.
-    declared: tuple[object, ...] = ()
-
-
-this_thread = _ThisThread()
-
-
-class Event:
+class Event(ABC):
     """The end of some queued work. Thread-safe."""
 
-    def __init__(self, queue: DeviceQueue, ticket: int, marker: Marker) -> None:
-        self._queue = queue
-        self._ticket = ticket
-        self._marker = marker
-
     @property
+    @abstractmethod
     def done(self) -> bool:
         """Whether the work has finished."""
-        queue = self._queue
-        if queue._passed < self._ticket and queue._backend.passed(self._marker):
-            queue._passed = max(queue._passed, self._ticket)
-        return queue._passed >= self._ticket
 
+    @abstractmethod
     def wait(self) -> None:
         """Block until the work has finished. Raises if it failed."""
-        queue = self._queue
-        queue._backend.wait(self._marker)
-        queue._passed = max(queue._passed, self._ticket)
 
 
-class DeviceQueue:
+class DeviceQueue(ABC):
     """Runs the work given to it in order: a CUDA stream. Thread-safe."""
 
     name: str
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Block until all work queued so far has finished. Raises if any failed."""
+
+    def __repr__(self) -> str:
+        return f"<DeviceQueue {self.name}>"
+
+
+class Mark(Event):
+    def __init__(self, queue: Queue, ticket: int, marker: Marker) -> None:
+        self.queue = queue
+        self.ticket = ticket
+        self.marker = marker
+
+    @property
+    def done(self) -> bool:
+        queue = self.queue
+        if queue.passed < self.ticket and queue.backend.passed(self.marker):
+            queue.passed = max(queue.passed, self.ticket)
+        return queue.passed >= self.ticket
+
+    def wait(self) -> None:
+        queue = self.queue
+        queue.backend.wait(self.marker)
+        queue.passed = max(queue.passed, self.ticket)
+
+
+class Queue(DeviceQueue):
     #: The ticket of the next event. Work queued so far is over once that event has passed.
-    _ticket: int
+    ticket: int
     #: A ticket known to have passed. A race may leave it too low, never too high.
-    _passed: int
+    passed: int
 
     def __init__(self, backend: Backend, name: str, stream: Stream) -> None:
         self.name = name
-        self._backend = backend
-        self._stream = stream
-        self._is_default = stream.ptr == 0
-        self._ticket = 1
-        self._passed = 0
+        self.backend = backend
+        self.stream = stream
+        self.is_default = stream.ptr == 0
+        self.ticket = 1
+        self.passed = 0
         self._polled: tuple[int, Marker] = (0, None)
         self._lock = threading.Lock()
 
     def synchronize(self) -> None:
-        """Block until all work queued so far has finished. Raises if any failed."""
-        self._record().wait()
+        self.record().wait()
 
-    def _record(self) -> Event:
+    def record(self) -> Mark:
         with self._lock:
-            ticket = self._ticket
-            self._ticket += 1
-            return Event(self, ticket, self._backend.record(self._stream))
+            ticket = self.ticket
+            self.ticket += 1
+            return Mark(self, ticket, self.backend.record(self.stream))
 
-    def _wait_for(self, event: Event) -> None:
-        """Order later work on this queue after *event*."""
-        if event._queue is not self and event._queue._passed < event._ticket:
-            self._backend.order(self._stream, event._marker)
+    def wait_for(self, mark: Mark) -> None:
+        """Order later work on this queue after *mark*."""
+        if mark.queue is not self and mark.queue.passed < mark.ticket:
+            self.backend.order(self.stream, mark.marker)
 
-    def _follow(self, other: DeviceQueue) -> None:
+    def follow(self, other: Queue) -> None:
         """Order later work on this queue after all that is now on *other*."""
         # The device itself orders the default stream against the others.
-        if other is not self and not (other._is_default or self._is_default):
-            self._wait_for(other._record())
+        if other is not self and not (other.is_default or self.is_default):
+            self.wait_for(other.record())
 
-    def _has_passed(self, ticket: int) -> bool:
+    def has_passed(self, ticket: int) -> bool:
         """Poll for *ticket*, recording its event if nobody has."""
-        if self._passed >= ticket:
+        if self.passed >= ticket:
             return True
-        polled = Event(self, *self._polled)
-        if polled._ticket < ticket:
-            polled = self._record()
-            self._polled = (polled._ticket, polled._marker)
+        polled = Mark(self, *self._polled)
+        if polled.ticket < ticket:
+            polled = self.record()
+            self._polled = (polled.ticket, polled.marker)
         return polled.done
 
     @contextmanager
-    def _activate(self) -> Iterator[None]:
+    def activate(self) -> Iterator[None]:
         previous, this_thread.queue = this_thread.queue, self
         try:
-            with self._backend.activate(self._stream):
+            with self.backend.activate(self.stream):
                 yield
         finally:
             this_thread.queue = previous
 
-    def __repr__(self) -> str:
-        return f"<DeviceQueue {self.name}>"
+
+def wait_for_all(marks: Iterable[Mark]) -> None:
+    """Wait for each even if one raises, or a later task would get its error."""
+    with ExitStack() as waits:
+        for mark in marks:
+            waits.callback(mark.wait)

@@ -6,17 +6,21 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
 from typing import Any
 
 from dask.utils import format_bytes
 from distributed.system import MEMORY_LIMIT
 
+from dask_devbuf._device import ordering
 from dask_devbuf._device.block import Block
 from dask_devbuf._device.context import DeviceContext
-from dask_devbuf._device.memory import Memory, choose_limits
+from dask_devbuf._device.device import Device, submitted
+from dask_devbuf._device.kinds import create_device
+from dask_devbuf._device.limits import choose_limits
 from dask_devbuf._device.pool import RecyclingPool
-from dask_devbuf._device.queue import DeviceQueue, Event, this_thread
+from dask_devbuf._device.queue import DeviceQueue, Event, Queue
+from dask_devbuf._device.storage import BufferBase, storage_of
+from dask_devbuf._device.thread import this_thread
 from dask_devbuf._options import Options
 
 #: The task queues of a DeviceScheduler that belongs to no worker.
@@ -40,33 +44,21 @@ class DeviceScheduler:
         if not isinstance(context, DeviceContext):
             raise TypeError(f"expected a DeviceContext, got {context!r}")
         options = Options.load()
-        memory = Memory(context)
-        memory.set_limits(*choose_limits(options, memory.backend.capacity(), MEMORY_LIMIT))
-        self._start(context, memory, DEFAULT_TASK_QUEUES)
-        self._direct = options.route == "direct" or (
-            options.route == "auto" and memory.backend.unified
-        )
+        device = create_device(context)
+        device.set_limits(*choose_limits(options, device.backend.capacity(), MEMORY_LIMIT))
+        if options.route != "auto":
+            device.direct = options.route == "direct"
+        self._start(device, make_task_queues(device, DEFAULT_TASK_QUEUES))
 
-    @classmethod
-    def _for_worker(cls, context: DeviceContext, memory: Memory, threads: int) -> DeviceScheduler:
-        self = cls.__new__(cls)
-        self._start(context, memory, threads)
-        return self
-
-    def _start(self, context: DeviceContext, memory: Memory, threads: int) -> None:
-        self.context = context
-        self._memory = memory
-        self._backend = memory.backend
-        self._direct = False
-        self._task_queues = tuple(memory.add_queue(f"task-{i}") for i in range(threads))
-        self._uploads = memory.add_queue("upload")
-        self._downloads = memory.add_queue("download")
-        self.queues = (*self._task_queues, self._uploads, self._downloads)
-        self._turn = itertools.count()
+    def _start(self, device: Device, task_queues: tuple[Queue, ...]) -> None:
+        self.context = device.context
+        self._device = device
+        self.queues = self._queues = (*task_queues, device.uploads, device.downloads)
+        self._in_turn = itertools.cycle(task_queues)
 
     @property
     def pool(self) -> RecyclingPool:
-        return self._memory.pool
+        return self._device.pool
 
     def get_queue(self, id: int = 0) -> DeviceQueue:
         """The queue at position *id* of `queues`."""
@@ -76,14 +68,14 @@ class DeviceScheduler:
 
     def use_direct_comm(self) -> bool:
         """Whether buffers travel from device memory, rather than through pinned memory."""
-        return self._direct
+        return self._device.direct
 
     def print_info(self) -> None:
         """Print the device, the route, the queues and the pool's counters."""
         stats = self.pool.stats()
         print(f"backend  {self.context.backend}")
-        print(f"device   {self._backend.describe()}")
-        print(f"route    {'direct' if self._direct else 'staged'}")
+        print(f"device   {self._device.backend.describe()}")
+        print(f"route    {'direct' if self._device.direct else 'staged'}")
         print(f"queues   {', '.join(queue.name for queue in self.queues)}")
         print(
             f"pool     {format_bytes(stats.in_use)} in use, {format_bytes(stats.cached)} cached, "
@@ -103,79 +95,72 @@ class DeviceScheduler:
         *reads* and *writes* list buffers, or views of them. A read waits for earlier
         writes, and a write for earlier reads and writes.
         """
-        written = {self._declared(item) for item in writes}
-        leases = written | {self._declared(item) for item in reads}
+        blocks = dict.fromkeys(map(self._declared, reads), False)
+        blocks |= dict.fromkeys(map(self._declared, writes), True)
         target = self._pick(queue)
-        with ExitStack() as stack:
-            # Every thread locks in the order of addresses, so none can deadlock.
-            histories = [
-                (lease, lease.history)
-                for lease in sorted(leases, key=lambda lease: lease.ptr)
-                if lease.history
-            ]
-            for _, history in histories:
-                stack.enter_context(history.lock)
-            target._follow(self._memory.current_queue())
-            for lease in leases:
-                lease.order(target, write=lease in written)
-            for used in (*leases, *self._leases_among(args)):
-                used.queues.add(target)
-            previous, this_thread.declared = this_thread.declared, tuple(leases)
-            try:
-                with target._activate():
-                    func(*args)
-            finally:
-                # Work that was queued before an exception still runs.
-                this_thread.declared = previous
-                event = target._record()
-                for lease, history in histories:
-                    if lease in written:
-                        history.write, history.reads = event, {}
-                        history.version += 1
-                    else:
-                        history.reads[target] = event
-        if this_thread.submitted is not None:
-            this_thread.submitted[target] = event
-        return event
+        target.follow(self._device.current_queue())
+        for block in filter(None, map(self._block_of_array, args)):
+            block.queues.add(target)
+        with ordering.take_turn(blocks, target) as ended, target.activate():
+            func(*args)
+        if (of_task := submitted.get()) is not None:
+            of_task[target] = ended[0]
+        return ended[0]
 
-    def _pick(self, queue: DeviceQueue | int | None) -> DeviceQueue:
+    def _pick(self, queue: DeviceQueue | int | None) -> Queue:
         if queue is None:
-            return self._task_queues[next(self._turn) % len(self._task_queues)]
-        if not isinstance(queue, DeviceQueue):
-            return self.get_queue(queue)
-        if queue not in self.queues:
+            return next(self._in_turn)
+        chosen = queue if isinstance(queue, DeviceQueue) else self.get_queue(queue)
+        if not isinstance(chosen, Queue) or chosen not in self._queues:
             raise ValueError(f"{queue!r} belongs to another DeviceScheduler")
-        return queue
+        return chosen
 
-    def _declared(self, item: Any) -> Block:
-        if hasattr(item, "_live_lease"):
-            lease: Block | None = item._live_lease()
-        else:
-            lease = next(iter(self._leases_among([item])), None)
-        if lease is None:
+    def _declared(self, item: object) -> Block:
+        if isinstance(item, BufferBase):
+            return storage_of(item).live_block()
+        if (block := self._block_of_array(item)) is None:
             raise TypeError(
                 f"reads and writes list DeviceBuffers or views of them, got {type(item).__name__}"
             )
-        return lease
+        return block
 
-    def _leases_among(self, values: Iterable[Any]) -> list[Block]:
-        arrays = (value for value in values if isinstance(value, self._backend.array_type))
-        return [lease for array in arrays if (lease := self._memory.lease(array))]
+    def _block_of_array(self, value: object) -> Block | None:
+        device = self._device
+        return device.block(value) if isinstance(value, device.backend.array_type) else None
 
     def __reduce__(self) -> Any:
         raise TypeError("a DeviceScheduler cannot be sent: call get_device_scheduler() in the task")
 
     def __repr__(self) -> str:
-        return f"<DeviceScheduler {self._backend.describe()}, {len(self.queues)} queues>"
+        return f"<DeviceScheduler {self._device.backend.describe()}, {len(self.queues)} queues>"
+
+
+class WorkerScheduler(DeviceScheduler):
+    """That of a worker, whose device is the process's."""
+
+    def __init__(self, device: Device, task_queues: tuple[Queue, ...]) -> None:
+        self._start(device, task_queues)
+
+
+def make_task_queues(device: Device, count: int) -> tuple[Queue, ...]:
+    return tuple(device.add_queue(f"task-{number}") for number in range(count))
+
+
+def device_of(scheduler: DeviceScheduler) -> Device:
+    return scheduler._device  # noqa: SLF001
+
+
+def current_device(backend: str | None = None) -> Device:
+    """The device that serves *backend* in this thread; any backend if None."""
+    return device_of(_scheduler_for(backend))
 
 
 def get_device_scheduler() -> DeviceScheduler:
     """This worker's DeviceScheduler; outside a worker, a default one for the process."""
-    return this_thread.scheduler or scheduler_for(None)
+    return this_thread.scheduler or _scheduler_for(None)
 
 
-def scheduler_for(backend: str | None) -> DeviceScheduler:
-    """The DeviceScheduler that serves *backend* in this thread; any backend if None."""
+def _scheduler_for(backend: str | None) -> DeviceScheduler:
     for scheduler in (this_thread.scheduler, *reversed(worker_schedulers)):
         if scheduler and backend in (None, scheduler.context.backend):
             return scheduler
@@ -184,7 +169,7 @@ def scheduler_for(backend: str | None) -> DeviceScheduler:
     return _default(context, options.pool_limit, options.staging_limit, options.route)
 
 
-@functools.cache
+@functools.lru_cache(maxsize=16)
 def _default(context: DeviceContext, *settings: object) -> DeviceScheduler:
     """One for each state of the config, which *settings* stands for."""
     return DeviceScheduler(context)

@@ -7,19 +7,24 @@ import operator
 import time
 import uuid
 import weakref
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
+from dask_devbuf._backends.hostmem import BYTE, host_view
 from dask_devbuf._backends.protocol import Array, Shape
-from dask_devbuf._device.block import AccessLog, Block, ForeignBlock, ViewToken, block_of
-from dask_devbuf._device.queue import this_thread
-from dask_devbuf._device.scheduler import DeviceScheduler
+from dask_devbuf._device import ordering
+from dask_devbuf._device.block import Block, ViewToken
+from dask_devbuf._device.device import Device
+from dask_devbuf._device.layout import Layout
+from dask_devbuf._device.thread import this_thread
 
-PROFILER_INTERVAL = 0.01
+#: Dask's profiler holds a frame that it has sampled until its next sample, after half of this.
+PROFILER_SECONDS = 0.02
 
 
-def count(name: str, value: int) -> int:
+def check_count(name: str, value: int) -> int:
     """*value* as a number of elements or bytes."""
     try:
         number = operator.index(value)
@@ -30,40 +35,132 @@ def count(name: str, value: int) -> int:
     return number
 
 
-def claim(ptr: int, nbytes: int, owner: object) -> Block:
-    """A lease on memory that has just arrived, and that nothing else refers to."""
-    if isinstance(owner, Block) and owner.ptr == ptr and owner.history is None:
-        return owner
-    lease = ForeignBlock(ptr, nbytes, owner)
-    if lender := block_of(owner):
-        # The lender fences its block by this set, so it must see our queues.
-        lease.queues = lender.queues
-    return lease
+class Storage:
+    """The inside of a buffer. It has a block until it is closed; views keep the block longer."""
+
+    __slots__ = (
+        "_token",
+        "_views",
+        "block",
+        "device",
+        "dtype",
+        "index",
+        "kind",
+        "nbytes",
+        "on_device",
+    )
+
+    def __init__(
+        self,
+        device: Device,
+        block: Block,
+        nbytes: int,
+        dtype: np.dtype[Any] = BYTE,
+        index: tuple[tuple[int, Layout], ...] = (),
+        *,
+        on_device: bool = True,
+    ) -> None:
+        self.device = device
+        self.block: Block | None = block
+        self.nbytes = nbytes
+        self.dtype = dtype
+        #: The offset and the layout of each array that is packed in it.
+        self.index = index
+        #: False if the block is host memory.
+        self.on_device = on_device
+        #: The buffer's class, for messages.
+        self.kind = "buffer"
+        self._views: weakref.ref[ViewToken] | None = None
+        self._token: str | None = None
+
+    def live_block(self) -> Block:
+        if (block := self.block) is None:
+            raise ValueError(f"this {self.kind} is closed, or has been consumed")
+        ordering.log_of(block)
+        return block
+
+    def note_write(self) -> None:
+        ordering.log_of(self.live_block()).version += 1
+
+    def token(self) -> object:
+        """An identity that changes whenever the contents may have, with no copy."""
+        version = ordering.log_of(self.live_block()).version
+        token = self._token or uuid.uuid4().hex
+        # Through a live view the contents can change unseen, so that token is good only once.
+        if self._is_viewed():
+            token, self._token = uuid.uuid4().hex, None
+        else:
+            self._token = token
+        return token, version
+
+    def _is_viewed(self) -> bool:
+        return self._views is not None and self._views() is not None
+
+    def _view_token(self) -> ViewToken:
+        token = self._views() if self._views else None
+        if token is None:
+            token = ViewToken(self.live_block())
+            self._views = weakref.ref(token)
+        return token
+
+    def peek(self, start: int = 0, stop: int | None = None) -> Array:
+        """A view of bytes on the device. The caller orders the work on it."""
+        length = (self.nbytes if stop is None else stop) - start
+        ptr = self.live_block().ptr + start
+        return self.device.backend.view(ptr, self._view_token(), (length,), BYTE, None)
+
+    def view(self, shape: Shape, dtype: np.dtype[Any], offset: int = 0) -> Array:
+        """A view on the device that is safe to use on the current stream."""
+        block = self.live_block()
+        log = ordering.log_of(block)
+        log.version += 1
+        if (queue := self.device.working_queue()) and block not in this_thread.declared:
+            ordering.order(block, queue, write=True)
+            log.viewers.add(queue)
+            block.queues.add(queue)
+        return self.device.backend.view(block.ptr + offset, self._view_token(), shape, dtype, None)
+
+    def host_bytes(self) -> NDArray[np.uint8]:
+        """A view of a block that is not on the device."""
+        return host_view(self.live_block().ptr, self._view_token(), (self.nbytes,), BYTE, None)
+
+    def forget_views(self) -> None:
+        """Note that the views so far will never be used, though something may still hold one."""
+        self._views = None
+
+    def require_no_views(self) -> None:
+        self.live_block()
+        # A dead view can linger in a cycle, or in a frame that Dask's profiler has sampled.
+        if self._is_viewed():
+            gc.collect()
+        if self._is_viewed():
+            time.sleep(PROFILER_SECONDS)
+        if self._is_viewed():
+            raise BufferError(f"this {self.kind} cannot be consumed while views of it live")
+
+    def surrender(self) -> Block:
+        """Close, and hand the block to a new owner."""
+        self.require_no_views()
+        block, self.block = self.live_block(), None
+        return block
 
 
 class BufferBase:
-    """Owns a block until it is closed or consumed. Views keep the block after that."""
+    """What users see of a `Storage`."""
 
-    __slots__ = ("__weakref__", "_lease", "_nbytes", "_scheduler", "_token", "_views")
+    __slots__ = ("__weakref__", "_storage")
 
-    _lease: Block | None
-    _views: weakref.ref[ViewToken] | None
-    _token: str | None
-
-    def _own(self, scheduler: DeviceScheduler, lease: Block, nbytes: int) -> Self:
-        self._scheduler = scheduler
-        self._lease = lease
-        self._nbytes = nbytes
-        self._views = self._token = None
-        return self
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+        storage.kind = type(self).__name__
 
     @property
     def nbytes(self) -> int:
-        return self._nbytes
+        return self._storage.nbytes
 
     def close(self) -> None:
         """Let go of the memory. Closing twice is harmless."""
-        self._lease = None
+        self._storage.block = None
 
     def __enter__(self) -> Self:
         return self
@@ -75,67 +172,21 @@ class BufferBase:
         raise TypeError(f"a {type(self).__name__} is the sole owner of its memory")
 
     def __sizeof__(self) -> int:
-        return self._nbytes if self._lease else 0
+        return self._storage.nbytes if self._storage.block else 0
 
     def __dask_tokenize__(self) -> object:
-        """An identity that changes whenever the contents may have, with no copy."""
-        version = self._history().version
-        if self._token is None or self._viewed():
-            self._token = uuid.uuid4().hex
-        return self._token, version
+        return self._storage.token()
 
-    def _live_lease(self) -> Block:
-        self._history()
-        assert self._lease is not None
-        return self._lease
 
-    def _history(self) -> AccessLog:
-        lease = self._lease
-        if lease is None:
-            raise ValueError(f"this {type(self).__name__} is closed, or has been consumed")
-        return lease.track()
+Buffer = TypeVar("Buffer", bound=BufferBase)
 
-    def _viewed(self) -> bool:
-        return self._views is not None and self._views() is not None
 
-    def _viewing(self) -> ViewToken:
-        viewing = self._views() if self._views else None
-        if viewing is None:
-            viewing = ViewToken(self._live_lease())
-            self._views = weakref.ref(viewing)
-        return viewing
+def storage_of(buffer: BufferBase) -> Storage:
+    return buffer._storage  # noqa: SLF001
 
-    def _peek(self, shape: Shape, dtype: np.dtype[Any], offset: int = 0) -> Array:
-        """A view of the device block. The caller orders the work on it."""
-        ptr = self._live_lease().ptr + offset
-        return self._scheduler._backend.view(ptr, self._viewing(), shape, dtype, None)
 
-    def _view(self, shape: Shape, dtype: np.dtype[Any], offset: int = 0) -> Array:
-        """A view that is safe to use on the current stream."""
-        lease, history = self._live_lease(), self._history()
-        history.version += 1
-        if not self._scheduler._backend.unified and lease not in this_thread.declared:
-            queue = self._scheduler._memory.current_queue()
-            with history.lock:
-                lease.order(queue, write=True)
-                history.viewers.add(queue)
-                lease.queues.add(queue)
-        return self._peek(shape, dtype, offset)
-
-    def _require_no_views(self) -> None:
-        self._live_lease()
-        if self._viewed():
-            # A dead view can linger in a cycle, or in a frame that Dask's profiler samples.
-            gc.collect()
-            time.sleep(PROFILER_INTERVAL * 2 * self._viewed())
-        if self._viewed():
-            raise BufferError(
-                f"this {type(self).__name__} cannot be consumed while views of it live"
-            )
-
-    def _surrender(self) -> Block:
-        """Close, and hand the block to a new owner."""
-        self._require_no_views()
-        lease = self._live_lease()
-        self.close()
-        return lease
+def buffer_over(kind: type[Buffer], storage: Storage) -> Buffer:
+    """A buffer for memory that exists already; the public constructors allocate."""
+    buffer = kind.__new__(kind)
+    BufferBase.__init__(buffer, storage)
+    return buffer

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dask_devbuf._worker.agent import Agent, agents
-from dask_devbuf._worker.process import Shared
+from dask_devbuf._worker.process import RefCounted
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
@@ -90,7 +90,7 @@ def _register(undo: ExitStack) -> None:
     undo.callback(REGISTRY.unregister, collector)
 
 
-_registered = Shared(_register)
+_registered = RefCounted(_register)
 
 
 def publish(agent: Agent) -> None:

@@ -14,8 +14,8 @@ from distributed.comm import CommClosedError
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from dask_devbuf._backends.protocol import Array
-from dask_devbuf._device.copies import device_dtype
-from dask_devbuf._device.storage import count
+from dask_devbuf._device.layout import device_dtype
+from dask_devbuf._device.storage import check_count
 from dask_devbuf._stretched import replica
 from dask_devbuf._stretched.ranges import Ranges, find_worker, make_ranges
 
@@ -39,7 +39,7 @@ class StretchedBuffer:
         client: Client | None = None,
         ranges: Mapping[Any, Any] | Sequence[Any] | None = None,
     ) -> None:
-        self._size = count("size", size)
+        self._size = check_count("size", size)
         self._dtype = device_dtype(dtype)
         self._client: Client | None = client or get_client()
         if self._client.asynchronous:

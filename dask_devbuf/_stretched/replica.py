@@ -20,37 +20,31 @@ from numpy.typing import NDArray
 from dask_devbuf._backends.hostmem import BYTE, address
 from dask_devbuf._backends.protocol import Array
 from dask_devbuf._comm.parcel import Parcel
-from dask_devbuf._comm.serializers import exported, serialized
-from dask_devbuf._compat.distributed import put
+from dask_devbuf._comm.serializers import serialized
+from dask_devbuf._compat.patches import put
+from dask_devbuf._device import ordering
 from dask_devbuf._device.buffer import DeviceBuffer
-from dask_devbuf._device.copies import (
-    Layout,
-    download,
-    download_into,
-    flat_bytes,
-    order_read,
-    upload_into,
-)
+from dask_devbuf._device.layout import Layout, flat_bytes
+from dask_devbuf._device.storage import storage_of
 from dask_devbuf._stretched.ranges import Ranges
 from dask_devbuf._worker.agent import Agent, agents
-from dask_devbuf._worker.transfer.landing import landing
-from dask_devbuf._worker.transfer.send import run_copy
+from dask_devbuf._worker.memory.holders import Holder
+from dask_devbuf._worker.memory.rerun import watch_as_input
+from dask_devbuf._worker.transfer.landing import complete_frames, landing
 
 #: How often a copy asks the scheduler whether its client is still there.
 WATCH_SECONDS = 1.0
 
-#: By worker address and buffer name.
-replicas: dict[tuple[str, str], Replica] = {}
-
 
 def find_replica(worker: Worker, name: str) -> Replica:
     try:
-        return replicas[worker.address, name]
+        replica: Replica = agents[worker.address].replicas[name]
     except KeyError:
         raise RuntimeError(
             f"worker {worker.address} has no copy of this StretchedBuffer: "
             "it is closed, or the worker joined or restarted after it was made"
         ) from None
+    return replica
 
 
 class Replica:
@@ -59,23 +53,28 @@ class Replica:
     def __init__(self, agent: Agent, size: int, dtype: np.dtype[Any], ranges: Ranges) -> None:
         self.agent = agent
         self.ranges = ranges
-        self._scheduler = agent.scheduler
+        self._device = agent.device
+        self._work = agent.link.work
         self._own = agent.worker.address
-        self._device = DeviceBuffer(size, dtype, scheduler=agent.scheduler)
-        self._mirror = agent.scheduler._memory.host_block(self._device.nbytes)
-        self.whole = slice(0, self._device.nbytes)
-        #: `allgather` may pass the mirror by, which then catches up at its next use.
+        self._buffer = DeviceBuffer(size, dtype, scheduler=agent.threads.scheduler)
+        self._storage = storage_of(self._buffer)
+        self._mirror = agent.device.host_block(self._buffer.nbytes)
+        self.whole = slice(0, self._buffer.nbytes)
+        #: `allgather` may pass the mirror by, which catches up before either copy is next used.
         self._mirror_is_behind = False
         self._lock = threading.Lock()
         self._mirror[...] = 0
         self.write_to_device()
 
     def device_array(self) -> Array:
-        return self._device.array()
+        self.catch_up()
+        watch_as_input(self._buffer)
+        return self._buffer.array()
 
     def host_array(self) -> NDArray[Any]:
         self.catch_up()
-        return self._mirror.view(self._device.dtype)
+        watch_as_input(self._mirror)
+        return self._mirror.view(self._buffer.dtype)
 
     def set(self, values: NDArray[Any]) -> None:
         self._mirror_is_behind = False
@@ -90,8 +89,7 @@ class Replica:
     def get(self, first: str) -> NDArray[Any]:
         """This worker's range; from the worker *first* everything, for what nobody owns."""
         span = self.whole if self._own == first else self._span(self._own)
-        _, data = download(self._scheduler, self._device_bytes(span), pinned=False)
-        return data.view(self._device.dtype)
+        return self._device.to_numpy(self._device_bytes(span)).view(self._buffer.dtype)
 
     def catch_up(self) -> None:
         with self._lock:
@@ -109,23 +107,23 @@ class Replica:
 
     def _span(self, worker: str) -> slice:
         start, stop = self.ranges[worker]
-        return slice(start * self._device.dtype.itemsize, stop * self._device.dtype.itemsize)
+        return slice(start * self._buffer.dtype.itemsize, stop * self._buffer.dtype.itemsize)
 
     def _device_bytes(self, span: slice) -> Array:
-        return self._device._peek((span.stop - span.start,), BYTE, span.start)
+        return self._storage.peek(span.start, span.stop)
 
     def _download(self, span: slice) -> None:
-        order_read(self._scheduler, self._device_bytes(span), self._scheduler._downloads)
-        download_into(self._scheduler, self._mirror[span], self._device.ptr + span.start)
+        self._device.order_read(self._device_bytes(span), self._device.downloads)
+        self._device.download_into(self._mirror[span], self._buffer.ptr + span.start)
 
     def _upload(self, span: slice) -> None:
-        self._device._live_lease().order(self._scheduler._uploads, write=True)
-        upload_into(self._scheduler, self._device.ptr + span.start, self._mirror[span])
+        ordering.order(self._storage.live_block(), self._device.uploads, write=True)
+        self._device.upload_into(self._buffer.ptr + span.start, self._mirror[span])
 
     async def hold(self, name: str, token: str) -> None:
         """Be findable until closed, or until the client that holds the key *token* is gone."""
         worker = self.agent.worker
-        replicas[self._own, name] = self
+        self.agent.replicas[name] = self
         if "devbuf_range" not in worker.handlers:
             put(self.agent.undo, worker.handlers, "devbuf_range", _range_handler(worker))
         self._watcher = asyncio.create_task(self._watch(name, token))
@@ -141,8 +139,8 @@ class Replica:
             self._drop(name)
 
     def _drop(self, name: str) -> None:
-        replicas.pop((self._own, name), None)
-        self._device.close()
+        self.agent.replicas.pop(name, None)
+        self._buffer.close()
         self._mirror = np.empty(0, BYTE)
 
     async def close(self, name: str) -> None:
@@ -151,23 +149,26 @@ class Replica:
 
     async def send(self, comm: Comm, span: slice, *, on_device: bool, direct: bool) -> None:
         """Write the bytes *span*, from the device copy or from the mirror."""
-        scheduler, start = self._scheduler, time.perf_counter()
+        device, start = self._device, time.perf_counter()
         nbytes = span.stop - span.start
-        direct = direct and scheduler.use_direct_comm()
+        direct = direct and device.direct
         if direct:
-            parcel = Parcel.of(self._device_bytes(span), scheduler).gapless(scheduler)
+            parcel = await self._work(
+                0, Parcel.pack(self._device_bytes(span), device).gapless, device
+            )
         else:
             if on_device:
-                await run_copy(nbytes, lambda: self._download(span))
+                await self._work(nbytes, self._download, span)
             elif self._mirror_is_behind:
-                await run_copy(self._device.nbytes, self.catch_up)
+                await self._work(self._buffer.nbytes, self.catch_up)
             parcel = Parcel(None, None, [Layout((nbytes,), BYTE)], [self._mirror[span].data])
-        frames = serialized(exported(parcel, scheduler), "cuda" if direct else "dask")
-        await comm.write({"status": "OK", "data": frames})
+        frames = serialized(parcel.exported(device), "cuda" if direct else "dask")
+        with complete_frames():
+            await comm.write({"status": "OK", "data": frames})
         # TCP still reads the memory after `write` returns.
         await comm.read()
         route = "direct" if direct else "staged"
-        self.agent.transfers.count({route: nbytes}, time.perf_counter() - start)
+        self.agent.traffic.count({route: nbytes}, time.perf_counter() - start)
 
     def foreign_spans(self) -> dict[str, slice]:
         return {worker: self._span(worker) for worker in self.ranges if worker != self._own}
@@ -175,9 +176,9 @@ class Replica:
     async def receive(self, name: str, spans: dict[str, slice], *, on_device: bool) -> None:
         """Fetch a span of bytes from each of some workers, into the device copy or the mirror."""
         if on_device:
-            self._device._live_lease().settle()
+            await self._work(0, self._storage.live_block().settle)
         elif self._mirror_is_behind:
-            await run_copy(self._device.nbytes, self.catch_up)
+            await self._work(self._buffer.nbytes, self.catch_up)
         others = [owner for owner, span in spans.items() if span.start < span.stop]
         fetches = [self._receive_from(name, owner, spans[owner], on_device) for owner in others]
         # Every fetch ends before an error is raised, so none writes behind the caller's back.
@@ -192,8 +193,7 @@ class Replica:
             raise RuntimeError("; ".join(lost))
 
     async def _receive_from(self, name: str, owner: str, span: slice, on_device: bool) -> None:
-        scheduler, backend = self._scheduler, self._scheduler._backend
-        direct = on_device and scheduler.use_direct_comm()
+        backend, direct = self._device.backend, on_device and self._device.direct
         rpc = self.agent.worker.rpc
         # No view is held here, where a dead owner is tried for long after `close`.
         comm = await rpc.connect(owner)
@@ -207,9 +207,7 @@ class Replica:
             if response["status"] != "OK":
                 raise RuntimeError(response["exception_text"])
             (frame,) = response["data"].frames
-            await run_copy(
-                mirror.nbytes * (not direct), lambda: self._place(frame, span, on_device)
-            )
+            await self._work(mirror.nbytes * (not direct), self._place, frame, span, on_device)
             await comm.write("OK")
         except BaseException:
             comm.abort()
@@ -219,12 +217,12 @@ class Replica:
 
     def _place(self, frame: Any, span: slice, on_device: bool) -> None:
         """Move a received *frame* to where it belongs, unless it has landed there."""
-        backend, target = self._scheduler._backend, self._device.ptr + span.start
+        backend, target = self._device.backend, self._buffer.ptr + span.start
         there = backend.import_frame(frame) if on_device else None
         if there is not None:
-            source, queue = backend.locate(there)[0], self._scheduler._uploads
+            source, queue = backend.locate(there)[0], self._device.uploads
             if source != target:
-                backend.copy(target, source, there.nbytes, queue._stream)
+                backend.copy(target, source, there.nbytes, queue.stream)
                 queue.synchronize()
             return
         arrived = np.frombuffer(frame, BYTE)
@@ -244,13 +242,18 @@ def _range_handler(worker: Worker) -> Callable[..., Any]:
     return send_range
 
 
+async def _as_a_task(agent: Agent, func: Callable[..., Any], *args: Any) -> Any:
+    with agent.process.holding(Holder("a call of a StretchedBuffer")):
+        return await agent.threads.call(func, *args)
+
+
 async def create(
     name: str, token: str, size: int, dtype: np.dtype[Any], ranges: Ranges, dask_worker: Worker
 ) -> None:
     agent = agents.get(dask_worker.address)
     if agent is None:
         raise RuntimeError(f"worker {dask_worker.address} does not have the DevbufPlugin")
-    replica = await agent.tasks.call(Replica, agent, size, dtype, ranges)
+    replica = await _as_a_task(agent, Replica, agent, size, dtype, ranges)
     await replica.hold(name, token)
 
 
@@ -258,7 +261,7 @@ async def call(name: str, method: str, *args: Any, dask_worker: Worker) -> Any:
     """Run one of the plain methods."""
     replica = find_replica(dask_worker, name)
     try:
-        return await replica.agent.tasks.call(getattr(replica, method), *args)
+        return await _as_a_task(replica.agent, getattr(replica, method), *args)
     except Exception as error:
         # Until the next collection, its frames would keep the device copy past `close`.
         traceback.clear_frames(error.__traceback__)
@@ -282,5 +285,6 @@ async def copy_mirror(name: str, source: str, dask_worker: Worker) -> None:
 
 
 async def close(name: str, dask_worker: Worker) -> None:
-    if replica := replicas.get((dask_worker.address, name)):
+    agent = agents.get(dask_worker.address)
+    if agent and (replica := agent.replicas.get(name)):
         await replica.close(name)

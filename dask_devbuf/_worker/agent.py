@@ -12,22 +12,32 @@ from distributed.comm.addressing import parse_address
 from distributed.system import MEMORY_LIMIT
 
 from dask_devbuf._accounting import MemAlloc
-from dask_devbuf._comm.serializers import register_cupy
-from dask_devbuf._compat import ucxx as ucxx_internals
-from dask_devbuf._compat.distributed import put, put_metric
+from dask_devbuf._compat import ucxx
+from dask_devbuf._compat.distributed import put_metric
+from dask_devbuf._compat.patches import Patch, put
 from dask_devbuf._device.context import DeviceContext
-from dask_devbuf._device.memory import choose_limits
-from dask_devbuf._device.scheduler import DeviceScheduler, worker_schedulers
+from dask_devbuf._device.device import Device
+from dask_devbuf._device.limits import choose_limits
+from dask_devbuf._device.scheduler import worker_schedulers
+from dask_devbuf._device.thread import this_thread
 from dask_devbuf._kernels.launch import Runner
 from dask_devbuf._options import Options
-from dask_devbuf._worker import process as runtime
-from dask_devbuf._worker.executor import TaskRunner
-from dask_devbuf._worker.memory.spilling import Spilling
+from dask_devbuf._worker import hooks
+from dask_devbuf._worker.executor import Executor
+from dask_devbuf._worker.memory.results import fit_under_limit, manage_results
+from dask_devbuf._worker.memory.spiller import Spiller
+from dask_devbuf._worker.memory.store import ResultStore
+from dask_devbuf._worker.process import Process, off_loop, process_for
 from dask_devbuf._worker.sharing import count_sharers
 from dask_devbuf._worker.steps.fuser import Fuser, start_fuser
 from dask_devbuf._worker.steps.results import HostResults
-from dask_devbuf._worker.transfer.receive import Transfers
+from dask_devbuf._worker.threads import TaskThreads
+from dask_devbuf._worker.transfer import messages
+from dask_devbuf._worker.transfer.links import Link, link_for
+from dask_devbuf._worker.transfer.receive import Receiver
 from dask_devbuf._worker.transfer.route import Route, choose_route
+from dask_devbuf._worker.transfer.send import Sender
+from dask_devbuf._worker.transfer.wire import Traffic
 
 #: The key of our figures in a worker's heartbeat.
 HEARTBEAT = "devbuf"
@@ -42,100 +52,130 @@ class Agent:
     """Use it on the worker's event loop only."""
 
     options: Options
-    scheduler: DeviceScheduler
-    route: Route
+    process: Process
+    device: Device
+    #: It is slow to ask CUDA for.
+    device_name: str
+    threads: TaskThreads
     fuser: Fuser
     results: HostResults
-    spilling: Spilling
-    tasks: TaskRunner
-    transfers: Transfers
-    #: The device's name, which is slow to ask CUDA for.
-    device: str
+    store: ResultStore
+    spiller: Spiller
+    executor: Executor
+    link: Link
+    route: Route
 
     def __init__(self, worker: Worker) -> None:
         self.worker = worker
+        self.traffic = Traffic()
+        #: The worker's copies of StretchedBuffers, by name.
+        self.replicas: dict[str, Any] = {}
         #: Closing this restores the worker to what it was.
         self.undo = ExitStack()
 
     async def start(self, options: Options) -> None:
         """Set everything up; if that raises, close `undo`."""
         worker, undo, self.options = self.worker, self.undo, options
-        context = DeviceContext(options.backend)
-        shared = runtime.runtime_for(context)
-        backend = shared.memory.backend
+        self.process = process = process_for(DeviceContext(options.backend))
+        self.device = device = process.device
+        backend = device.backend
 
-        self.device, gpu = backend.describe(), backend.identity()
+        self.device_name, gpu = backend.describe(), backend.identity()
         sharers = await count_sharers(undo, gpu) if gpu and options.pool_limit is None else 1
-        capacity, host_memory = (
-            backend.capacity(),
-            worker.memory_manager.memory_limit or MEMORY_LIMIT,
-        )
+        capacity = backend.capacity()
+        host_memory = worker.memory_manager.memory_limit or MEMORY_LIMIT
         limits = choose_limits(options, capacity, host_memory, sharers)
-        shared.join(undo, limits, whole=capacity[1] if capacity else MEMORY_LIMIT)
+
+        # Nothing is awaited in this part, so no task or request sees only some of it.
+        whole = capacity[1] if capacity else MEMORY_LIMIT
+        process.join(undo, options, limits, whole, worker.state.nthreads)
+        this_thread.waits_for_buffers = False
+        hooks.dask_patches.use(undo)
+        if parse_address(worker.address)[0] in ucxx.SCHEMES:
+            hooks.ucx_patches.use(undo)
         if gpu:
-            register_cupy()
+            hooks.cupy_patches.use(undo)
+        self.store, self.spiller = manage_results(undo, worker, process, spill=options.spill)
+        self._start_executor(host_memory)
+        self._start_transfers()
+        Patch.PROCESS_MEMORY.wrap(undo, self._process_memory, worker)
 
-        scheduler = DeviceScheduler._for_worker(context, shared.memory, worker.state.nthreads)
-        self.scheduler = scheduler
-        worker_schedulers.append(scheduler)
-        undo.callback(worker_schedulers.remove, scheduler)
-        runtime.dask_hooks.use(undo)
-        if parse_address(worker.address)[0] in ucxx_internals.SCHEMES:
-            runtime.ucx_hooks.use(undo)
-
-        self.results = results = HostResults(host_memory)
-        self.fuser = start_fuser(
-            undo, options, Runner(backend.kernels, shared.memory.empty), results
-        )
-
-        # Nothing is awaited between these, so no task or request sees only some of them.
-        pressure = shared.pressure
-        self.spilling = Spilling(
-            undo, worker, scheduler, pressure, results.pool, enabled=options.spill
-        )
-        self.tasks = TaskRunner(undo, worker, scheduler, pressure, self.spilling.store, self.fuser)
-        self.transfers = Transfers(undo, worker, scheduler, pressure)
-        put(undo, runtime.transfers, worker.address, self.transfers)
-
-        self.route = await choose_route(options.route, scheduler, worker.address)
-        scheduler._direct = self.route.direct
+        if device.pool.stats().in_use > device.pool.limit:
+            await off_loop(fit_under_limit, process, self.spiller.spill_one)
+        self.route = await choose_route(options.route, self.link, worker.address)
+        device.direct = self.route.direct
         put(undo, agents, worker.address, self)
         put(undo, worker.handlers, "devbuf_status", self.status)
         put_metric(undo, worker, HEARTBEAT, self._heartbeat)
         for extend in extensions:
             extend(self)
 
+    def _start_executor(self, host_memory: int) -> None:
+        worker, undo, device = self.worker, self.undo, self.device
+        self.threads = TaskThreads(worker, self.process)
+        worker_schedulers.append(self.threads.scheduler)
+        undo.callback(worker_schedulers.remove, self.threads.scheduler)
+        self.results = HostResults(host_memory)
+        runner = Runner(device.backend.kernels, device.empty)
+        self.fuser = start_fuser(undo, self.options, runner, self.results)
+        self.executor = Executor(
+            worker, self.process, self.threads, self.store, self.fuser, rerun=self.options.rerun
+        )
+        self.executor.attach(undo)
+
+    def _start_transfers(self) -> None:
+        worker, undo = self.worker, self.undo
+        self.link = link_for(self.process)
+        parts = worker, self.process, self.link, self.store, self.traffic
+        Patch.SEND.replace(undo, Sender(*parts).get_data, worker)
+        put(undo, hooks.receivers, worker.address, Receiver(*parts))
+        put(undo, worker.handlers, messages.FAIL, messages.fail)
+
+    def _process_memory(self, measure: Callable[[], int]) -> int:
+        """Give idle memory back before Dask would spill or pause on account of it."""
+        used, manager = measure(), self.worker.memory_manager
+        shares = (
+            manager.memory_target_fraction,
+            manager.memory_spill_fraction,
+            manager.memory_pause_fraction,
+        )
+        if not manager.memory_limit or used <= manager.memory_limit * min(s or 1 for s in shares):
+            return used
+        self.spiller.spill_host_heavy()
+        self.results.pool.trim()
+        going = self.process.tier.trim(self.process.in_background)
+        self.device.backend.trim_host()
+        return max(0, measure() - going)
+
     def _heartbeat(self, worker: Worker) -> dict[str, Any]:
         """What the dashboard draws. Unlike `status`, this does not walk the stored results."""
-        memory = self.scheduler._memory
-        pool, pinned = memory.pool.stats(), memory.staging.stats()
+        pool = self.device.pool.stats()
         return {
             "time": time.monotonic(),
-            "backend": self.scheduler.context.backend,
-            "device": self.device,
+            "backend": self.device.context.backend,
+            "device": self.device_name,
             "route": self.route.name,
             "limit": pool.limit,
             "in_use": pool.in_use,
             "cached": pool.cached,
-            "pinned": pinned.in_use + pinned.cached,
-            "spilled": self.spilling.counters()["to_host"],
+            "pinned": self.device.slabs.nbytes,
+            "spilled": self.spiller.spilled_bytes,
             "kernels": self.fuser.tally.figures(),
-            **self.transfers.sent,
+            **self.traffic.sent,
         }
 
     def status(self) -> dict[str, Any]:
         """This worker's part of the report, in plain types."""
-        memory, store = self.scheduler._memory, self.spilling.store
-        pool, pinned = memory.pool.stats(), memory.staging.stats()
+        pool = self.device.pool.stats()
         held = (
-            MemAlloc.host(0 if store is None else store.pageable_bytes())
+            MemAlloc.host(self.store.pageable_bytes())
             + MemAlloc.device(pool.in_use + pool.cached)
-            + MemAlloc.zero_copy(pinned.in_use + pinned.cached)
+            + MemAlloc.zero_copy(self.device.slabs.nbytes)
         )
         return {
             "name": str(self.worker.name),
-            "backend": self.scheduler.context.backend,
-            "device": self.device,
+            "backend": self.device.context.backend,
+            "device": self.device_name,
             "route": self.route.name,
             "route_reason": self.route.reason,
             "memory": {
@@ -144,9 +184,13 @@ class Agent:
                 "zero_copy": held.zero_copy_bytes,
             },
             "pool": pool._asdict(),
-            "sent": dict(self.transfers.sent),
-            "send_seconds": dict(self.transfers.seconds),
-            "fallbacks": self.transfers.fallbacks,
-            "spill": self.spilling.counters(),
+            "sent": dict(self.traffic.sent),
+            "send_seconds": dict(self.traffic.seconds),
+            "fallbacks": self.traffic.fallbacks,
+            "spill": {
+                "to_host": self.spiller.spilled_bytes,
+                "to_device": self.store.restored_bytes,
+            },
             "kernels": self.fuser.tally.figures(),
+            "reruns": dict(self.executor.reruns),
         }

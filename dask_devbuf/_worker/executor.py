@@ -1,248 +1,227 @@
-"""Runs each task on its thread's queue, with its inputs on the device and its result complete."""
+"""Admits a worker's tasks, brings their inputs back, and runs each on its thread's queue."""
 
 from __future__ import annotations
 
-import threading
-import weakref
-from collections.abc import Callable
-from contextlib import ExitStack
+import asyncio
+import contextvars
+import logging
+import math
+from collections import Counter
+from contextlib import ExitStack, suppress
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from dask.typing import Key
-from distributed import Reschedule, Worker
-from distributed.core import error_message
-from distributed.protocol import to_serialize
-from distributed.utils import run_in_executor_with_context
+from dask.utils import key_split
+from distributed import Worker
 from distributed.worker_state_machine import ExecuteFailureEvent, RescheduleEvent, TaskState
 
-from dask_devbuf._comm.find import device_parts, lease_behind
-from dask_devbuf._comm.parcel import Parcel, stand_ins
-from dask_devbuf._compat.distributed import as_worker, peek, put, task_executors, wrap
-from dask_devbuf._device.pool import holder
-from dask_devbuf._device.queue import DeviceQueue, this_thread
-from dask_devbuf._device.scheduler import DeviceScheduler
+from dask_devbuf._compat.distributed import runs_in_a_thread
+from dask_devbuf._compat.patches import Patch
+from dask_devbuf._device.block import Account
+from dask_devbuf._device.pool import current_payer
+from dask_devbuf._worker.attempt import AsyncAttempt, Attempt
 from dask_devbuf._worker.failures import drop_locals
-from dask_devbuf._worker.memory.arbiter import Claim, Pressure, current_claim
-from dask_devbuf._worker.memory.footprint import Entry
-from dask_devbuf._worker.memory.handles import ParkedTask, revive
-from dask_devbuf._worker.memory.store import DeviceStore
+from dask_devbuf._worker.memory import policy
+from dask_devbuf._worker.memory.demand import Demand, Demands
+from dask_devbuf._worker.memory.holders import Holder
+from dask_devbuf._worker.memory.store import ResultStore
+from dask_devbuf._worker.process import Process, off_loop
 from dask_devbuf._worker.steps.fuser import Fuser
+from dask_devbuf._worker.threads import TaskThreads
+from dask_devbuf._worker.transfer.messages import UnloadedTask
 
-T = TypeVar("T")
+logger = logging.getLogger(__name__)
 
 
-class TaskRunner:
+class Executor:
+    """Use it on the worker's event loop only."""
+
     def __init__(
         self,
-        undo: ExitStack,
         worker: Worker,
-        scheduler: DeviceScheduler,
-        pressure: Pressure,
-        store: DeviceStore | None,
+        process: Process,
+        threads: TaskThreads,
+        store: ResultStore,
         fuser: Fuser,
+        *,
+        rerun: bool,
     ) -> None:
+        #: By task prefix.
+        self.reruns: Counter[str] = Counter()
         self._worker = worker
-        self._scheduler = scheduler
-        self._pressure = pressure
+        self._process = process
+        self._arbiter = process.arbiter
+        self._threads = threads
         self._store = store
         self._fuser = fuser
-        self._queues: weakref.WeakKeyDictionary[threading.Thread, DeviceQueue]
-        self._queues = weakref.WeakKeyDictionary()
-        self._lock = threading.Lock()
-        self._executors = executors = task_executors(worker)
-        self._executor = worker.executor if worker.executor in executors else None
-        for executor in executors:
-            wrap(undo, executor, "submit", self._submit)
-        wrap(undo, worker, "execute", self._execute)
-        put(undo, worker.handlers, "actor_execute", self._actor_execute)
+        self._rerun = rerun
+        self._demands = Demands()
+        self._holders: dict[Key, Holder] = {}
 
-    async def call(self, func: Callable[..., T], *args: Any) -> T:
-        """Run *func* as a task would be run, but on a thread that no task can occupy."""
+    def attach(self, undo: ExitStack) -> None:
+        Patch.EXECUTE.wrap(undo, self._execute, self._worker)
+        Patch.ACTOR_CALLS.replace(undo, self._call_actor, self._worker)
+        Patch.ACTOR_THREAD.wrap(undo, self._submit_for_actor, self._worker)
 
-        def run() -> T:
-            with as_worker(self._worker):
-                result: T = self._on_queue(func, *args)
-                return result
-
-        return await run_in_executor_with_context(None, run)
-
-    def _submit(self, submit: Any, func: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return submit(self._run_task, current_claim.get(), [partial(func, *args, **kwargs)])
-
-    def _run_task(self, claim: Claim | None, job: list[Callable[[], Any]]) -> Any:
-        """Run the one callable in *job*. For a task, it gives a message with the outcome.
-
-        It is taken out of the list, because an error can keep these frames alive.
-        """
-        messages: list[Any] = []
-
-        def result() -> object:
-            messages.append(message := job.pop()())
-            return message.get("result") if _is_task_message(message) else message
-
-        try:
-            self._on_queue(result)
-        except Exception as error:
-            if not (messages and _is_task_message(messages[0])):
-                raise
-            # The task's queued work failed. An error of the task's own comes first.
-            if messages[0]["op"] != "task-erred":
-                times = {key: messages[0][key] for key in ("start", "stop", "thread")}
-                failure = {**error_message(error), "op": "task-erred", "actual_exception": error}
-                messages[0] = {**times, **failure}
-        message = messages.pop()
-        if _is_task_message(message) and message["op"] == "task-erred":
-            drop_locals(message["actual_exception"])
-            if claim and claim.must_repeat:
-                message["actual_exception"] = Reschedule()
-        return message
-
-    def _on_queue(self, func: Callable[..., Any], *args: Any) -> Any:
-        scheduler = this_thread.scheduler = self._scheduler
-        try:
-            if scheduler._backend.unified:
-                return func(*args)
-            queue = self._own_queue()
-            this_thread.submitted = {}
-            with queue._activate():
-                try:
-                    result = func(*args)
-                finally:
-                    # All are waited for even if one raises, or its error would go to another task.
-                    with ExitStack() as waits:
-                        for event in (queue._record(), *this_thread.submitted.values()):
-                            waits.callback(event.wait)
-            for part in device_parts(result, scheduler._backend):
-                if lease := lease_behind(part, scheduler._memory):
-                    lease.settle(queue)
-                    lease.forget_queues()
-            return result
-        finally:
-            this_thread.scheduler = this_thread.submitted = None
-
-    def _own_queue(self) -> DeviceQueue:
-        """This thread's queue. With more threads than queues, as after `secede`, some share."""
-        thread = threading.current_thread()
-        with self._lock:
-            if thread not in self._queues:
-                taken = [queue for other, queue in self._queues.items() if other.is_alive()]
-                self._queues[thread] = min(self._scheduler._task_queues, key=taken.count)
-            return self._queues[thread]
+    def notice(self, key: Key) -> None:
+        """A task of this name may have seceded, or have been cancelled."""
+        if (holder := self._holders.get(key)) and (task := self._worker.state.tasks.get(key)):
+            holder.seceded = "long-running" in (task.state, task.previous)
+            self._arbiter.reconsider()
 
     async def _execute(self, execute: Any, key: Key, *, stimulus_id: str) -> Any:
         task = self._worker.state.tasks.get(key)
         if task is None:
             return await execute(key, stimulus_id=stimulus_id)
-        claim = self._claim(task)
-        current_claim.set(claim)
-        holder.set(claim.serial)
+        inputs = self._store.device_bytes(dep.key for dep in task.dependencies)
+        all_bytes = sum(dep.nbytes or 0 for dep in task.dependencies)
+        demand = self._demands.of(key, task.run_spec, all_bytes)
+        holder = Holder(key, is_task=True, inputs=inputs, always_ends=type(key) is tuple)
+        holder.no_rerun = None
         while True:
-            await self._pressure.admit(claim)
+            self._holders[key] = holder
             try:
-                event = await self._attempt(execute, claim, stimulus_id)
+                event = await self._run(execute, task, holder, demand, all_bytes, stimulus_id)
             finally:
-                self._pressure.release(claim)
-            if not (claim.must_repeat and type(event) is RescheduleEvent):
+                del self._holders[key]
+            if not holder.gave_up:
                 return event
-            if task.state == "cancelled":
-                return event
-            if claim.fragmented:
-                self._pressure.clear_device()
-            claim.must_repeat, claim.started, claim.alone = False, False, True
+            if holder.started:
+                self.reruns[key_split(key)] += 1
+                logger.warning("Task %r gave up its device memory to others, and runs again.", key)
+            if holder.fragmented:
+                await off_loop(self._arbiter.clear_device)
+            holder = holder.next_run()
 
-    def _claim(self, task: TaskState) -> Claim:
-        keys = [dep.key for dep in task.dependencies]
-        if self._store is None:
-            return Claim(task, _HostSurvey(self._worker, self._scheduler, keys))
-        entries, memory = self._store.entries, self._scheduler._memory
-
-        def survey() -> list[Entry]:
-            embedded = Entry.of(device_parts(task.run_spec, memory.backend), memory)
-            return [embedded, *(entry for key in keys if (entry := entries.get(key)))]
-
-        return Claim(task, survey, {key: entries[key].nbytes for key in keys if key in entries})
-
-    async def _attempt(self, execute: Any, claim: Claim, stimulus_id: str) -> Any:
-        task, worker = claim.task, self._worker
-        spec = revived = task.run_spec
+    async def _run(
+        self,
+        execute: Any,
+        task: TaskState,
+        holder: Holder,
+        demand: Demand,
+        all_bytes: int,
+        stimulus_id: str,
+    ) -> Any:
+        if not await self._admit(task, holder, demand):
+            return RescheduleEvent(key=task.key, stimulus_id=stimulus_id)
+        current_payer.set(holder)
+        self._store.pin(holder.inputs)
         try:
-            if claim.inputs:
-                await self._upload(list(claim.inputs))
-            if stand_ins or isinstance(spec, ParkedTask):
-                revived = await self._in_task_thread(revive, spec)
+            checksum = self._needs_checksum(holder, demand, all_bytes)
+            return await self._attempt(execute, task, holder, checksum, stimulus_id)
+        finally:
+            if holder.started:
+                demand.record(max(holder.account.peak, holder.needed))
+            demand.has_deadlocked |= holder.needed > 0
+            if holder.gave_up or not (holder.account.held or holder.inputs):
+                self._release(holder)
+            else:
+                # Dask's own callback comes first, and stores the result, which can then spill.
+                running = asyncio.current_task()
+                assert running is not None
+                running.add_done_callback(lambda _: self._release(holder))
+
+    def _release(self, holder: Holder) -> None:
+        self._store.unpin(holder.inputs)
+        self._arbiter.remove(holder)
+
+    async def _admit(self, task: TaskState, holder: Holder, demand: Demand) -> bool:
+        """Wait until the task is likely to fit. False if it is cancelled before that."""
+        loop, least, changed = asyncio.get_running_loop(), holder.expected, None
+
+        def wake() -> None:
+            if changed and not loop.is_closed():
+                loop.call_soon_threadsafe(changed.set)
+
+        try:
+            while task.state != "cancelled":
+                if (peak := demand.peak) is None:
+                    peak = policy.FIRST_GUESS * sum(holder.inputs.values())
+                holder.expected, holder.cautious = max(peak, least), demand.has_deadlocked
+                if (wait := self._arbiter.try_start(holder, wake)) is None:
+                    return True
+                if changed is None:
+                    changed = asyncio.Event()
+                    continue
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(None if math.isinf(wait.seconds) else wait.seconds):
+                        await changed.wait()
+                changed.clear()
+        except BaseException:
+            self._arbiter.remove(holder)
+            raise
+        self._arbiter.remove(holder)
+        return False
+
+    def _needs_checksum(self, holder: Holder, demand: Demand, all_bytes: int) -> bool:
+        """Whether the task starts under pressure, and so may have to run again."""
+        peak, threads = demand.peak, self._process.threads
+        if not self._rerun:
+            return False
+        has_company = threads > 1 or self._arbiter.has_holders_beside(holder)
+        # The name of a task that was submitted by hand says little of what it will allocate.
+        is_uncertain = peak is None or (bool(holder.inputs) and not holder.always_ends)
+        if has_company and is_uncertain and all_bytes <= policy.CHEAP_CHECKSUM:
+            return True
+        if peak is None:
+            peak = policy.FIRST_GUESS * all_bytes if has_company or holder.inputs else 0
+        needed = threads * (peak + sum(holder.inputs.values()))
+        return peak > 0 and needed > self._arbiter.pool.limit * policy.PRESSURE_SHARE
+
+    async def _attempt(
+        self, execute: Any, task: TaskState, holder: Holder, checksum: bool, stimulus_id: str
+    ) -> Any:
+        worker, spec = self._worker, Patch.RUN_SPEC.get(task)
+        try:
+            if holder.inputs:
+                await self._bring_back(holder)
+            loaded = await self._threads.call(spec.load) if type(spec) is UnloadedTask else spec
         except Exception as error:
             drop_locals(error)
-            if claim.must_repeat:
-                return RescheduleEvent(key=task.key, stimulus_id=stimulus_id)
+            holder.gave_up &= isinstance(error, MemoryError)
             return ExecuteFailureEvent.from_exception(
                 error, key=task.key, run_id=task.run_id, stimulus_id=stimulus_id
             )
-
         # The task may have been cancelled while it waited, and its inputs dropped.
-        if not all(
-            dep.key in worker.data or dep.key in worker.state.actors for dep in task.dependencies
-        ):
+        data, actors = worker.data, worker.state.actors
+        if not all(dep.key in data or dep.key in actors for dep in task.dependencies):
             return RescheduleEvent(key=task.key, stimulus_id=stimulus_id)
-        claim.started = True
+        if not self._rerun:
+            holder.no_rerun = "rerun is off"
+
         # Any other executor may send the task to another process.
-        executor = (task.annotations or {}).get("executor", "default")
-        if worker.executors.get(executor) in self._executors:
-            revived = self._fuser.wrap(revived)
-        task.run_spec = revived
+        executor = worker.executors.get((task.annotations or {}).get("executor", "default"))
+        attempt = None
+        if loaded.is_coro or runs_in_a_thread(executor):
+            kind = AsyncAttempt if loaded.is_coro else Attempt
+            parts = holder, self._process, self._fuser.run, self._threads
+            loaded = attempt = kind(loaded, *parts, checksum=checksum)
+        Patch.RUN_SPEC.set(loaded, task)
         try:
             return await execute(task.key, stimulus_id=stimulus_id)
         finally:
-            if task.run_spec is revived:
-                task.run_spec = spec
+            if task.run_spec is loaded:
+                Patch.RUN_SPEC.set(spec, task)
+            if attempt:
+                attempt.spec = None
 
-    async def _upload(self, keys: list[Key]) -> None:
-        """One at a time, so that what is on disk never fills the host, nor is uploaded twice."""
+    async def _bring_back(self, holder: Holder) -> None:
+        """Put the task's inputs on the device, one at a time, so that they never fill the host."""
         store = self._store
-        assert store is not None
-        for key in keys:
-            if store.is_parked(key):
-                store.restore(key, await self._in_task_thread(self._open, store.host[key]))
+        for key in sorted(holder.inputs, key=store.is_spilled):
+            if store.is_spilled(key):
+                await self._threads.call(store.restore, key, store.spilled_form(key))
+                # What it has just allocated is an input now, which others may share.
+                holder.account = Account()
+            if entry := store.entries.get(key):
+                holder.blocks.append(entry.footprint.blocks)
 
-    def _open(self, parcel: Parcel) -> object:
-        return parcel.open(self._scheduler)
+    async def _call_actor(self, **message: Any) -> Any:
+        name = f"a method of actor {message.get('actor')!r}"
+        with self._process.holding(Holder(name, may_free_anything=True)):
+            return await self._worker.actor_execute(**message)
 
-    async def _in_task_thread(self, func: Callable[..., T], *args: Any) -> T:
-        if self._executor is None:
-            return await self.call(func, *args)
-        # The work item outlives the call, and must keep neither the arguments nor the result.
-        slot: list[Any] = [args]
-        await run_in_executor_with_context(self._executor, lambda: slot.append(func(*slot.pop())))
-        result: T = slot.pop()
-        return result
-
-    async def _actor_execute(self, **message: Any) -> Any:
-        if stand_ins:
-            try:
-                message = await self.call(revive, message)
-            except Exception as error:
-                drop_locals(error)
-                return {"status": "error", "exception": to_serialize(error)}
-        return await self._worker.actor_execute(**message)
-
-
-class _HostSurvey:
-    """Looks into a task's inputs on the host backend, the first time that anyone asks."""
-
-    __slots__ = ("_found", "_keys", "_scheduler", "_worker")
-
-    def __init__(self, worker: Worker, scheduler: DeviceScheduler, keys: list[Key]) -> None:
-        self._worker, self._scheduler, self._keys = worker, scheduler, keys
-        self._found: list[Entry] | None = None
-
-    def __call__(self) -> list[Entry]:
-        if self._found is None:
-            memory, data = self._scheduler._memory, self._worker.data
-            parts = (device_parts(peek(data, key), memory.backend) for key in self._keys)
-            self._found = [Entry.of(each, memory) for each in parts if each]
-        return self._found
-
-
-def _is_task_message(message: object) -> bool:
-    op = message.get("op") if type(message) is dict else None
-    return type(op) is str and op in ("task-finished", "task-erred")
+    def _submit_for_actor(self, submit: Any, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+        call = partial(func, *args, **kwargs)
+        return submit(contextvars.copy_context().run, self._threads.on_own_queue, call)

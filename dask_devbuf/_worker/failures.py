@@ -5,10 +5,19 @@ Reporting an exception leaves its frames in a reference cycle, and with them the
 
 from __future__ import annotations
 
+import asyncio
+import dis
+import gc
 import traceback
-from typing import Any
+from collections.abc import Iterator
+from contextlib import suppress
+from types import FrameType
 
-from dask_devbuf._compat.distributed import forget_inputs
+#: Seconds from a failed transfer to a garbage collection, which serves all that fail meanwhile.
+COLLECT_AFTER = 0.5
+
+_YIELDS = dis.opmap["YIELD_VALUE"]
+_collection_due = -COLLECT_AFTER
 
 
 def drop_locals(error: BaseException) -> None:
@@ -19,17 +28,38 @@ def drop_locals(error: BaseException) -> None:
         if (each := pending.pop()) is None or id(each) in seen:
             continue
         seen.add(id(each))
-        forget_inputs(each.__traceback__)
-        traceback.clear_frames(each.__traceback__)
+        for frame, _ in traceback.walk_tb(each.__traceback__):
+            # Clearing a running frame raises, and clearing a suspended one closes its generator.
+            with suppress(RuntimeError):
+                if not _is_suspended(frame):
+                    frame.clear()
         if isinstance(each, AttributeError):
             each.obj = None
         grouped = each.exceptions if isinstance(each, BaseExceptionGroup) else ()
         pending += [each.__cause__, each.__context__, *grouped]
 
 
-async def run_async_task(run: Any, *args: Any) -> Any:
-    """Async tasks bypass the executor, where the same is done for the others."""
-    message = await run(*args)
-    if message["op"] == "task-erred":
-        drop_locals(message["actual_exception"])
-    return message
+def _is_suspended(frame: FrameType) -> bool:
+    return frame.f_code.co_code[frame.f_lasti] == _YIELDS
+
+
+def clean_up_after_transfer(error: BaseException) -> None:
+    """Dask's log keeps the *error*, and a broken comm keeps its frames in a cycle."""
+    global _collection_due
+    drop_locals(error)
+    # The socket's own error leads, through its callers' frames, to the stream's buffer.
+    if (real_error := getattr(error.__cause__, "real_error", None)) is not None:
+        real_error.__traceback__ = None
+    loop = asyncio.get_running_loop()
+    if loop.time() >= _collection_due:
+        _collection_due = loop.time() + COLLECT_AFTER
+        loop.call_at(_collection_due, gc.collect)
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """*error*, and each that it was explicitly raised from."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__

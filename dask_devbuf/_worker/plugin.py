@@ -7,12 +7,13 @@ from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
 from typing import Any
 
+from dask.typing import Key
 from distributed import Worker, WorkerPlugin
 from distributed.core import Status
 
 from dask_devbuf._compat.distributed import hold_paused, is_starting
 from dask_devbuf._options import Fuse, Options, Size, configured
-from dask_devbuf._worker.agent import Agent
+from dask_devbuf._worker.agent import Agent, agents
 
 
 class DevbufPlugin(WorkerPlugin):
@@ -70,8 +71,19 @@ class DevbufPlugin(WorkerPlugin):
         if slot := _slots.get(worker.id):
             await slot.empty()
 
+    def transition(self, key: Key, start: str, finish: str, **kwargs: Any) -> None:
+        if finish in ("long-running", "cancelled"):
+            # In-process workers can share one plugin object, and Dask does not say whose it is.
+            for agent in agents.values():
+                agent.executor.notice(key)
+
     def __repr__(self) -> str:
         return f"DevbufPlugin({', '.join(f'{k}={v!r}' for k, v in self._options.items())})"
+
+
+def options_of(plugin: DevbufPlugin) -> dict[str, Any]:
+    """The options that *plugin* moves from their defaults."""
+    return plugin._options  # noqa: SLF001
 
 
 class _Slot:

@@ -1,34 +1,57 @@
-"""What the workers of one process share: a device's memory, and the hooks into Dask."""
+"""What the workers of one process share: a device, its arbiter, and threads for slow work."""
 
 from __future__ import annotations
 
 import asyncio
-import inspect
-from collections.abc import Callable, Collection
-from contextlib import ExitStack
-from typing import Any
+import contextvars
+import logging
+import math
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, TypeVar
 
-from dask.typing import Key
-
-from dask_devbuf._comm.parcel import stand_ins
-from dask_devbuf._compat import distributed as dask_internals
 from dask_devbuf._device.context import DeviceContext
-from dask_devbuf._device.memory import Memory
-from dask_devbuf._device.pool import NOTHING_TO_SPILL
-from dask_devbuf._worker.failures import run_async_task
-from dask_devbuf._worker.memory.arbiter import Pressure
-from dask_devbuf._worker.memory.handles import revive
-from dask_devbuf._worker.transfer import landing
-from dask_devbuf._worker.transfer.receive import Transfers
+from dask_devbuf._device.kinds import HostDevice, SeparateDevice, create_device
+from dask_devbuf._device.pool import current_payer
+from dask_devbuf._device.thread import Effort, thread_state
+from dask_devbuf._options import Options
+from dask_devbuf._worker.memory.arbiter import Arbiter
+from dask_devbuf._worker.memory.footprint import Surveys
+from dask_devbuf._worker.memory.holders import Holder
+from dask_devbuf._worker.memory.tiers import DeviceTier, HostTier, Tier
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 #: How often blocks that outlive the plugin are given back once they are free.
 REAP_SECONDS = 1.0
 
-#: Each worker's, by its address.
-transfers: dict[str, Transfers] = {}
+# A holder whose work queued behind a waiting thread could never let go, so there is in effect no
+# limit. Dask's limits on tasks and transfers bound how many threads are made.
+_threads = ThreadPoolExecutor(2**16, thread_name_prefix="devbuf")
+
+_TIERS: dict[type, Callable[..., Tier]] = {HostDevice: HostTier, SeparateDevice: DeviceTier}
 
 
-class Shared:
+async def off_loop(func: Callable[..., T], *args: Any, effort: Effort = Effort.FREE_ONLY) -> T:
+    """Call *func* on one of the plugin's threads."""
+    # The thread's work item outlives the call, and must keep neither arguments nor result.
+    slot: list[Any] = [partial(func, *args)]
+
+    def call() -> None:
+        with thread_state(effort=effort):
+            slot.append(slot.pop()())
+
+    del func, args
+    await asyncio.get_running_loop().run_in_executor(_threads, contextvars.copy_context().run, call)
+    result: T = slot.pop()
+    return result
+
+
+class RefCounted:
     """Something that is set up for its first user, and undone after its last."""
 
     def __init__(self, set_up: Callable[[ExitStack], None]) -> None:
@@ -50,81 +73,88 @@ class Shared:
             self._undo.close()
 
 
-class Runtime:
-    """A device's memory in this process. It outlives the plugin, as its blocks can."""
+class Process:
+    """This process's use of one device. It outlives the plugin, as its blocks can."""
 
     def __init__(self, context: DeviceContext) -> None:
-        self.memory = Memory(context)
-        self.pressure = Pressure(self.memory.pool)
+        self.device = device = create_device(context)
+        self.arbiter = Arbiter(device.pool)
+        self.tier = _TIERS[type(device)](device)
+        self.surveys = Surveys(device)
+        #: The task threads of all its workers.
+        self.threads = 0
         self._limits = (0, 0)
         self._reaper: asyncio.TimerHandle | None = None
-        self._installed = Shared(self._install)
+        self._installed = RefCounted(self._install)
 
-    def join(self, undo: ExitStack, limits: tuple[int, int], whole: int) -> None:
+    def join(
+        self, undo: ExitStack, options: Options, limits: tuple[int, int], whole: int, threads: int
+    ) -> None:
         """Use the device until *undo* closes. The limits of the latest worker hold for all."""
         self._whole = whole
         if self._installed.users and limits != self._limits:
-            self.memory.backend.uninstall()
-            self.memory.set_limits(*limits)
-            self.memory.backend.install(limits[0])
+            self.device.backend.uninstall()
+            self.device.set_limits(*limits)
+            self.device.backend.install(limits[0])
         self._limits = limits
         self._installed.use(undo)
+        self._add_threads(threads)
+        undo.callback(self._add_threads, -threads)
+        self.arbiter.wait_limit = options.wait_limit or math.inf
+        self.arbiter.reconsider()
+
+    def _add_threads(self, count: int) -> None:
+        self.threads += count
+
+    @contextmanager
+    def holding(self, holder: Holder) -> Iterator[None]:
+        """Charge *holder* for what is allocated in a ``with`` block."""
+        self.arbiter.add(holder)
+        token = current_payer.set(holder)
+        try:
+            yield
+        finally:
+            current_payer.reset(token)
+            self.arbiter.remove(holder)
+
+    def in_background(self, func: Callable[[], object]) -> None:
+        def log_failure(future: Future[object]) -> None:
+            if error := future.exception():
+                logger.error("Work in the background has failed: %s", repr(error))
+
+        _threads.submit(func).add_done_callback(log_failure)
 
     def _install(self, undo: ExitStack) -> None:
-        memory = self.memory
-        memory.set_limits(*self._limits)
-        memory.backend.install(memory.pool.limit)
-        memory.pool._relieve = self.pressure.relieve
+        device = self.device
+        device.set_limits(*self._limits)
+        device.backend.install(device.pool.limit)
+        device.pool.arbiter = self.arbiter
         undo.callback(self._uninstall)
 
     def _uninstall(self) -> None:
-        self.memory.pool._relieve, self.memory.pool._obstacle = None, NOTHING_TO_SPILL
+        self.device.pool.arbiter = None
         # Results that outlive the plugin still allocate here, with nothing to spill them.
-        self.memory.set_limits(self._whole, 0)
-        self.memory.backend.uninstall()
+        self.device.set_limits(self._whole, 0)
+        self.device.backend.uninstall()
+        # If the plugin is being replaced, waiters are to find the new limit and not this one.
+        asyncio.get_running_loop().call_soon(self.arbiter.reconsider)
         self._reap()
 
     def _reap(self) -> None:
         if self._reaper:
             self._reaper.cancel()
         if not self._installed.users:
-            pools = (self.memory.pool, self.memory.staging)
+            pools = (self.device.pool, self.device.staging)
             for pool in pools:
-                pool._trim_idle()
+                pool.trim_idle()
             if any(stats.in_use or stats.cached for stats in (pool.stats() for pool in pools)):
                 self._reaper = asyncio.get_running_loop().call_later(REAP_SECONDS, self._reap)
 
 
-_runtimes: dict[DeviceContext, Runtime] = {}
+_processes: dict[DeviceContext, Process] = {}
 
 
-def runtime_for(context: DeviceContext) -> Runtime:
-    if context not in _runtimes:
-        _runtimes[context] = Runtime(context)
-    return _runtimes[context]
-
-
-async def _fetch(fetch: Any, rpc: Any, keys: Collection[Key], worker: str, **options: Any) -> Any:
-    ours = transfers.get(options.get("who") or "")
-    # Where the families are restricted, as for safety, our pickled parcels are not wanted.
-    if ours is None or rpc.serializers or rpc.deserializers or options.get("serializers"):
-        return await fetch(rpc, keys, worker, **options)
-    return await ours.fetch(keys, worker)
-
-
-def _client_call(sync: Any, client: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """A client on a worker's loop gets handles when the device is full. Its caller must not."""
-    result = sync(client, *args, **kwargs)
-    return revive(result) if stand_ins and not inspect.isawaitable(result) else result
-
-
-def _hook_dask(undo: ExitStack) -> None:
-    dask_internals.wrap_client_calls(undo, _client_call)
-    dask_internals.wrap_fetch(undo, _fetch)
-    dask_internals.wrap_async_tasks(undo, run_async_task)
-    dask_internals.let_p2p_measure_device_shards(undo)
-    landing.hook_tcp(undo)
-
-
-dask_hooks = Shared(_hook_dask)
-ucx_hooks = Shared(landing.hook_ucx)
+def process_for(context: DeviceContext) -> Process:
+    if context not in _processes:
+        _processes[context] = Process(context)
+    return _processes[context]

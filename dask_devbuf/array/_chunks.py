@@ -14,9 +14,10 @@ from numpy.typing import NDArray
 
 from dask_devbuf._backends.discovery import backend_of
 from dask_devbuf._backends.protocol import Array
-from dask_devbuf._device.copies import device_dtype, download, upload
-from dask_devbuf._device.scheduler import DeviceScheduler, get_device_scheduler, scheduler_for
-from dask_devbuf.array._meta import Placeholder, placeholder
+from dask_devbuf._device.device import Device
+from dask_devbuf._device.layout import device_dtype
+from dask_devbuf._device.scheduler import current_device
+from dask_devbuf.array._meta import placeholder
 
 #: A half-open range on each axis.
 Box = tuple[tuple[int, int], ...]
@@ -24,33 +25,29 @@ Chunks = tuple[tuple[int, ...], ...]
 Graph = dict[Any, Any]
 
 
-def on_device(chunk: Any, scheduler: DeviceScheduler) -> Array:
+def to_device(chunk: Any, device: Device) -> Array:
     """*chunk* as the backend's array, with no copy if it is one."""
-    is_array = type(chunk) is scheduler._backend.array_type
+    is_array = type(chunk) is device.backend.array_type
     if is_array and chunk.dtype.isnative:
         return chunk
-    return upload(scheduler, on_host(chunk))
+    return device.upload(on_host(chunk))
 
 
 def pooled(chunk: Any) -> Array:
     """*chunk* in the worker's pool."""
-    scheduler = get_device_scheduler()
-    memory = scheduler._memory
-    if type(chunk) is memory.backend.array_type and (
-        not memory.backend.unified or memory.owns(memory.lease(chunk))
-    ):
+    device = current_device()
+    if type(chunk) is device.backend.array_type and device.is_resident(chunk):
         return chunk
-    return upload(scheduler, on_host(chunk))
+    return device.upload(on_host(chunk))
 
 
 def on_host(chunk: Any) -> NDArray[Any]:
     """*chunk* as a NumPy array, whatever it turns out to be."""
     if backend := backend_of(chunk):
-        layout, data = download(scheduler_for(backend), chunk, pinned=False)
-        return layout.on_host(data)
+        return current_device(backend).to_numpy(chunk)
     if isinstance(chunk, np.ma.MaskedArray):
         raise TypeError("device arrays cannot hold a mask: call .filled() first")
-    return chunk._data if isinstance(chunk, Placeholder) else np.asarray(chunk)
+    return np.asarray(chunk)
 
 
 def require_known_chunks(x: da.Array, operation: str) -> None:

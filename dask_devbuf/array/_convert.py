@@ -15,7 +15,7 @@ from distributed import Client
 
 from dask_devbuf._backends.discovery import backend_of
 from dask_devbuf._backends.protocol import Array
-from dask_devbuf._device.copies import device_dtype
+from dask_devbuf._device.layout import device_dtype
 from dask_devbuf.array import _frames
 from dask_devbuf.array._chunks import Box, Chunks, Graph, chunk_boxes, make_array, on_host, pooled
 from dask_devbuf.array._exchange import exchange

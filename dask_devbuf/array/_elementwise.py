@@ -13,7 +13,7 @@ from dask.utils import funcname
 from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.typing import DTypeLike
 
-from dask_devbuf._device.copies import device_dtype
+from dask_devbuf._device.layout import device_dtype
 from dask_devbuf.array._batches import FAN_IN, batched
 from dask_devbuf.array._chunks import Chunks, infer_dtype, require_known_chunks
 from dask_devbuf.array._convert import as_dask, asarray

@@ -22,7 +22,7 @@ from dask.typing import Key
 from numpy.lib.array_utils import normalize_axis_index
 
 from dask_devbuf._compat.distributed import UnfusedTask
-from dask_devbuf._device.copies import device_dtype
+from dask_devbuf._device.layout import device_dtype
 from dask_devbuf.array._chunks import (
     Box,
     Chunks,

@@ -13,14 +13,15 @@ import numpy as np
 from dask.utils import funcname
 
 from dask_devbuf._backends.protocol import Array
-from dask_devbuf._device.scheduler import DeviceScheduler, get_device_scheduler
+from dask_devbuf._device.device import Device
+from dask_devbuf._device.scheduler import current_device
 from dask_devbuf._kernels import tally
 from dask_devbuf._kernels.errors import CannotFuse
 from dask_devbuf._kernels.launch import Runner
 from dask_devbuf._kernels.layout import c_layout
 from dask_devbuf._kernels.library import NUMPY
 from dask_devbuf._kernels.tracer import Trace, Value
-from dask_devbuf.array._chunks import checked, on_device, row_tile, shape_of, split
+from dask_devbuf.array._chunks import checked, row_tile, shape_of, split, to_device
 from dask_devbuf.array._partials import Partials
 
 
@@ -51,24 +52,24 @@ class FusedPass:
         return Partials(self.fold or "", self.total)
 
     def __call__(self, *chunks: Any) -> Array:
-        scheduler = get_device_scheduler()
+        device = current_device()
         shape = np.broadcast_shapes(*(np.shape(chunk) for chunk in chunks))
-        inputs = [np.broadcast_to(on_device(chunk, scheduler), shape) for chunk in chunks]
+        inputs = [np.broadcast_to(to_device(chunk, device), shape) for chunk in chunks]
         kept = tuple(1 if i in self.axes else length for i, length in enumerate(shape))
-        out = scheduler._memory.empty(kept + self.partials.extra_shape, self.total)
+        out = device.empty(kept + self.partials.extra_shape, self.total)
         if not math.prod(shape):
             out[...] = self.partials.identity
             return out
         try:
-            self._compiled(Runner(scheduler._backend.kernels, scheduler._memory.empty), inputs, out)
+            self._compiled(Runner(device.backend.kernels, device.empty), inputs, out)
         except CannotFuse as refusal:
             reason = str(refusal)
         else:
             return out
         tally.note_unfused(f"elementwise: {reason}")
-        if not scheduler._backend.unified:
+        if device.warns_of_unfused:
             _warn_once(funcname(self.func), reason)
-        self._tiled(scheduler, inputs, out)
+        self._tiled(device, inputs, out)
         return out
 
     def reduce(self, values: Array, axis: tuple[int, ...], keepdims: bool = True) -> Array:
@@ -99,9 +100,9 @@ class FusedPass:
         folds = partials.folds(value.element)
         runner.reduce(folds, inputs[0].shape, self.axes, partials.outputs(out))
 
-    def _tiled(self, scheduler: DeviceScheduler, inputs: list[Array], out: Array) -> None:
+    def _tiled(self, device: Device, inputs: list[Array], out: Array) -> None:
         shape = inputs[0].shape
-        tile = _choose_tile([*inputs, *([] if self.fold else [out])], scheduler._backend.tile_size)
+        tile = _choose_tile([*inputs, *([] if self.fold else [out])], device.backend.tile_size)
         for box in split(tuple((0, length) for length in shape), tile):
             index = (*(slice(*bounds) for bounds in box), ...)
             # The function may write to its arguments.

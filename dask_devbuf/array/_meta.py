@@ -17,8 +17,7 @@ from numpy.typing import NDArray
 from dask_devbuf._backends.array_proxy import WrappedArray, leaves, map_nested, unwrap
 from dask_devbuf._backends.discovery import backend_of
 from dask_devbuf._backends.simulated import SimulatedArray
-from dask_devbuf._device.copies import upload
-from dask_devbuf._device.scheduler import scheduler_for
+from dask_devbuf._device.scheduler import current_device
 
 
 class Placeholder(WrappedArray):
@@ -48,7 +47,7 @@ class Placeholder(WrappedArray):
             return NotImplemented
         if backend := next(filter(None, map(backend_of, operands)), None):
             args, kwargs = map_nested(
-                lambda x: _land(x._data, backend) if isinstance(x, Placeholder) else x,
+                lambda x: _land(unwrap(x), backend) if isinstance(x, Placeholder) else x,
                 (args, kwargs),
             )
             return func(*args, **kwargs)
@@ -56,10 +55,7 @@ class Placeholder(WrappedArray):
 
 
 def _land(values: NDArray[Any], backend: str | None) -> Any:
-    scheduler = scheduler_for(backend)
-    if scheduler._backend.unified or values.dtype.kind in "OUS":
-        return values
-    return upload(scheduler, values)
+    return values if values.dtype.kind in "OUS" else current_device(backend).from_numpy(values)
 
 
 def _place(result: Any) -> Any:

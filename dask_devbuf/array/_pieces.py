@@ -10,9 +10,9 @@ from distributed import get_worker
 
 from dask_devbuf._backends.cuda_rules import assign
 from dask_devbuf._backends.protocol import Array
-from dask_devbuf._comm.buffer import CommunicationBuffer
-from dask_devbuf._device.scheduler import get_device_scheduler
-from dask_devbuf.array._chunks import Box, on_device, overlap, shape_of, within
+from dask_devbuf._comm.buffer import CommunicationBuffer, pack_arrays, packed_array
+from dask_devbuf._device.scheduler import current_device
+from dask_devbuf.array._chunks import Box, overlap, shape_of, to_device, within
 
 #: A buffer of packed pieces, and where each lies in the whole array.
 Pack = tuple[CommunicationBuffer, "Boxes"]
@@ -27,13 +27,13 @@ class Boxes:
 
 def pack(destination: str | None, cuts: Sequence[tuple[Box, list[Box]]], *chunks: Any) -> Pack:
     """Pack pieces of *chunks*. *cuts* has each chunk's box and the boxes of its pieces."""
-    scheduler = get_device_scheduler()
+    device = current_device()
     arrays, boxes = [], []
     for chunk, (outer, pieces) in zip(chunks, cuts, strict=True):
         chunk = source_chunk(chunk, outer)
         arrays += [chunk[within(piece, outer)] for piece in pieces]
         boxes += pieces
-    buffer = CommunicationBuffer._pack(arrays, scheduler, stays_here=_is_here(destination))
+    buffer = pack_arrays(arrays, device, stays_here=_is_here(destination))
     return buffer, Boxes(boxes)
 
 
@@ -50,21 +50,21 @@ def source_chunk(chunk: Any, box: Box) -> Array:
         raise ValueError(
             f"a chunk has shape {np.shape(chunk)}, but its array's chunks say {shape_of(box)}"
         )
-    return on_device(chunk, get_device_scheduler())
+    return to_device(chunk, current_device())
 
 
 def unpack(packed: Pack, wanted: Box) -> Iterator[tuple[Box, Array]]:
     """The parts of *packed* that lie in *wanted*. Of a staged pack, only those are uploaded."""
     buffer, contents = packed
-    scheduler = get_device_scheduler()
+    device = current_device()
     for index, box in enumerate(contents.boxes):
         if common := overlap(box, wanted):
-            yield common, on_device(buffer._unpack(index)[within(common, box)], scheduler)
+            yield common, to_device(packed_array(buffer, index)[within(common, box)], device)
 
 
 def assemble(box: Box, dtype: np.dtype[Any], boxes: Sequence[Box], *sources: Any) -> Array:
     """The chunk at *box*, from chunks that lie at *boxes* and then from packs."""
-    out = get_device_scheduler()._memory.empty(shape_of(box), dtype)
+    out = current_device().empty(shape_of(box), dtype)
     for outer, chunk in zip(boxes, sources, strict=False):
         if (common := overlap(outer, box)) is not None:
             assign(out[within(common, box)], source_chunk(chunk, outer)[within(common, outer)])

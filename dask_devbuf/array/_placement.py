@@ -106,4 +106,4 @@ def find_holders(client: Client, keys: list[Any]) -> dict[Any, list[str]]:
 
 def _describe(dask_worker: Worker) -> tuple[int | None, int]:
     agent = agents.get(dask_worker.address)
-    return agent.scheduler.pool.limit if agent else None, dask_worker.state.nthreads
+    return agent.device.pool.limit if agent else None, dask_worker.state.nthreads

@@ -18,8 +18,8 @@ from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import DTypeLike
 
 from dask_devbuf._compat.distributed import UnfusedTask
-from dask_devbuf._device.copies import device_dtype
-from dask_devbuf._device.storage import count
+from dask_devbuf._device.layout import device_dtype
+from dask_devbuf._device.storage import check_count
 from dask_devbuf.array._chunks import (
     Box,
     Graph,
@@ -65,7 +65,7 @@ def stencil(
     """
     x = as_dask(x)
     require_known_chunks(x, "stencil")
-    steps = count("steps", steps)
+    steps = check_count("steps", steps)
     depths = tuple(map(_depth, _per_axis("depth", depth, x.ndim, 0)))
     boundaries = tuple(map(_boundary, _per_axis("boundary", boundary, x.ndim, "none")))
     for axis, (cells, kind, length) in enumerate(zip(depths, boundaries, x.shape, strict=True)):
@@ -99,7 +99,7 @@ def _per_axis(option: str, value: Any, ndim: int, default: object) -> list[Any]:
 def _depth(value: Any) -> int:
     """A pair, as ``map_overlap`` takes for the two sides, is served by its larger side."""
     sides = value if isinstance(value, tuple) else (value or 0,)
-    return max(count("depth", side) for side in sides)
+    return max(check_count("depth", side) for side in sides)
 
 
 def _boundary(value: Any) -> Any:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from dask_devbuf._backends.protocol import Array
-from dask_devbuf._device.scheduler import get_device_scheduler
+from dask_devbuf._device.scheduler import current_device
 from dask_devbuf.array._chunks import Box, checked, overlap, shape_of, split, within
 from dask_devbuf.array._pieces import Pack, source_chunk, unpack
 
@@ -39,17 +39,17 @@ class Rule:
     def sweep(self, box: Box, steps: int, dtype: np.dtype[Any], chunk: Any, *halos: Pack) -> Array:
         """The chunk at *box*, *steps* steps later."""
         np.setbufsize(UFUNC_BUFFER)
-        scheduler = get_device_scheduler()
+        device = current_device()
         chunk = source_chunk(chunk, box)
         pieces = [(box, chunk), *self._surroundings(box, steps, chunk, halos)]
-        out = scheduler._memory.empty(shape_of(box), dtype)
-        for tile in split(box, self._tile(box, steps, scheduler._backend.tile_size)):
+        out = device.empty(shape_of(box), dtype)
+        for tile in split(box, self._tile(box, steps, device.backend.tile_size)):
             region = self._reach(tile, steps)
             # Always a copy, since the function may write to its argument.
             if overlap(region, box) == region:
                 values = chunk[within(region, box)].copy()
             else:
-                values = scheduler._memory.empty(shape_of(region), chunk.dtype)
+                values = device.empty(shape_of(region), chunk.dtype)
                 for outer, piece in pieces:
                     if common := overlap(outer, region):
                         values[within(common, region)] = piece[within(common, outer)]

@@ -9,6 +9,7 @@ import pytest
 
 import dask_devbuf as db
 import dask_devbuf.array as dba
+from dask_devbuf._device.scheduler import device_of
 from tests.support import values
 
 DATA = np.random.default_rng(0).random((200, 300))
@@ -28,8 +29,8 @@ def test_arrays_land_in_the_pool_and_come_back(local, source):
     for x in (dba.asarray(source, 64), dba.asarray(da.from_array(expected, 50), 64)):
         assert type(x) is da.Array
         chunk = x.to_delayed().flat[0].compute()
-        assert type(chunk) is scheduler._backend.array_type
-        assert not chunk.size or scheduler._memory.owns(scheduler._memory.lease(chunk))
+        assert type(chunk) is device_of(scheduler).backend.array_type
+        assert not chunk.size or device_of(scheduler).owns(device_of(scheduler).block(chunk))
         np.testing.assert_array_equal(values(x), expected)
         assert x.dtype == values(x).dtype == expected.dtype.newbyteorder("=")
 

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import dask_devbuf as db
 import dask_devbuf.array as dba
+from dask_devbuf._device.scheduler import current_device
 from dask_devbuf._kernels.tally import Tally
 from dask_devbuf.array._partials import REDUCTIONS
 from tests.array.strategies import chunkings, data, shapes
@@ -34,7 +35,7 @@ def untraceable(func):
 
 @pytest.fixture
 def small_tiles(local, monkeypatch):
-    monkeypatch.setattr(db.get_device_scheduler()._backend, "tile_size", 6)
+    monkeypatch.setattr(current_device().backend, "tile_size", 6)
 
 
 @settings(max_examples=250)
@@ -87,7 +88,7 @@ def test_cyclic_transposes_are_paired_rightly(local):
 def test_there_are_no_chunk_sized_temporaries(local):
     x = dba.asarray(np.ones((1024, 1024)), -1).persist()
     pool = db.get_device_scheduler().pool
-    pool._reset(pool.limit)
+    pool.reset(pool.limit)
     before = pool.stats().in_use
     result = dba.elementwise(lambda v: (v * 2 + 1) * v - v * 0.5, x, reduce="sum")
     values(result)

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import dask_devbuf as db
 import dask_devbuf.array as dba
+from dask_devbuf._device.scheduler import current_device
 from dask_devbuf.array import _stencil, _sweep
 from tests.array.strategies import chunkings, data, shapes
 from tests.support import values
@@ -43,9 +43,7 @@ def with_stock_dask(func, array, depths, boundaries, steps):
 @given(st.data(), shapes(2, 9, min_dims=1), st.integers(0, 4), st.booleans())
 def test_values_are_those_of_map_overlap(local, monkeypatch, draws, shape, steps, deep):
     draw = draws.draw
-    monkeypatch.setattr(
-        db.get_device_scheduler()._backend, "tile_size", draw(st.sampled_from([30, 999]))
-    )
+    monkeypatch.setattr(current_device().backend, "tile_size", draw(st.sampled_from([30, 999])))
     monkeypatch.setattr(_sweep, "HALOS_PER_TILE", 1)
     monkeypatch.setattr(_stencil, "_steps_per_round", lambda x, depths: 3 if deep else 1)
     depths = [draw(st.integers(0, 2 if len(shape) < 3 else 1)) for _ in shape]

@@ -1,8 +1,11 @@
 """The simulated array follows CuPy's rules. The same tests on CuPy show that they are its."""
 
+from contextlib import ExitStack
+
 import numpy as np
 import pytest
 
+from dask_devbuf._worker.hooks import cupy_patches
 from tests.support import DEVICES
 
 pytestmark = pytest.mark.parametrize("backend", DEVICES, indirect=True)
@@ -73,13 +76,12 @@ def test_a_view_has_the_first_array_as_its_base(device):
     assert array[1:].T.base is array
 
 
-def test_where_takes_0d_numpy_arrays_while_the_backend_is_installed(device):
+def test_where_takes_0d_numpy_arrays_on_a_worker(device):
     array = device.upload(VALUES)
-    device.backend.install(2**24)
-    try:
+    with ExitStack() as undo:
+        if device.backend.name == "cuda":
+            cupy_patches.use(undo)
         found = np.where(array > 2, array, np.array(-1.0))
-    finally:
-        device.backend.uninstall()
     assert np.array_equal(found.get(), np.where(VALUES > 2, VALUES, -1))
 
 

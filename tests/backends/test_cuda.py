@@ -12,6 +12,7 @@ from distributed.protocol import deserialize, serialize
 
 import dask_devbuf as db
 from dask_devbuf._comm.parcel import Parcel
+from dask_devbuf._device.scheduler import device_of
 from tests.backends.helpers import card_only, stand_in_only
 from tests.support import MiB, missing_for
 
@@ -40,8 +41,8 @@ def install(scheduler):
     with ExitStack() as undo:
 
         def install(limit=LIMIT):
-            scheduler._backend.install(limit)
-            undo.callback(scheduler._backend.uninstall)
+            device_of(scheduler).backend.install(limit)
+            undo.callback(device_of(scheduler).backend.uninstall)
             undo.callback(scheduler.pool.trim)
             return undo.close
 
@@ -127,7 +128,7 @@ def test_a_pool_that_results_keep_alive_serves_the_next_plugin(scheduler, instal
     uninstall = install()
     result = cupy.empty(MiB, "u1") if library == "cupy" else rmm.DeviceBuffer(size=MiB)
     uninstall()
-    assert scheduler._backend._budget.pooled_bytes() == LIMIT
+    assert device_of(scheduler).backend._budget.pooled_bytes() == LIMIT
     install()
     assert taken() == LIMIT
     del result
@@ -168,7 +169,7 @@ def test_other_libraries_see_a_buffer_after_its_pending_work(scheduler):
 def test_an_rmm_buffer_is_a_device_frame_that_stays_alive(scheduler, install):
     install()
     frame = rmm.DeviceBuffer(size=256)
-    ptr, array = frame.ptr, scheduler._backend.import_frame(frame)
+    ptr, array = frame.ptr, device_of(scheduler).backend.import_frame(frame)
     del frame
     assert (array.data.ptr, array.nbytes, scheduler.pool.stats().in_use) == (ptr, 256, 256)
 
@@ -233,10 +234,10 @@ def test_sparse_matrices_are_measured_serialized_and_spilled(scheduler, install,
     assert dask.sizeof.sizeof(matrix) >= values.data.nbytes
     message = serialize(matrix, on_error="raise")
 
-    parcel = Parcel.of(matrix, scheduler).to_host(scheduler)
+    parcel = Parcel.pack(matrix, device_of(scheduler)).to_host(device_of(scheduler))
     del matrix
     assert scheduler.pool.stats().in_use == 0
-    for found in (parcel.open(scheduler), deserialize(*message)):
+    for found in (parcel.unpack(device_of(scheduler)), deserialize(*message)):
         assert (found.get() != values).nnz == 0
 
 
@@ -245,4 +246,10 @@ def test_sparse_matrices_are_measured_serialized_and_spilled(scheduler, install,
 def test_rmm_buffers_are_serialized_and_spilled(scheduler, family):
     buffer = rmm.DeviceBuffer.to_device(b"abc")
     assert deserialize(*serialize(buffer, [family], on_error="raise")).tobytes() == b"abc"
-    assert Parcel.of(buffer, scheduler).to_host(scheduler).open(scheduler).tobytes() == b"abc"
+    assert (
+        Parcel.pack(buffer, device_of(scheduler))
+        .to_host(device_of(scheduler))
+        .unpack(device_of(scheduler))
+        .tobytes()
+        == b"abc"
+    )

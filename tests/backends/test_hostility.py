@@ -55,12 +55,12 @@ def test_reusing_a_block_early_gives_wrong_data(scheduler, monkeypatch):
         db.DeviceBuffer.from_host(np.zeros(8, "i8"), scheduler=scheduler)
         return (target.to_host() == 7).all()
 
-    def release_unfenced(lease):
-        if lease.home is not None:
-            lease.home.append((lease.ptr, lease.size, []))
+    def reblock_unfenced(block):
+        if block.home is not None:
+            block.home.append((block.ptr, block.size, [], block.account))
 
     assert all(outcomes(free_while_read))
-    monkeypatch.setattr(Block, "__del__", release_unfenced)
+    monkeypatch.setattr(Block, "__del__", reblock_unfenced)
     assert mostly_wrong(free_while_read)
 
 

@@ -17,7 +17,7 @@ RELEASE = threading.Event()
 
 
 def pretend(dask_worker, identity):
-    agents[dask_worker.address].scheduler._backend.identity = lambda: identity
+    agents[dask_worker.address].device.backend.identity = lambda: identity
 
 
 def hold():

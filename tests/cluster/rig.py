@@ -5,12 +5,14 @@ from contextlib import contextmanager
 
 import numpy as np
 import pytest
-from distributed import Future
+from distributed import Future, wait
 from distributed.protocol.cuda import cuda_deserialize, cuda_serialize
 
 import dask_devbuf as db
 from dask_devbuf._backends.discovery import backend_of
-from dask_devbuf._device.copies import upload
+from dask_devbuf._device.scheduler import current_device
+from dask_devbuf._worker.agent import agents
+from dask_devbuf._worker.memory.disk import SpillFile
 from tests.support import MiB, eventually, missing_for, need, on_host
 
 
@@ -37,7 +39,7 @@ def pattern(seed, mib=1):
 
 
 def put(array):
-    return upload(db.get_device_scheduler(), array)
+    return current_device().upload(array)
 
 
 def make(seed, mib=1):
@@ -64,6 +66,45 @@ def status(client, name=0):
     return found
 
 
+def _call_with_agent(func, *args, dask_worker):
+    return func(agents[dask_worker.address], *args)
+
+
+def on_agent(client, func, *args, on=0):
+    """Call ``func(agent, *args)`` on the event loop of one worker."""
+    return ask(client, _call_with_agent, func, *args, on=on)
+
+
+def on_device(client, on=0):
+    """The results that hold blocks of the pool."""
+    return on_agent(client, lambda agent: set(agent.store.spillable), on=on)
+
+
+def on_disk(client):
+    def keys(agent):
+        ours = (key for key, value in agent.store.kept.items() if type(value) is SpillFile)
+        return {*ours, *agent.store.host.slow}
+
+    return on_agent(client, keys)
+
+
+def someone_waits(client):
+    return on_agent(client, lambda agent: agent.process.arbiter.has_waiters)
+
+
+def fill(client, count=16, mib=2, func=make):
+    """Results that are made one after another."""
+    futures = []
+    for seed in range(count):
+        futures.append(run(client, func, seed, mib))
+        wait(futures[-1])
+    return futures
+
+
+def all_match(client, futures, mib=2):
+    return all(client.gather([run(client, matches, f, i, mib) for i, f in enumerate(futures)]))
+
+
 def address(client, name):
     (found,) = (a for a, s in client.run(lambda dask_worker: dask_worker.name).items() if s == name)
     return found
@@ -79,7 +120,7 @@ def in_use(client):
     """What the workers' pools have out, of device and of pinned memory."""
 
     def measure():
-        memory = db.get_device_scheduler()._memory
+        memory = current_device()
         return memory.pool.stats().in_use + memory.staging.stats().in_use
 
     return sum(client.run(measure).values())

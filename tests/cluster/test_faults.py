@@ -12,8 +12,7 @@ from distributed import wait
 
 import dask_devbuf as db
 import dask_devbuf.array as dba
-from dask_devbuf._compat import distributed as dask_internals
-from dask_devbuf._compat import ucxx as ucxx_internals
+from dask_devbuf._compat.patches import Patch
 from tests.cluster.rig import (
     address,
     ask,
@@ -66,9 +65,10 @@ def kill_when_data_is_due(pid, route):
         return original(nbytes)
 
     if route == "direct":
-        ucxx_internals.wrap_allocators(undo, allocate, allocate)
+        Patch.UCX_DEVICE_FRAMES.wrap(undo, allocate)
+        Patch.UCX_HOST_FRAMES.wrap(undo, allocate)
     else:
-        dask_internals.wrap_tcp_allocator(undo, allocate)
+        Patch.TCP_FRAMES.wrap(undo, allocate)
 
 
 def both_are_back(client):

@@ -8,11 +8,14 @@ from distributed import wait
 
 import dask_devbuf as db
 from tests.cluster.rig import (
+    all_match,
     ask,
     drop_everything,
+    fill,
     full_disk,
     make,
     matches,
+    on_disk,
     run,
     skip_unless_available,
     status,
@@ -34,20 +37,6 @@ def client(shared):
     shared.register_plugin(db.DevbufPlugin(backend="host", pool_limit=LIMIT))
     yield shared
     drop_everything(shared)
-
-
-def fill(client, count):
-    futures = [run(client, make, seed, 2, priority=-seed) for seed in range(count)]
-    wait(futures)
-    return futures
-
-
-def all_match(client, futures):
-    return all(client.gather([run(client, matches, f, i, 2) for i, f in enumerate(futures)]))
-
-
-def on_disk(client):
-    return ask(client, lambda dask_worker: set(dask_worker.data.slow))
 
 
 def test_a_full_pool_sends_its_own_results_to_dasks_disk(client):
@@ -80,7 +69,7 @@ def test_a_buffer_comes_back_from_disk_while_the_pool_is_full(client):
 def test_a_full_disk_is_named_in_the_error_and_loses_nothing(client):
     futures = fill(client, 8)
     with full_disk(client), pytest.raises(db.OutOfDeviceMemory, match="cannot be written to disk"):
-        run(client, make, 8, 2).result(timeout=9)
+        run(client, make, 8, 2).result()
     futures.append(run(client, make, 8, 2))
     assert all_match(client, futures)
 
@@ -115,7 +104,7 @@ def test_without_spilling_a_full_pool_fails_the_task_and_says_so(client, backend
     client.register_plugin(db.DevbufPlugin(backend=backend, pool_limit=LIMIT, spill=False))
     futures = fill(client, 8)
     with pytest.raises(db.OutOfDeviceMemory, match=r"spilling is off\. Set spill=True"):
-        run(client, make, 8, 2).result(timeout=9)
+        run(client, make, 8, 2).result()
     assert status(client)["spill"] == {"to_host": 0, "to_device": 0}
     assert all_match(client, futures)
     del futures[4:]

@@ -1,10 +1,7 @@
 """Pins each private name of Dask's and UCXX's that the plugin relies on."""
 
 import asyncio
-import importlib
-import inspect
 import os
-import re
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -16,10 +13,12 @@ import pytest
 from dask._task_spec import Task, TaskRef, fuse_linear_task_spec
 from distributed import Client, Scheduler, Worker, WorkerPlugin, get_worker
 from distributed.core import Status
-from distributed.spill import SpillBuffer
+from distributed.protocol import dumps, to_serialize
+from distributed.protocol.serialize import ToPickle
 
 from dask_devbuf._compat import distributed as internals
 from dask_devbuf._compat import ucxx as ucxx_internals
+from dask_devbuf._compat.patches import Patch
 
 LOCAL = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
 
@@ -53,8 +52,8 @@ def test_fetches_and_tcp_frames_go_through_the_wrapped_names():
     fetches, frames = [], []
 
     async def scenario(undo, client, one, other):
-        internals.wrap_fetch(undo, recorder(fetches))
-        internals.wrap_tcp_allocator(undo, recorder(frames))
+        Patch.FETCH.wrap(undo, recorder(fetches))
+        Patch.TCP_FRAMES.wrap(undo, recorder(frames))
         source = client.submit(bytearray, 2**20, workers=[0])
         await client.submit(len, source, workers=[1])
         await distributed.utils_comm.gather_from_workers({source.key: [one.address]}, other.rpc)
@@ -67,40 +66,81 @@ def test_fetches_and_tcp_frames_go_through_the_wrapped_names():
     assert any(args[0] >= 2**20 for args, _ in frames)
 
 
-def test_tasks_go_through_execute_and_the_executor_and_give_a_message():
-    executed, messages = [], []
+def test_a_task_goes_through_execute_which_calls_its_run_spec_with_its_inputs():
+    seen = []
 
-    def submit(original, func):
-        return original(lambda: messages.append(func()) or messages[-1])
+    class Spy:
+        is_coro = False
+
+        def __call__(self, data):
+            seen.append(list(data.values()))
+            return "replaced"
 
     async def scenario(undo, client, one, other):
-        internals.wrap(undo, one, "execute", recorder(executed))
-        internals.wrap(undo, one.executor, "submit", submit)
-        source = client.submit(abs, -1, workers=[0])
-        await client.submit(lambda n: n / 0, source, workers=[0]).exception()
-        assert internals.task_executors(one) >= {one.executor, one.executors["actor"]}
-        assert one.executors["offload"] not in internals.task_executors(one)
+        def execute(original, key, *, stimulus_id):
+            Patch.RUN_SPEC.set(Spy(), one.state.tasks[key])
+            return original(key, stimulus_id=stimulus_id)
 
-    with_workers(scenario)
-    assert [list(kwargs) for _, kwargs in executed] == [["stimulus_id"]] * 2
-    assert (messages[0]["op"], messages[0]["result"]) == ("task-finished", 1)
-    assert messages[1]["op"] == "task-erred"
-    assert {"start", "stop", "thread"} <= set(messages[0])
-    frames = messages[1]["actual_exception"].__traceback__
-    assert list(frames.tb_frame.f_locals["data"].values()) == [1]
-    internals.forget_inputs(frames)
-    assert not frames.tb_frame.f_locals["data"]
+        Patch.EXECUTE.wrap(undo, execute, one)
+        assert internals.runs_in_a_thread(one.executor)
+        assert not internals.runs_in_a_thread(one.executors["offload"])
+        return await client.submit(abs, client.submit(abs, -1, workers=[1]), workers=[0])
+
+    assert (with_workers(scenario), seen) == ("replaced", [[1]])
 
 
-def test_async_tasks_go_through_the_wrapped_name():
+def test_a_method_of_an_actor_goes_through_the_handler_and_its_executor():
     calls = []
 
     async def scenario(undo, client, one, other):
-        internals.wrap_async_tasks(undo, recorder(calls))
-        await client.submit(asyncio.sleep, 0)
+        async def handler(**message):
+            calls.append(message["function"])
+            return await one.actor_execute(**message)
 
-    with_workers(scenario)
-    assert [kwargs for _, kwargs in calls] == [{}]
+        Patch.ACTOR_CALLS.replace(undo, handler, one)
+        Patch.ACTOR_THREAD.wrap(undo, recorder(calls), one)
+        actor = await client.submit(list, actor=True, workers=[0])
+        return await actor.count(1)
+
+    assert with_workers(scenario) == 0
+    assert (calls[0], len(calls)) == ("count", 2)
+
+
+def test_each_part_of_a_message_is_loaded_through_the_wrapped_names():
+    message = {"task": ToPickle(abs), "data": to_serialize(bytearray(b"x"))}
+    with ExitStack() as undo:
+        Patch.PICKLED_PARTS.wrap(undo, lambda load, data, buffers: "pickled")
+        Patch.SERIALIZED_PARTS.wrap(undo, lambda load, header, frames, deserializers: "serialized")
+        found = asyncio.run(Patch.TCP_MESSAGES.get()(dumps(message)))
+    assert found == {"task": "pickled", "data": "serialized"}
+
+
+def test_a_comm_reads_its_messages_through_the_wrapped_name():
+    calls = []
+
+    async def scenario(undo, client, one, other):
+        Patch.TCP_MESSAGES.wrap(undo, recorder(calls))
+        return await client.submit(abs, -1)
+
+    assert with_workers(scenario) == 1
+    assert calls
+    assert Patch.WEBSOCKET_MESSAGES.get() is Patch.TCP_MESSAGES.get()
+
+
+@pytest.mark.ucx
+def test_the_names_that_are_patched_in_ucxx_exist():
+    # What they do is tested by the transfers over UCX, and by the counts on the stand-in.
+    assert all(callable(patch.get()) for patch in Patch if patch.name.startswith("UCX"))
+
+
+def test_a_wrapper_that_another_plugin_adds_later_outlives_ours():
+    calls = []
+    with ExitStack() as theirs, ExitStack() as ours:
+        theirs.callback(Patch.TCP_FRAMES.set, Patch.TCP_FRAMES.get())
+        Patch.TCP_FRAMES.wrap(ours, lambda original, nbytes: "ours")
+        Patch.TCP_FRAMES.wrap(theirs, recorder(calls))
+        ours.close()
+        assert (Patch.TCP_FRAMES.get()(8).nbytes, len(calls)) == (8, 1)
 
 
 def test_a_replaced_mapping_is_the_one_that_the_worker_uses():
@@ -111,16 +151,6 @@ def test_a_replaced_mapping_is_the_one_that_the_worker_uses():
         return data[future.key]
 
     assert with_workers(scenario) == 2
-
-
-def test_one_chosen_key_can_be_evicted_and_then_looked_at_in_place(tmp_path):
-    data = SpillBuffer(str(tmp_path), target=2**20)
-    data.update(old=b"1", new=b"2", stuck=(n for n in ()))
-    assert internals.evict_to_disk(data, "new")
-    assert not internals.evict_to_disk(data, "stuck")
-    assert data.logged_pickle_errors == {"stuck"}
-    assert [internals.peek(data, key) for key in ("old", "new", "none")] == [b"1", b"2", None]
-    assert list(data.fast.order) == list(data.fast.d) == list(data.fast.weights) == ["old", "stuck"]
 
 
 class Witness(WorkerPlugin):
@@ -143,7 +173,7 @@ def test_the_memory_monitor_does_not_resume_a_held_worker():
     measured = []
 
     async def scenario(undo, client, one, other):
-        internals.wrap(undo, one.monitor, "get_process_memory", recorder(measured))
+        Patch.PROCESS_MEMORY.wrap(undo, recorder(measured), one)
         with ExitStack() as hold:
             internals.hold_paused(hold, one)
             await one.memory_manager.memory_monitor(one)
@@ -187,33 +217,6 @@ def test_a_task_can_be_taken_off_the_list_for_stealing():
 def test_an_unfused_task_keeps_its_key(kind, kept):
     graph = {"a": kind("a", abs, -1), "b": Task("b", abs, TaskRef("a"))}
     assert ("a" in fuse_linear_task_spec(graph, {"b"})) == kept
-
-
-def test_p2p_measures_shards_through_the_wrapped_name():
-    core, shards = distributed.shuffle._core, [(0, object())]
-    assert "_mean_shard_size(shards)" in inspect.getsource(core.ShuffleRun.send)
-    with ExitStack() as undo:
-        internals.let_p2p_measure_device_shards(undo)
-        assert core._mean_shard_size(shards) > 0
-
-
-def test_every_blocking_call_of_a_client_goes_through_sync():
-    for method in (Client.gather, distributed.Future.result):
-        assert ".sync(" in inspect.getsource(method)
-    with ExitStack() as undo:
-        internals.wrap_client_calls(undo, lambda original, client: client)
-        assert Client.sync("client") == "client"
-    assert "sync" not in vars(Client)
-
-
-@pytest.mark.ucx
-def test_ucx_allocates_frames_through_the_wrapped_names():
-    module = importlib.import_module("distributed_ucxx.ucxx")
-    read = inspect.getsource(module.UCXX.read)
-    assert re.search(r"device_array\(each_size\) if is_cuda else host_array\(each_size\)", read)
-    assert {"host_array", "device_array", "multi_buffer", "ucxx"} <= set(vars(module))
-    assert "self.ucxx_server = " in inspect.getsource(module.UCXXListener.start)
-    assert hasattr(importlib.import_module("ucxx._lib_async.listener").Listener, "active_clients")
 
 
 @pytest.mark.ucx

@@ -1,14 +1,14 @@
 """Setting the plugin up, replacing it and taking it away."""
 
 import asyncio
+import copyreg
 import os
 import subprocess
 import sys
 import threading
 
 import dask
-import distributed.comm.tcp
-import distributed.worker
+import distributed
 import numpy as np
 import pytest
 from distributed import Client, Event, LocalCluster, Nanny, Scheduler, Worker, wait
@@ -16,13 +16,18 @@ from distributed.core import Status
 
 import dask_devbuf as db
 from dask_devbuf._backends.simulated.engine import engine
-from dask_devbuf._device.queue import this_thread
+from dask_devbuf._compat.patches import Patch
+from dask_devbuf._device.scheduler import device_of
+from dask_devbuf._device.thread import this_thread
 from dask_devbuf._worker import agent
 from tests.cluster.rig import (
+    all_match,
     ask,
     cancel_everything,
+    fill,
     make,
     matches,
+    on_device,
     run,
     skip_unless_available,
     status,
@@ -57,27 +62,25 @@ def plugin(backend="simulated", **options):
     return db.DevbufPlugin(backend=backend, **{"pool_limit": "16 MiB", **options})
 
 
-def all_match(client, futures, mib=2):
-    return all(client.gather([run(client, matches, f, i, mib) for i, f in enumerate(futures)]))
-
-
-def fill(client, count):
-    futures = [run(client, make, seed, 2) for seed in range(count)]
-    wait(futures)
-    return futures
-
-
 def everything_that_is_patched(dask_worker):
-    worker = dask_worker
+    """Each row of the table, and whatever else could have been changed beside those."""
+    worker, rows = dask_worker, {}
+    for patch in Patch:
+        if patch.path.startswith("Worker"):
+            found = patch.get(worker)
+        elif patch.path.startswith("distributed."):
+            found = patch.get()
+        else:
+            found = getattr(sys.modules.get(patch.path), patch.attribute, None)
+            found = found if hasattr(found, "__wrapped__") else None
+        if patch is not Patch.METRICS:
+            rows[patch.name] = id(getattr(found, "__func__", found))
     owners = (worker, worker.monitor, worker.memory_manager, *worker.executors.values())
     return {
+        "rows": rows,
         "own callables": [sorted(k for k, v in vars(o).items() if callable(v)) for o in owners],
         "handlers": {name: id(handler) for name, handler in worker.handlers.items()},
-        "data": (id(worker.data), id(worker.state.data)),
-        "modules": [
-            sorted((k, id(v)) for k, v in vars(owner).items() if callable(v))
-            for owner in (distributed.worker, distributed.comm.tcp, Client)
-        ],
+        "cupy pickles": [repr(kind) for kind in copyreg.dispatch_table if "cupy" in repr(kind)],
         "metrics": sorted(worker.metrics),
         "status": worker.status,
     }
@@ -113,7 +116,7 @@ def test_device_results_from_before_are_taken_over_even_from_disk(client, backen
     ask(client, lambda dask_worker: dask_worker.data.evict())
     client.register_plugin(plugin(backend))
     assert all_match(client, held)
-    assert ask(client, lambda dask_worker: set(dask_worker.data.device)) == {f.key for f in held}
+    assert on_device(client) == {f.key for f in held}
 
 
 @pytest.mark.parametrize("backend", DEVICES)
@@ -224,7 +227,7 @@ def where(name):
     barriers = vars(distributed.get_worker()).setdefault("barriers", {})
     barriers.setdefault(name, threading.Barrier(3)).wait(20)
     scheduler = db.get_device_scheduler()
-    assert scheduler._memory.current_queue() is this_thread.queue
+    assert device_of(scheduler).current_queue() is this_thread.queue
     return threading.get_ident(), this_thread.queue.name
 
 
@@ -281,7 +284,7 @@ def test_workers_in_one_process_share_one_budget(backend, monkeypatch):
         cluster.scale(1)
         assert eventually(lambda: len(db.report(client).to_dict()) == 1)
         assert run(client, matches, run(client, make, 1), 1).result()
-    assert "sync" not in vars(Client)
+    assert not hasattr(Patch.FETCH.get(), "__wrapped__")
 
 
 def test_late_joiners_get_the_plugin_and_close_if_it_fails():

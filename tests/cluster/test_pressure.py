@@ -1,23 +1,22 @@
 """Tasks that compete for one worker's 64 MiB."""
 
-import time
 import traceback
 
 import numpy as np
 import pytest
-from distributed import Event, get_worker, rejoin, secede, wait, worker_client
+from distributed import Event, rejoin, secede, wait, worker_client
 
 import dask_devbuf as db
-from dask_devbuf._worker.memory import arbiter as pressure
-from dask_devbuf._worker.process import runtime_for
+from dask_devbuf._worker.memory import policy
 from tests.cluster.rig import (
-    ask,
     drop_everything,
     in_use,
     make,
     matches,
+    on_agent,
     run,
     skip_unless_available,
+    someone_waits,
     within_limit,
 )
 from tests.support import BACKENDS, MiB, cluster_client, eventually
@@ -36,18 +35,6 @@ def client(shared):
     yield shared
     assert within_limit(shared)
     drop_everything(shared)
-
-
-@pytest.fixture
-def waits(client):
-    """Sets limits of the worker's waits, by name, for one test."""
-    before = {name: getattr(pressure, name) for name in ("PATIENCE", "HOLD_BACK", "LONGEST_WAIT")}
-
-    def change(**limits):
-        ask(client, lambda: vars(pressure).update(limits))
-
-    yield change
-    change(**before)
 
 
 def take(*mibs):
@@ -69,10 +56,6 @@ def holder(client):
     yield go
     go.set()
     assert future.result()
-
-
-def someone_waits(client):
-    return ask(client, lambda: runtime_for(db.get_device_scheduler().context).pressure.short)
 
 
 def test_48_mib_can_be_had_after_32_are_freed(client):
@@ -112,15 +95,14 @@ def test_a_task_that_cannot_fit_fails_and_its_memory_is_freed(client):
     source = run(client, make, 0, 8)
     failed = run(client, lambda source: take(32, 32), source)
     with pytest.raises(db.OutOfDeviceMemory, match=r"32\.00 MiB asked .* 40\.00 MiB is held"):
-        failed.result(timeout=pressure.PATIENCE - 1)
+        failed.result()
     assert "take" in repr([frame.name for frame in traceback.extract_tb(failed.traceback())])
     # The error is still on the worker, and keeps neither its temporaries nor its input.
     assert in_use(client) == 8 * MiB
     assert run(client, take, 64).result() == 64 * MiB
 
 
-def test_a_task_that_cannot_fit_does_not_wait_for_its_neighbours(client, waits):
-    waits(PATIENCE=100)
+def test_a_task_that_cannot_fit_does_not_wait_for_its_neighbours(client):
     holding, go = Event(), Event()
     neighbour = run(client, hold, 1, holding, go)
     assert holding.wait(20)
@@ -137,87 +119,60 @@ def test_a_task_waits_for_another_to_let_go(client, holder):
     assert waiter.result() == 32 * MiB
 
 
-def test_a_wait_for_an_idle_holder_ends(client, waits, holder):
-    waits(PATIENCE=0.3)
+def test_a_wait_for_an_idle_holder_ends_at_the_wait_limit_and_names_it(client, holder):
+    def limit_waits(agent, seconds):
+        agent.process.arbiter.wait_limit = seconds
+
+    assert on_agent(client, lambda agent: agent.process.arbiter.wait_limit) == 600
+    on_agent(client, limit_waits, 0.1)
+    try:
+        with pytest.raises(
+            db.OutOfDeviceMemory, match=r"task 'hold-.*' \(48\.00 MiB\).*wait_limit"
+        ):
+            run(client, take, 32).result()
+    finally:
+        on_agent(client, limit_waits, 600)
+
+
+class Keeper:
+    def hold(self, *args):
+        return hold(*args)
+
+    def keep(self, mib):
+        self.kept = db.DeviceBuffer(mib * MiB)
+
+
+def test_a_task_waits_for_a_running_method_of_an_actor(client):
+    actor = client.submit(Keeper, actor=True, pure=False).result()
+    held = actor.hold(48, holding := Event(), go := Event())
+    assert holding.wait(20)
+    waiter = run(client, take, 32)
+    assert eventually(lambda: someone_waits(client))
+    assert not eventually(waiter.done, 2 * policy.LAST_CHANCE)
+    go.set()
+    assert (held.result(), waiter.result()) == (True, 32 * MiB)
+
+
+def test_a_method_of_an_actor_waits_for_a_task(client, holder):
+    actor = client.submit(Keeper, actor=True, pure=False).result()
+    kept = actor.keep(32)
+    assert eventually(lambda: someone_waits(client))
+    holder.set()
+    assert kept.result() is None
+
+
+def test_a_task_does_not_wait_for_what_an_idle_actor_keeps(client):
+    actor = client.submit(Keeper, actor=True, pure=False).result()
+    actor.keep(48).result()
     with pytest.raises(db.OutOfDeviceMemory, match=r"48\.00 MiB is held"):
-        run(client, take, 32).result(timeout=20)
+        run(client, take, 32).result(timeout=60)
 
 
-def work(seconds, holding):
-    with db.DeviceBuffer(48 * MiB):
-        holding.set()
-        for _ in range(int(seconds / 0.02)):
-            with db.DeviceBuffer(1024):
-                time.sleep(0.02)
-
-
-def test_a_holder_that_keeps_working_is_waited_for_longer(client, waits):
-    waits(PATIENCE=0.4)
-    worker = run(client, work, 1.0, holding := Event())
-    assert holding.wait(20)
-    assert run(client, take, 32).result() == 32 * MiB
-    worker.result()
-
-
-def test_even_that_wait_ends(client, waits):
-    waits(LONGEST_WAIT=0.1)
-    worker = run(client, work, 1.0, holding := Event())
-    assert holding.wait(20)
-    with pytest.raises(db.OutOfDeviceMemory):
-        run(client, take, 32).result()
-    worker.result()
-
-
-def test_a_task_that_the_holder_waits_for_still_starts(client, waits, holder):
-    waits(HOLD_BACK=0.2)
+def test_a_task_that_the_holder_waits_for_still_starts(client, holder):
     waiter = run(client, take, 32)
     assert eventually(lambda: someone_waits(client))
     run(client, Event.set, holder).result()
     assert waiter.result() == 32 * MiB
-
-
-def deadlock(source, mine, other):
-    """Fits alone, but takes its second block only once its rival has a first."""
-    runs = vars(get_worker()).setdefault("runs", [])
-    runs.append(mine.name)
-    with db.DeviceBuffer(28 * MiB):
-        mine.set()
-        other.wait(20)
-        take(28)
-    return runs.count(mine.name)
-
-
-def rivals(client, sources):
-    one, other = Event(), Event()
-    return run(client, deadlock, sources[0], one, other), run(
-        client, deadlock, sources[1], other, one
-    )
-
-
-@pytest.mark.parametrize(
-    "source", [lambda: None, lambda: {"chunk": make(0)}], ids=["plain", "array"]
-)
-def test_of_two_tasks_in_deadlock_one_runs_again(client, source):
-    assert sorted(client.gather(rivals(client, [run(client, source)] * 2))) == [1, 2]
-
-
-def boxed_buffer():
-    return {"buffer": [db.DeviceBuffer(1024)]}
-
-
-@pytest.mark.parametrize("order", [1, -1])
-def test_a_task_with_a_buffer_as_input_is_not_the_one_to_run_again(client, order):
-    sources = [run(client, boxed_buffer), run(client, make, 0)][::order]
-    wait(sources)
-    assert client.gather(rivals(client, sources))[::order] == (1, 2)
-
-
-def test_tasks_that_may_have_changed_a_buffer_are_never_run_again(client):
-    futures = rivals(client, [run(client, boxed_buffer)] * 2)
-    wait(futures)
-    failed, finished = sorted(futures, key=lambda future: future.status)
-    assert isinstance(failed.exception(), db.OutOfDeviceMemory)
-    assert finished.result() == 1
 
 
 def test_many_tasks_that_fit_only_alone_all_finish(client):

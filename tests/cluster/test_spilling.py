@@ -8,18 +8,24 @@ import pytest
 from distributed import Event, Variable, get_worker, wait, worker_client
 
 import dask_devbuf as db
-from dask_devbuf._comm import parcel
+from dask_devbuf._device.scheduler import current_device
 from tests.cluster.rig import (
     Sparse,
+    all_match,
     ask,
     drop_everything,
+    fill,
     full_disk,
     in_use,
     make,
     matches,
+    on_agent,
+    on_device,
+    on_disk,
     pattern,
     run,
     skip_unless_available,
+    someone_waits,
     status,
     within_limit,
 )
@@ -44,27 +50,6 @@ def client(shared):
     yield shared
     assert within_limit(shared)
     drop_everything(shared)
-
-
-def fill(client, count=16, mib=2, func=make):
-    """Results that are made one after another."""
-    futures = []
-    for seed in range(count):
-        futures.append(run(client, func, seed, mib))
-        wait(futures[-1])
-    return futures
-
-
-def all_match(client, futures, mib=2):
-    return all(client.gather([run(client, matches, f, i, mib) for i, f in enumerate(futures)]))
-
-
-def on_device(client):
-    return ask(client, lambda dask_worker: set(dask_worker.data.device))
-
-
-def on_disk(client):
-    return ask(client, lambda dask_worker: set(dask_worker.data.slow))
 
 
 def spill_all(client):
@@ -158,10 +143,11 @@ def test_device_bytes_do_not_count_against_the_host_target(client, small_host):
 def test_the_report_says_where_spilled_bytes_are(client):
     futures = fill(client, 5)
     spill_all(client)
-    ask(client, lambda: db.get_device_scheduler()._memory.staging.trim())
+    ask(client, lambda: current_device().staging.trim())
     memory = status(client)["memory"]
+    assert (memory["zero_copy"], memory["host"]) == (8 * MiB, 4 * MiB)
     # A quarter of the pinned memory is kept for transfers.
-    assert (memory["zero_copy"], memory["host"]) == (6 * MiB, 4 * MiB)
+    assert on_agent(client, lambda agent: agent.device.staging.stats().in_use) == 6 * MiB
     assert all_match(client, futures)
 
 
@@ -221,7 +207,7 @@ def test_a_result_that_cannot_be_spilled_stays_and_others_go(client):
 def test_inputs_that_exceed_the_device_fail_their_task_and_lose_nothing(client):
     futures = fill(client, 10)
     with pytest.raises(db.OutOfDeviceMemory, match=r"pool_limit is 16\.00 MiB"):
-        run(client, len, futures).result(timeout=9)
+        run(client, len, futures).result()
     assert all_match(client, futures)
 
 
@@ -249,7 +235,7 @@ async def async_matches(array, seed):
 @pytest.mark.parametrize("check", [matches, async_matches])
 def test_an_array_in_the_graph_reaches_a_full_device(client, release, check):
     future = run(client, check, make(3), 3)
-    assert eventually(lambda: handles(client))
+    assert eventually(lambda: someone_waits(client))
     release()
     assert future.result()
 
@@ -269,17 +255,17 @@ def test_arrays_in_waiting_tasks_do_not_keep_the_device(client):
 def test_a_task_that_finds_the_free_space_split_runs_again_on_an_empty_device(client):
     def find_no_room_at_first(array):
         pool, runs = db.get_device_scheduler().pool, vars(get_worker()).setdefault("runs", [])
-        runs.append(source := pool._source)
+        runs.append(source := pool.source)
 
         def refuse(nbytes):
             raise MemoryError
 
         if len(runs) == 1:
-            pool._source = source._replace(allocate=refuse)
+            pool.source = source._replace(allocate=refuse)
         try:
             return matches(make(1, 5), 1, 5) and matches(array, 0, 2) and len(runs)
         finally:
-            pool._source = source
+            pool.source = source
 
     (source,) = fill(client, 1)
     ask(client, lambda: db.get_device_scheduler().pool.trim())
@@ -299,10 +285,6 @@ class Keeper:
         return self.check(array, seed)
 
 
-def handles(client):
-    return ask(client, lambda: len(parcel.stand_ins))
-
-
 @pytest.mark.parametrize("method", ["check", "check_on_loop"])
 def test_an_actor_gets_real_arrays_at_a_full_device(client, method):
     (source,) = fill(client, 1)
@@ -312,7 +294,7 @@ def test_an_actor_gets_real_arrays_at_a_full_device(client, method):
     holder = run(client, hold_all, holding := Event(), go := Event())
     assert holding.wait(20)
     answer = getattr(actor, method)(make(5), 5)
-    assert eventually(lambda: handles(client))
+    assert eventually(lambda: someone_waits(client))
     go.set()
     assert answer.result()
     holder.result()
@@ -326,7 +308,7 @@ def test_a_task_that_gathers_at_a_full_device_gets_a_real_array(client, release)
     (scattered,) = client.scatter([make(4)], hash=False)
     (variable := Variable()).set(scattered)
     future = run(client, gather, variable)
-    assert eventually(lambda: handles(client))
+    assert eventually(lambda: someone_waits(client))
     release()
     assert future.result()
     variable.delete()
@@ -348,15 +330,14 @@ def test_the_host_part_of_a_result_can_reach_disk(client):
 
 
 def test_idle_pinned_memory_is_given_back_before_dask_would_pause(client):
-    def idle_after_measuring(dask_worker):
-        manager, memory = dask_worker.memory_manager, db.get_device_scheduler()._memory
-        memory.staging.trim()
-        memory.try_pinned(4 * MiB).fill(1)
-        cached = []
-        for manager.memory_limit in (4 * 2**30, MiB):
-            dask_worker.monitor.get_process_memory()
-            cached.append(memory.staging.stats().cached)
+    def pin_and_measure(agent, limit):
+        manager = agent.worker.memory_manager
+        agent.device.try_pinned(4 * MiB).fill(1)
+        manager.memory_limit = limit
+        agent.worker.monitor.get_process_memory()
         manager.memory_limit = 4 * 2**30
-        return cached
 
-    assert ask(client, idle_after_measuring) == [4 * MiB, 0]
+    on_agent(client, pin_and_measure, 4 * 2**30)
+    assert status(client)["memory"]["zero_copy"] == 8 * MiB
+    on_agent(client, pin_and_measure, MiB)
+    assert eventually(lambda: status(client)["memory"]["zero_copy"] == 0)

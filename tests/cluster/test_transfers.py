@@ -10,6 +10,7 @@ from distributed import wait
 
 import dask_devbuf as db
 import dask_devbuf.array as dba
+from dask_devbuf._device.scheduler import current_device
 from dask_devbuf._worker.transfer import route as probe
 from dask_devbuf._worker.transfer.landing import landing
 from tests.cluster.rig import (
@@ -20,6 +21,7 @@ from tests.cluster.rig import (
     is_native,
     make,
     matches,
+    on_agent,
     pattern,
     put,
     run,
@@ -155,12 +157,10 @@ def check_zoo(value):
     return len(value["arrays"]) == len(layouts())
 
 
-def to_disk(dask_worker):
-    data = dask_worker.data
-    while hasattr(data, "spill_one") and data.spill_one():
-        pass
-    while data.fast:
-        assert data.evict() >= 0
+def to_disk(agent):
+    agent.process.arbiter.clear_device()
+    while agent.store.fast:
+        assert agent.store.evict() >= 0
 
 
 @both_routes
@@ -180,7 +180,7 @@ def test_any_layout_dtype_and_nesting_survives_scatter_gather_and_disk(client):
         assert check_zoo(client.gather(scattered))
         for index, found in enumerate(client.gather(singles)):
             check_array(found, index)
-        ask(client, to_disk)
+        on_agent(client, to_disk)
     assert run(client, check_zoo, scattered, on=1).result()
     assert run(client, check_zoo, scattered, on=0).result()
 
@@ -192,7 +192,7 @@ def test_host_data_beside_device_data_lands_in_ordinary_memory(client, backend):
     check = run(client, lambda a, b: type(a) is np.ndarray and matches(b, 2), *sources, on=1)
     assert check.result()
     assert status(client, 1)["pool"]["in_use"] == (2 if backend == "host" else 1) * MiB
-    assert ask(client, lambda: db.get_device_scheduler()._memory.staging.stats().in_use, on=1) == 0
+    assert ask(client, lambda: current_device().staging.stats().in_use, on=1) == 0
 
 
 @only_devices
@@ -213,7 +213,7 @@ def test_a_type_with_a_cuda_serializer_crosses_alone_and_in_containers(client, t
 def test_spilled_data_is_served_with_no_device_allocation(client):
     sources = [run(client, make, 0, 2, on=0), run(client, Sparse.make, 1, on=0)]
     wait(sources)
-    ask(client, lambda dask_worker: [dask_worker.data.spill_one() for _ in range(2)])
+    on_agent(client, lambda agent: agent.process.arbiter.clear_device())
     before = status(client)["pool"]
     assert run(client, lambda a, b: matches(a, 0, 2) and b.matches(1), *sources, on=1).result()
     assert (before["in_use"], status(client)["pool"]["requests"]) == (0, before["requests"])
@@ -262,7 +262,7 @@ def test_a_peer_without_the_plugin_sends_and_receives(client, backend):
     sources = [run(client, make, seed, on=0) for seed in (0, 1)]
     wait(sources)
     if backend != "host":
-        assert ask(client, lambda dask_worker: dask_worker.data.spill_one())
+        assert on_agent(client, lambda agent: agent.spiller.spill_one())
     assert all(client.gather([run(client, plain, s, i, on=1) for i, s in enumerate(sources)]))
     back = run(client, lambda array: array + 5, sources[0], on=1)
     assert run(client, matches, back, 5, on=2).result()

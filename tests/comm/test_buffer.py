@@ -3,7 +3,8 @@ import pytest
 
 from dask_devbuf import CommunicationBuffer, DeviceBuffer
 from dask_devbuf._backends.hostmem import host_bytes
-from dask_devbuf._device.copies import upload
+from dask_devbuf._comm.buffer import pack_arrays, packed_array
+from dask_devbuf._device.scheduler import device_of
 from tests.support import MiB, on_host
 
 DATA = np.arange(2**17, dtype="f8")
@@ -11,12 +12,12 @@ DATA = np.arange(2**17, dtype="f8")
 
 @pytest.fixture(params=[True, False], ids=["direct", "staged"])
 def direct(request, scheduler):
-    scheduler._direct = request.param
+    device_of(scheduler).direct = request.param
     return request.param
 
 
 def held(scheduler):
-    return scheduler.pool.stats().in_use, scheduler._memory.staging.stats().in_use
+    return scheduler.pool.stats().in_use, device_of(scheduler).staging.stats().in_use
 
 
 def test_the_variant_decides_which_memory_is_held(scheduler, direct):
@@ -69,8 +70,8 @@ def test_ptr_waits_for_pending_work(scheduler, direct, backend):
 
 
 def test_without_pinned_memory_staging_uses_pageable(scheduler):
-    scheduler._direct = False
-    scheduler._memory.staging._reset(0)
+    device_of(scheduler).direct = False
+    device_of(scheduler).staging.reset(0)
     buffer = CommunicationBuffer.adopt(DeviceBuffer.from_host(DATA, scheduler=scheduler))
     assert held(scheduler) == (0, 0)
     np.testing.assert_array_equal(buffer.into_device_buffer().to_host(), DATA)
@@ -83,12 +84,12 @@ def test_an_empty_buffer_makes_the_whole_trip(scheduler, direct):
 
 def test_packing_keeps_dtypes_and_shapes_and_aligns(scheduler, direct):
     arrays = [np.ones(3, "i1"), DATA[:12].reshape(3, 4), np.empty((0, 2), "f4"), np.array(2j)]
-    on_device = [upload(scheduler, array).T for array in arrays]
-    buffer = CommunicationBuffer._pack(on_device, scheduler).duplicate()
-    assert all(offset % 256 == 0 for offset, _ in buffer._contents)
+    on_device = [device_of(scheduler).upload(array).T for array in arrays]
+    buffer = pack_arrays(on_device, device_of(scheduler)).duplicate()
+    assert all(offset % 256 == 0 for offset, _ in buffer._storage.index)
     for index, array in enumerate(arrays):
-        np.testing.assert_array_equal(on_host(buffer._unpack(index)), array.T, strict=True)
-    view = buffer._unpack(1)
+        np.testing.assert_array_equal(on_host(packed_array(buffer, index)), array.T, strict=True)
+    view = packed_array(buffer, 1)
     with pytest.raises(BufferError):
         buffer.into_device_buffer()
     assert view.shape == (4, 3)

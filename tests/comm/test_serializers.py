@@ -11,7 +11,7 @@ from hypothesis.extra import numpy as npst
 
 import dask_devbuf as db
 from dask_devbuf._comm.parcel import Parcel, revive
-from dask_devbuf._device.copies import upload
+from dask_devbuf._device.scheduler import current_device, device_of
 from tests.support import DEVICES, on_host
 
 DATA = np.arange(1000.0)
@@ -57,7 +57,7 @@ def layouts(draw):
 @given(layouts(), st.sampled_from(TRIPS))
 def test_any_layout_arrives_whole(route, layout, trip):
     array, view = layout
-    sent = view(upload(db.get_device_scheduler(), array))
+    sent = view(current_device().upload(array))
     arrived = trip(sent)
     assert type(arrived) is type(sent)
     np.testing.assert_array_equal(on_host(arrived), view(array), strict=True)
@@ -84,10 +84,13 @@ def test_the_route_picks_the_family_and_direct_copies_nothing(route):
     scheduler = db.get_device_scheduler()
     if route == "direct":
         assert (
-            scheduler._backend.locate(scheduler._backend.import_frame(frames[1]))[0] == buffer.ptr
+            device_of(scheduler).backend.locate(
+                device_of(scheduler).backend.import_frame(frames[1])
+            )[0]
+            == buffer.ptr
         )
     else:
-        assert scheduler._memory.is_pinned(frames[1])
+        assert device_of(scheduler).is_pinned(frames[1])
 
 
 def test_a_frame_keeps_its_block_after_the_buffer_closes(route):
@@ -108,18 +111,18 @@ def test_unaligned_read_only_frames_give_writable_data(route):
 
 @pytest.mark.parametrize("backend", DEVICES, indirect=True)
 def test_arrays_keep_the_stock_wire_format(backend):
-    header, frames = serialize(upload(db.get_device_scheduler(), DATA.reshape(10, 100)).T)
+    header, frames = serialize(current_device().upload(DATA.reshape(10, 100)).T)
     assert header["sub-header"] == {"shape": (100, 10), "typestr": "<f8", "strides": (8, 800)}
     assert [bytes(frame) for frame in frames] == [DATA.tobytes()]
 
 
 @pytest.mark.parametrize("backend", DEVICES, indirect=True)
 def test_a_strided_view_moves_to_the_host_with_no_device_allocation(scheduler):
-    view = upload(scheduler, DATA.reshape(10, 100))[::-2, 3:50:7]
+    view = device_of(scheduler).upload(DATA.reshape(10, 100))[::-2, 3:50:7]
     requests = scheduler.pool.stats().requests
-    parcel = Parcel.of({"key": [view, view]}, scheduler).to_host(scheduler)
+    parcel = Parcel.pack({"key": [view, view]}, device_of(scheduler)).to_host(device_of(scheduler))
     assert (scheduler.pool.stats().requests, parcel.array_bytes) == (requests, view.nbytes)
-    one, other = parcel.open(scheduler)["key"]
+    one, other = parcel.unpack(device_of(scheduler))["key"]
     assert one is other
     np.testing.assert_array_equal(on_host(one), DATA.reshape(10, 100)[::-2, 3:50:7])
 

@@ -7,6 +7,7 @@ from dask.sizeof import sizeof
 
 from dask_devbuf import DeviceBuffer
 from dask_devbuf._device import copies
+from dask_devbuf._device.scheduler import device_of
 from tests.support import MiB, on_host
 
 
@@ -15,7 +16,7 @@ def test_a_buffer_describes_itself(scheduler, backend):
     assert (buffer.size, buffer.nbytes, buffer.dtype, buffer.device_id) == (10, 40, "f4", 0)
     assert buffer.pool is scheduler.pool
     assert buffer.ptr % 256 == 0
-    assert type(buffer.array()) is scheduler._backend.array_type
+    assert type(buffer.array()) is device_of(scheduler).backend.array_type
     assert hasattr(buffer, "__cuda_array_interface__") == (backend == "cuda")
 
 
@@ -41,10 +42,10 @@ def test_host_data_comes_back_in_c_order(scheduler, array):
 @pytest.mark.parametrize("pinned", [0, 32 * MiB])
 def test_large_copies_work_with_and_without_pinned_memory(scheduler, pinned, monkeypatch):
     monkeypatch.setattr(copies, "SLOT_BYTES", 2**17)
-    scheduler._memory.staging._reset(pinned)
+    device_of(scheduler).staging.reset(pinned)
     data = np.random.default_rng(0).integers(0, 255, MiB + 13, dtype="u1")
     np.testing.assert_array_equal(DeviceBuffer.from_host(data, scheduler=scheduler).to_host(), data)
-    assert scheduler._memory.staging.stats().in_use == 0
+    assert device_of(scheduler).staging.stats().in_use == 0
 
 
 def test_views_outlive_close_and_keep_the_block(scheduler):
@@ -76,7 +77,7 @@ def test_bad_arguments_are_refused(scheduler):
 
 def test_sizeof_and_tokenize_copy_nothing(scheduler, backend, monkeypatch):
     one, other = (DeviceBuffer(MiB, scheduler=scheduler) for _ in range(2))
-    monkeypatch.setattr(scheduler._backend, "copy", None)
+    monkeypatch.setattr(device_of(scheduler).backend, "copy", None)
     assert sizeof(one) == MiB
     before = tokenize(one)
     assert before == tokenize(one) != tokenize(other)

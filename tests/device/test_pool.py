@@ -85,7 +85,7 @@ operations = st.lists(
 def test_no_block_in_flight_is_reused_and_the_counters_add_up(scheduler, steps, seed):
     engine.seed(seed)
     pool, live = scheduler.pool, []
-    pool._reset(2**16)
+    pool.reset(2**16)
     made = 0
     for action, number, queue in steps:
         try:
@@ -128,7 +128,7 @@ def test_threads_never_share_a_block(scheduler):
     wrong = []
 
     def churn(number):
-        with scheduler.get_queue(number)._activate():
+        with scheduler.get_queue(number).activate():
             for size in np.random.default_rng(number).integers(1, 4, 60):
                 array = DeviceBuffer(size * 4096, scheduler=scheduler).array()
                 array[...] = number

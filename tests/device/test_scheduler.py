@@ -44,7 +44,7 @@ def test_a_device_that_does_not_exist_is_refused(backend):
 
 def test_submit_spreads_work_and_its_event_completes(scheduler):
     events = [scheduler.submit(lambda: None) for _ in range(4)]
-    assert len({event._queue for event in events}) == 4
+    assert len({event.queue for event in events}) == 4
     for event in events:
         event.wait()
         assert event.done
@@ -69,11 +69,11 @@ def test_submitted_work_gives_what_running_it_in_order_gives(scheduler, pairs, s
 def test_views_are_ordered_against_submitted_work(scheduler, seed):
     engine.seed(seed)
     buffer = db.DeviceBuffer(100, "i8", scheduler=scheduler)
-    with scheduler.get_queue(0)._activate():
+    with scheduler.get_queue(0).activate():
         view = buffer.array()
         view[...] = 1
     scheduler.submit(lambda v: np.add(v, 1, out=v), view, writes=[view], queue=1)
-    with scheduler.get_queue(2)._activate():
+    with scheduler.get_queue(2).activate():
         assert (on_host(buffer.array()) == 2).all()
 
 

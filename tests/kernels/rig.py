@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from dask_devbuf._device.copies import upload
+from dask_devbuf._device.scheduler import device_of
 from dask_devbuf._kernels.folds import fold
 from dask_devbuf._kernels.launch import Runner
 from dask_devbuf._kernels.library import NUMPY
@@ -17,12 +17,12 @@ REAL_DTYPES = [dtype for dtype in ALL_DTYPES if dtype.kind != "c"]
 class Rig:
     def __init__(self, scheduler):
         self.scheduler = scheduler
-        self.target = scheduler._backend.kernels
-        self.runner = Runner(self.target, scheduler._memory.empty)
+        self.target = device_of(scheduler).backend.kernels
+        self.runner = Runner(self.target, device_of(scheduler).empty)
 
     def place(self, array, view=lambda x: x):
         """A *view* of a copy of *array* on the device."""
-        return view(upload(self.scheduler, np.array(array, order="C")))
+        return view(device_of(self.scheduler).upload(np.array(array, order="C")))
 
     def trace(self, func, *placed):
         trace = Trace(self.target, NUMPY)

@@ -7,6 +7,7 @@ import dask.local
 import numpy as np
 from dask.task_spec import Task, TaskRef
 
+from dask_devbuf._device.scheduler import device_of
 from dask_devbuf._kernels.host.target import HostTarget
 from dask_devbuf._kernels.launch import Runner
 from dask_devbuf._worker.steps.fuser import Fuser
@@ -15,7 +16,7 @@ from dask_devbuf._worker.steps.fuser import Fuser
 def make_fuser(fuse="always", scheduler=None):
     runners = [Runner(HostTarget(), np.empty)]
     if scheduler:
-        runners.insert(0, Runner(scheduler._backend.kernels, scheduler._memory.empty))
+        runners.insert(0, Runner(device_of(scheduler).backend.kernels, device_of(scheduler).empty))
     return Fuser(runners, fuse)
 
 

@@ -1,255 +1,372 @@
 """Decides who gets device memory when there is too little.
 
-A task that is short of memory has results spilled, then waits for the tasks and transfers
-that hold the rest. If those tasks all wait for each other, the youngest gives up and runs
-again alone. Every wait is bounded.
+Locks, in the order in which a thread may take them:
+
+1. the store's spill lock, held for the copy of one result
+2. the store's lock
+3. the arbiter's lock
+4. the pool's source lock, held for a call to RMM or the driver
+5. the pool's lock
+6. a queue's lock
+
+The lock of `_device.ordering` is held alone. Only the first and the fourth are held for long,
+and the event loop takes those only inside a user's async code. No lock is held while a thread
+waits for memory, and no waiting thread needs the loop: each spills for itself.
+
+A waiter sleeps until its bell rings, which it does when a block is freed, a result is stored, a
+holder ends or the line changes. Finalizers ring it too, so a bell is a SimpleQueue, whose `put`
+is reentrant.
 """
 
 from __future__ import annotations
 
-import asyncio
-import itertools
+import gc
+import logging
+import math
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from queue import Empty, SimpleQueue
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
-from dask.typing import Key
-from distributed.worker_state_machine import TaskState
+from dask.utils import format_bytes, format_time
 
-from dask_devbuf._device.pool import RecyclingPool
-from dask_devbuf._device.queue import this_thread
-from dask_devbuf._worker.memory.footprint import Entry
+from dask_devbuf._device.pool import NOTHING_TO_SPILL, BlockPool, Obstacle, after_collecting
+from dask_devbuf._device.thread import Effort, this_thread
+from dask_devbuf._worker.memory import policy
+from dask_devbuf._worker.memory.holders import (
+    Holder,
+    current_holder,
+    describe,
+    held_by,
+    label,
+    reserved_by,
+)
+from dask_devbuf._worker.memory.standoff import Standoff
 
-#: Seconds that a task waits for memory whose holders neither allocate, free nor finish.
-PATIENCE = 10.0
-#: Seconds that a task is kept from starting while nothing moves. Below `PATIENCE`, because
-#: it may be the one that a holder is waiting for.
-HOLD_BACK = 5.0
-#: Seconds after which either wait ends, however busy the others are.
-LONGEST_WAIT = 120.0
-POLL = 0.004
-#: Polls before a task gives up to run again, and before it fails for good. They let a
-#: fresh result be stored and so be spillable, and the scheduler release what is finished.
-POLLS_TO_REPEAT = 5
-POLLS_TO_FAIL = 75
-#: A task is taken to need this many times its inputs, when it would share the device.
-WORKING_SET_FACTOR = 2
+logger = logging.getLogger(__name__)
 
-#: Sizes, by address and request: a block that is freed and taken again is another.
-Blocks = dict[tuple[int, int], int]
+T = TypeVar("T")
 
-_serials = itertools.count(1)
+GIVING_UP = Obstacle("this task gives up, to run again later", "Use fewer threads")
 
 
-@dataclass(eq=False, slots=True)
-class Claim:
-    """A task's use of the device, from before its inputs are uploaded until it ends."""
+class Spiller(Protocol):
+    @property
+    def obstacle(self) -> Obstacle | None:
+        """Why it cannot spill, if that is anything but having nothing left."""
 
-    task: TaskState
-    #: Describes its inputs that hold device data. Safe from any thread, and may be slow.
-    survey: Callable[[], list[Entry]]
-    #: The device bytes of each input, where they are known without a survey.
-    inputs: dict[Key, int] = field(default_factory=dict)
-    #: What the pool knows the task's own blocks by.
-    serial: int = field(default_factory=_serials.__next__)
-    #: Whether the task's own code has been called.
-    started: bool = False
-    alone: bool = False
-    waiting: bool = False
-    must_repeat: bool = False
-    #: There were bytes enough for it, but not in one piece.
-    fragmented: bool = False
+    def spill_one(self) -> bool:
+        """Move one result out of the pool, on this thread. False if there is none to move."""
+
+
+class Wait(NamedTuple):
+    """Look again when the bell rings, or after so many seconds."""
+
+    seconds: float
+
+
+@dataclass(eq=False)
+class Request(Generic[T]):
+    holder: Holder
+    nbytes: int
+    attempt: Callable[[], T | None]
+    since: float
+    #: Whether its holder had memory when it asked.
+    holds: bool
+    bell: SimpleQueue[None] = field(default_factory=SimpleQueue)
+    failed: bool = False
+    #: Those who went ahead of it because they left it room.
+    passed_by: set[Holder] = field(default_factory=set)
+    doomed_since: float | None = None
+    is_logged: bool = False
 
     @property
-    def seceded(self) -> bool:
-        return "long-running" in (self.task.state, self.task.previous)
-
-    @property
-    def repeatable(self) -> bool:
-        """False if it may have changed an input, or has had its second run."""
-        return not self.alone and not (self.started and any(e.mutable for e in self.survey()))
+    def is_stuck(self) -> bool:
+        return self.failed and self.bell.empty()
 
 
-current_claim: ContextVar[Claim | None] = ContextVar("current_claim", default=None)
+@dataclass
+class _Start:
+    """A task that is kept from starting."""
+
+    wake: Callable[[], object]
+    since: float
+    is_logged: bool = False
 
 
-class _Deadline:
-    """Runs out after *idle* seconds in which a sign of progress stays the same."""
+class Arbiter:
+    """One for each pool. Thread-safe."""
 
-    def __init__(self, idle: float) -> None:
-        self._idle = idle
-        self._start = self._changed = time.monotonic()
-        self._sign: object = None
-
-    def passed(self, sign: object) -> bool:
-        now = time.monotonic()
-        if sign != self._sign:
-            self._sign, self._changed = sign, now
-        return now > min(self._changed + self._idle, self._start + LONGEST_WAIT)
-
-
-class Pressure:
-    """One for each pool. `admit` and `release` run on a loop, `relieve` on any thread."""
-
-    #: Each spills for a request of so many bytes, and says whether it moved anything.
-    spillers: list[Callable[[int], bool]]
-    #: Oldest first. Replaced, never changed, so that any thread may read it.
-    claims: tuple[Claim, ...]
-
-    def __init__(self, pool: RecyclingPool) -> None:
-        self.spillers = []
-        self.claims = ()
-        self._pool = pool
-        self._line: deque[Claim] = deque()
-        self._transfers: set[object] = set()
-        self._finished = 0
+    def __init__(self, pool: BlockPool, clock: Callable[[], float] = time.monotonic) -> None:
+        self.pool = pool
+        self.spillers: list[Spiller] = []
+        #: Seconds without progress after which a wait ends.
+        self.wait_limit = math.inf
+        self._clock = clock
         self._lock = threading.Lock()
+        self._holders: dict[Holder, None] = {}
+        #: Holders first, then by arrival. Replaced, never changed, so finalizers may read it.
+        self._line: tuple[Request[Any], ...] = ()
+        self._starts: dict[Holder, _Start] = {}
+        self._progress_at = -math.inf
+        pool.returns.notify = self._note_progress
 
     @property
-    def short(self) -> bool:
-        """Whether a task is waiting for memory, and so should get what comes free."""
-        return any(claim.waiting for claim in self.claims)
+    def has_waiters(self) -> bool:
+        return bool(self._line)
 
-    async def admit(self, claim: Claim) -> None:
-        """Wait until the task is likely to fit beside those that run."""
-        if self._line or (self.claims and not self._fits(claim)):
-            self._line.append(claim)
-            deadline = _Deadline(PATIENCE if claim.alone else HOLD_BACK)
-            try:
-                while self._line[0] is not claim or not self._fits(claim):
-                    progress = self._finished, self._pool.stats().requests
-                    if claim.task.state == "cancelled" or deadline.passed(progress):
-                        break
-                    await asyncio.sleep(POLL)
-            finally:
-                self._line.remove(claim)
+    def is_holding(self, holder: Holder | None) -> bool:
+        return holder in self._holders
+
+    def has_holders_beside(self, holder: Holder) -> bool:
+        return any(other is not holder and other.is_task for other in list(self._holders))
+
+    # Events
+
+    def ring(self) -> None:
+        """Have the waiters look again. Safe from a finalizer."""
+        for request in self._line:
+            request.bell.put(None)
+
+    def _note_progress(self) -> None:
+        self._progress_at = self._clock()
+        if self._line:
+            self.ring()
+
+    def reconsider(self) -> None:
+        """Have everyone look again, also the tasks that wait to start."""
+        self.ring()
+        for start in list(self._starts.values()):
+            start.wake()
+
+    def add(self, holder: Holder) -> None:
         with self._lock:
-            self.claims += (claim,)
+            self._holders[holder] = None
 
-    def release(self, claim: Claim) -> None:
+    def remove(self, holder: Holder) -> None:
+        """*holder* has let go, or no longer waits to start."""
         with self._lock:
-            self.claims = tuple([other for other in self.claims if other is not claim])
-            self._finished += 1
+            self._holders.pop(holder, None)
+            self._starts.pop(holder, None)
+        if holder.is_task:
+            self._progress_at = self._clock()
+        if self._line or self._starts:
+            self.reconsider()
 
-    def _fits(self, claim: Claim) -> bool:
-        others = [other for other in self.claims if other.waiting or not other.seceded]
-        if not others:
-            return True
-        if claim.alone or any(other.alone or other.waiting for other in others):
-            return False
-        if not claim.inputs:
-            return True
-        inputs = {key: size for each in (claim, *others) for key, size in each.inputs.items()}
-        return sum(inputs.values()) * WORKING_SET_FACTOR <= self._pool.limit
+    # Starting tasks
+
+    def try_start(self, task: Holder, wake: Callable[[], object]) -> Wait | None:
+        """Add *task*, and give None; or else call *wake*, from any thread, when it may fit."""
+        with self._lock:
+            if not (task.inputs or task.expected) or not (rivals := self._rivals_of(task)):
+                return self._admit(task)
+            start = self._starts.setdefault(task, _Start(wake, self._clock()))
+            # Its rivals may be waiting for it, so in the end it starts regardless.
+            if (seconds := self._time_left(start.since)) <= 0:
+                return self._admit(task)
+        return self._wait(start, seconds, f"{label(task)} has waited to start", rivals)
+
+    def _admit(self, task: Holder) -> Wait | None:
+        self._holders[task] = None
+        self._starts.pop(task, None)
+        return None
+
+    def _rivals_of(self, task: Holder) -> list[Holder]:
+        """Those who keep *task* from starting now."""
+        if task.inputs and not self._may_pass(self._line, task, sum(task.inputs.values())):
+            return list(self._holders)
+        earlier = [other for other in self._starts if other.serial < task.serial]
+        rivals = [
+            other
+            for other in (*self._holders, *earlier)
+            if other.is_task
+            and not other.seceded
+            and (other.always_ends or task.cautious)
+            and reserved_by([other])
+        ]
+        return rivals if reserved_by([task, *rivals]) > self.pool.limit else []
+
+    # Requests
+
+    def serve(self, nbytes: int, attempt: Callable[[], T | None]) -> T:
+        holder = current_holder()
+        if this_thread.effort is not Effort.WAIT or holder is None or not self.is_holding(holder):
+            return self._serve_at_once(nbytes, attempt)
+        with self.in_line(holder, nbytes, attempt) as request:
+            while isinstance(outcome := self.step(request), Wait):
+                with suppress(Empty):
+                    request.bell.get(timeout=min(outcome.seconds, threading.TIMEOUT_MAX))
+            return outcome
+
+    def _serve_at_once(self, nbytes: int, attempt: Callable[[], T | None]) -> T:
+        may_spill = this_thread.effort in (Effort.SPILL, Effort.WAIT)
+        while (found := attempt()) is None:
+            if may_spill and self._spill():
+                continue
+            if may_spill and (found := after_collecting(attempt)) is not None:
+                break
+            raise self.pool.exhausted(nbytes, self._spill_obstacle())
+        return found
 
     @contextmanager
-    def transferring(self) -> Iterator[None]:
-        """Note that a transfer may hold device memory, which it will soon let go of."""
-        token = object()
-        self._transfers.add(token)
+    def in_line(
+        self, holder: Holder, nbytes: int, attempt: Callable[[], T | None]
+    ) -> Iterator[Request[T]]:
+        holder.gave_up = False
+        self.pool.stats()  # Brings the accounts up to date.
+        holds = held_by([holder]) > 0 or holder.may_free_anything or self.pool.foreign > 0
+        request = Request(holder, nbytes, attempt, self._clock(), holds)
+        with self._lock:
+            self._line = tuple(sorted((*self._line, request), key=lambda each: not each.holds))
         try:
-            yield
+            yield request
         finally:
-            self._transfers.discard(token)
+            with self._lock:
+                self._line = tuple(other for other in self._line if other is not request)
+            self.reconsider()
 
-    def relieve(self, nbytes: int, held: int) -> bool:
-        """Free memory for a request that failed with *held* bytes in use, or wait for that.
+    def step(self, request: Request[T]) -> T | Wait:
+        """Do what can be done for *request* now. Raises OutOfDeviceMemory if it is to end."""
+        request.failed = False
+        while not request.bell.empty():
+            request.bell.get()
+        with self._lock:
+            has_turn = self._has_turn(request)
+        if has_turn:
+            if (found := request.attempt()) is not None:
+                return found
+            could_fit = held_by([request.holder]) + request.nbytes <= self.pool.limit
+            if could_fit and self._spill():
+                return Wait(0)
+            request.failed = True
+        with self._lock:
+            verdict = self._judge(request)
+        if verdict is None:
+            request.doomed_since = None
+            return self._keep_waiting(request)
+        if verdict is GIVING_UP:
+            return self._give_up(request)
+        return self._fail_after_last_chance(request, verdict)
 
-        False if it is hopeless.
-        """
-        if self._spill(nbytes):
+    def _has_turn(self, request: Request[Any]) -> bool:
+        ahead = self._line[: self._line.index(request)]
+        return request.holds or self._may_pass(ahead, request.holder, request.nbytes)
+
+    def _may_pass(self, line: tuple[Request[Any], ...], holder: Holder, nbytes: int) -> bool:
+        """Whether *holder* can take *nbytes* and leave each in *line* the room that it needs."""
+        if not line or self._only_seceded_tasks_hold():
             return True
-        if this_thread.scheduler is None:
-            # A loop or a deserializer, which must never wait for memory.
-            return self._pool.stats().in_use < held
-        claim = current_claim.get()
-        if claim:
-            claim.waiting = True
-        try:
-            return self._wait(nbytes, held, claim)
-        finally:
-            if claim:
-                claim.waiting = False
+        for request in line:
+            request.passed_by &= self._holders.keys()
+            kept = held_by({request.holder, *request.passed_by} - {holder})
+            if kept + self.pool.size_of(request.nbytes) + nbytes > self.pool.limit:
+                return False
+        for request in line:
+            request.passed_by.add(holder)
+        return True
+
+    def _only_seceded_tasks_hold(self) -> bool:
+        """Such tasks wait for others as a rule, so keeping others back would never end."""
+        waiting = {request.holder for request in self._line}
+        holding = [h for h in self._holders if h not in waiting and h.is_task and held_by([h])]
+        return bool(holding) and all(holder.seceded for holder in holding)
+
+    def _judge(self, request: Request[Any]) -> Obstacle | None:
+        """Why *request* is to end, or None if it should wait."""
+        stats, holders = self.pool.stats(), self._holders
+        standoff = Standoff(stats, holders, self._line, foreign=self.pool.foreign > 0)
+        if not request.is_stuck:
+            return None
+        if standoff.is_hopeless(request):
+            return self._spill_obstacle()
+        contenders = [other for other in self._line if other.holds or other.failed]
+        if not standoff.is_deadlock(contenders):
+            return None
+        if (loser := standoff.loser(contenders)) is not request:
+            next(other for other in contenders if other is loser).bell.put(None)
+            return None
+        for other in contenders:
+            holder = other.holder
+            holder.needed = max(holder.needed, holder.account.held + other.nbytes)
+            holder.expected = max(holder.expected, holder.needed)
+        holder = request.holder
+        holder.fragmented = standoff.is_fragmented(request)
+        if holder.fragmented and holder.had_empty_device and len(contenders) == 1:
+            holder.no_rerun = "it has run on an empty device already"
+        if holder.no_rerun is None:
+            return GIVING_UP
+        others = describe(other.holder for other in contenders if other is not request)
+        cause = f"its holders wait for each other: {others}"
+        if len(contenders) == 1:
+            cause = "the rest is not in one piece"
+        return Obstacle(
+            f"{cause}. This one cannot run again, because {holder.no_rerun}",
+            "Use fewer threads or smaller chunks",
+        )
+
+    def _give_up(self, request: Request[T]) -> T | Wait:
+        holder = request.holder
+        holder.no_rerun = holder.check_rerun()
+        if holder.no_rerun is not None:
+            return Wait(0)
+        if (found := request.attempt()) is not None:
+            return found
+        holder.gave_up = True
+        raise self.pool.exhausted(request.nbytes, GIVING_UP)
+
+    def _fail_after_last_chance(self, request: Request[Any], obstacle: Obstacle) -> Wait:
+        if request.doomed_since is None:
+            gc.collect()
+            request.doomed_since = self._clock()
+        if (seconds := request.doomed_since + policy.LAST_CHANCE - self._clock()) > 0:
+            return Wait(seconds)
+        raise self.pool.exhausted(request.nbytes, obstacle)
+
+    def _keep_waiting(self, request: Request[T]) -> T | Wait:
+        others = [holder for holder in list(self._holders) if holder is not request.holder]
+        if (seconds := self._time_left(request.since)) <= 0:
+            if (found := after_collecting(request.attempt)) is not None:
+                return found
+            stalled = f"nothing has been freed for {format_time(self.wait_limit)}"
+            remedy = "If they wait for this task, let them hold less; otherwise raise wait_limit"
+            reason = f"{stalled}. The holders are {describe(others)}"
+            raise self.pool.exhausted(request.nbytes, Obstacle(reason, remedy))
+        if self.pool.foreign:
+            seconds = min(seconds, policy.FOREIGN_POLL)
+        what = f"{label(request.holder)} has waited for {format_bytes(request.nbytes)}"
+        return self._wait(request, seconds, what, others)
+
+    def _time_left(self, since: float) -> float:
+        return max(since, self._progress_at) + self.wait_limit - self._clock()
+
+    def _wait(
+        self, waiter: Request[Any] | _Start, seconds: float, what: str, holders: list[Holder]
+    ) -> Wait:
+        if not waiter.is_logged:
+            waited = self._clock() - waiter.since
+            if waited < policy.LONG_WAIT:
+                return Wait(min(seconds, policy.LONG_WAIT - waited))
+            waiter.is_logged = True
+            logger.warning(
+                "Device memory is short: %s for %s. It is held by %s.",
+                *(what, format_time(waited), describe(holders)),
+            )
+        return Wait(seconds)
+
+    # Spilling
+
+    def _spill(self) -> bool:
+        return any(spiller.spill_one() for spiller in tuple(self.spillers))
+
+    def _spill_obstacle(self) -> Obstacle:
+        obstacles = (spiller.obstacle for spiller in tuple(self.spillers))
+        return next(filter(None, obstacles), NOTHING_TO_SPILL)
 
     def clear_device(self) -> None:
         """Spill all that can be, so that the free space joins up."""
-        for spill in tuple(self.spillers):
-            spill(self._pool.limit + 1)
-        self._pool._trim_idle()
-
-    def _spill(self, nbytes: int) -> bool:
-        return any(spill(nbytes) for spill in tuple(self.spillers))
-
-    def _wait(self, nbytes: int, held: int, claim: Claim | None) -> bool:
-        pool, limit = self._pool, self._pool.limit
-        deadline, first, transfers = _Deadline(PATIENCE), self.claims, set(self._transfers)
-        stuck = deadlocked = 0
-        while stuck < POLLS_TO_FAIL:
-            time.sleep(POLL)
-            in_use = pool.stats().in_use
-            freed = in_use < held and in_use + nbytes <= limit
-            if freed or pool.limit != limit or self._spill(nbytes):
-                return True
-
-            holdings = self._holdings()
-            mine = holdings.get(claim, {}) if claim else {}
-            # Which task holds what another library has allocated is not known.
-            unknown = pool._foreign > 0
-            rivals = [
-                other
-                for other, blocks in holdings.items()
-                if other is not claim and (unknown or blocks.keys() - mine.keys())
-            ]
-            if deadline.passed([holdings[other] for other in rivals if other in first]):
-                break
-            if sum(mine.values()) + nbytes > limit or not (rivals or self._transfers):
-                stuck += 1
-            elif (
-                claim
-                and rivals
-                and all(other.waiting for other in rivals)
-                # Later transfers read only what these tasks hold in any case.
-                and transfers.isdisjoint(self._transfers.copy())
-                and claim is _loser(holdings, [claim, *rivals])
-            ):
-                stuck, deadlocked = stuck + 1, deadlocked + 1
-                if deadlocked >= POLLS_TO_REPEAT and claim.repeatable:
-                    claim.must_repeat = True
-                    return False
-            else:
-                stuck = deadlocked = 0
-        if pool._collect_garbage():
-            return True
-        if claim and claim.repeatable and pool.stats().in_use + nbytes <= limit:
-            claim.must_repeat = claim.fragmented = True
-        return False
-
-    def _holdings(self) -> dict[Claim, Blocks]:
-        """Each running task's blocks, those of its inputs among them."""
-        claims = self.claims
-        inputs = [[entry.blocks for entry in claim.survey()] for claim in claims]
-        blocks = self._pool._blocks_in_use()
-        holdings = {}
-        for claim, sets in zip(claims, inputs, strict=True):
-            read = frozenset[int]().union(*sets)
-            holdings[claim] = {
-                (ptr, request): size
-                for ptr, (holder, size, request) in blocks.items()
-                if holder == claim.serial or ptr in read
-            }
-        return holdings
-
-
-def _loser(holdings: dict[Claim, Blocks], waiting: list[Claim]) -> Claim:
-    """The task whose giving up would free something, at the least cost."""
-
-    def merit(claim: Claim) -> tuple[bool, bool, bool, int]:
-        others = (holdings.get(other, {}) for other in waiting if other is not claim)
-        frees = bool(set(holdings.get(claim, {})).difference(*others))
-        return frees, claim.repeatable, not claim.seceded, claim.serial
-
-    return max(waiting, key=merit)
+        while self._spill():
+            pass
+        self.pool.trim()

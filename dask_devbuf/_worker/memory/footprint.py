@@ -1,50 +1,76 @@
-"""What is known of a result that holds device data, wherever that is now."""
+"""What a value holds of a device."""
 
 from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from dask.sizeof import sizeof
+import zict
+from dask.typing import Key
+from distributed.sizeof import safe_sizeof
 
-from dask_devbuf._comm.find import lease_behind, on_device
-from dask_devbuf._comm.parcel import Parcel
-from dask_devbuf._device.block import ForeignBlock, block_of
-from dask_devbuf._device.memory import Memory
+from dask_devbuf._comm.find import GLANCE, block_behind, find_parts, is_resident, part_bytes
+from dask_devbuf._device.block import whole_block
+from dask_devbuf._device.device import Device
 from dask_devbuf._device.storage import BufferBase
+from dask_devbuf._worker.memory.holders import Blocks
+
+MOST_EXPECTED = 1024
 
 
-class Entry(NamedTuple):
-    #: Its bytes when it is on the device.
+class Footprint(NamedTuple):
+    #: Its device data, with no gaps and no repeats.
     nbytes: int
-    #: While it is on the device, the addresses of its blocks. Memory from outside the
-    #: pool stands here under the identity of the object that holds it.
-    blocks: frozenset[int]
+    #: The blocks that it keeps alive. Other memory stands under the identity of its object.
+    blocks: Blocks
     #: It holds a buffer, which tasks may write to or consume.
-    mutable: bool
+    mutable: bool = False
+    #: How many arrays and buffers it holds.
+    parts: int = 0
+    #: Its size beside those.
+    host_bytes: int = 0
 
     @classmethod
-    def of(cls, parts: list[Any], memory: Memory) -> Entry:
-        """The entry of a value with these `device_parts`."""
-        held = [part for part in parts if on_device(part)]
-        parcels = [part for part in parts if isinstance(part, Parcel)]
-        return cls(
-            sum(map(sizeof, held)) + sum(parcel.array_bytes for parcel in parcels),
-            frozenset(_block(part, memory) for part in held),
-            any(isinstance(part, BufferBase) for part in parts)
-            or any(parcel.holds_buffer for parcel in parcels),
-        )
+    def of(cls, value: object, parts: list[Any], device: Device) -> Footprint | None:
+        """That of a *value* with these *parts*; None if it holds nothing that needs watching."""
+        resident = [part for part in parts if is_resident(part, device)]
+        mutable = any(isinstance(part, BufferBase) for part in parts)
+        if not (resident or mutable):
+            return None
+        nbytes, blocks = 0, {}
+        for part in resident:
+            nbytes += (size := part_bytes(part, device))
+            if block := block_behind(part, device):
+                block = whole_block(block)
+                blocks[block.ptr] = block.size
+            elif size:
+                blocks[id(part)] = size
+        host_bytes = 0 if parts[0] is value else safe_sizeof(value) - nbytes
+        return cls(nbytes, blocks, mutable, len(parts), host_bytes)
+
+    @classmethod
+    def survey(cls, value: object, device: Device) -> Footprint | None:
+        """Look at all of *value*, which takes as long as it is large."""
+        return cls.of(value, find_parts(value, device), device)
 
 
-def _block(part: Any, memory: Memory) -> int:
-    lease = lease_behind(part, memory)
-    if isinstance(lease, ForeignBlock):
-        lease = block_of(lease.owner) or lease
-    return lease.ptr if lease else id(part)
+class Surveys:
+    """Footprints that a thread has found, until the event loop stores their values."""
 
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._expected: zict.LRU[Key, tuple[int, Footprint]] = zict.LRU(MOST_EXPECTED, {})
 
-def uses_pool(parts: list[Any], memory: Memory) -> bool:
-    """Whether any of these `device_parts` counts against the budget."""
-    held = filter(on_device, parts)
-    if not memory.backend.unified:
-        return any(map(sizeof, held))
-    return any(memory.owns(lease_behind(part, memory)) for part in held)
+    def expect(self, key: Key, value: object, footprint: Footprint | None) -> None:
+        if footprint:
+            self._expected[key] = id(value), footprint
+
+    def take(self, key: Key, value: object) -> Footprint | None:
+        """The footprint of *value*. If none was found before, a glance decides whether to look."""
+        if key in self._expected:
+            identity, footprint = self._expected.pop(key, (0, None))
+            if identity == id(value):
+                return footprint
+        parts = find_parts(value, self._device, GLANCE)
+        if (glimpse := Footprint.of(value, parts, self._device)) is None or parts[0] is value:
+            return glimpse
+        return Footprint.survey(value, self._device)

@@ -1,207 +1,310 @@
-"""A worker's results: on the device while there is room, else with Dask on the host."""
+"""A worker's results: Dask's own mapping, with an account of those that hold device data."""
 
 from __future__ import annotations
 
-import asyncio
 import itertools
-import logging
-import math
+import threading
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from contextvars import ContextVar
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, cast
 
-import zict
 from dask.typing import Key
-from distributed.sizeof import safe_sizeof
+from distributed.spill import SpilledSize
 
-from dask_devbuf._comm.find import device_parts, on_device
-from dask_devbuf._comm.parcel import Parcel, stand_ins
-from dask_devbuf._device.scheduler import DeviceScheduler
-from dask_devbuf._worker.memory.footprint import Entry
-
-logger = logging.getLogger(__name__)
-
-#: Above this share of the limit results are spilled early, so that tasks seldom wait.
-SPILL_FROM = 0.8
-#: Spilled results take no more than this share of the pinned memory; transfers need it.
-PINNED_SPILL_SHARE = 0.75
-#: A result on the device with this many host bytes beside it is spilled for their sake too.
-HOST_HEAVY_FROM = 2**20
+from dask_devbuf._comm.parcel import Parcel
+from dask_devbuf._device.device import Device
+from dask_devbuf._device.scheduler import current_device
+from dask_devbuf._worker.memory import policy
+from dask_devbuf._worker.memory.disk import SpillFile
+from dask_devbuf._worker.memory.footprint import Footprint, Surveys
+from dask_devbuf._worker.memory.tiers import Spilled, Tier
 
 #: True while a request for data is answered, which takes spilled results as they are.
 serving: ContextVar[bool] = ContextVar("serving", default=False)
 
 
-class DeviceStore(MutableMapping[Key, object]):
-    """A device tier over Dask's own mapping, which never sees a device byte.
+@dataclass(slots=True, eq=False)
+class Entry:
+    footprint: Footprint
+    is_spilled: bool = False
+    #: Goes up when someone gets the value who may write to it.
+    uses: int = 0
 
-    Change it on the event loop only. A failed spill leaves the result where it was.
-    """
 
-    #: Dask's mapping. Device data is there in the form of parcels.
-    host: Any
-    #: The mapping that the worker had before. It is `host`, except under dask-cuda.
-    original: Any
-    device: zict.LRU[Key, object]
-    entries: dict[Key, Entry]
-    scheduler: DeviceScheduler
-    #: Gives the keys that running tasks use; None while spilling is off.
-    busy: Callable[[], Iterable[Key]] | None
-    #: Called when a key is deleted and no device data waits on the host any more.
-    on_drained: Callable[[], None] | None
+class ResultStore(MutableMapping[Key, object]):
+    """Thread-safe. Only the event loop lets Dask's mapping read or write its disk."""
 
-    def __init__(
-        self, host: MutableMapping[Key, object], original: object, scheduler: DeviceScheduler
-    ) -> None:
+    device: Device
+    tier: Tier
+    surveys: Surveys
+    #: Called after a result with device memory has been stored.
+    on_stored: Callable[[], None]
+    #: Called with a value that is no longer stored, and its footprint.
+    on_dropped: Callable[[object, Footprint], None]
+    #: Called on the loop when no result is spilled any more, and nobody is using the store.
+    on_idle: Callable[[], None] | None
+
+    def __init__(self, host: Any, original: Any) -> None:
+        #: Dask's mapping. Spilled device data is there in the form of parcels.
         self.host = host
+        #: The mapping that the worker had before. It is `host`, except under dask-cuda.
         self.original = original
-        self.device = zict.LRU(math.inf, {}, on_evict=self._spill_value)
-        self.entries = {}
-        self.scheduler = scheduler
-        self.busy = self.on_drained = None
-        self.spilled_bytes = self.restored_bytes = 0
-        self._loop = asyncio.get_running_loop()
-        self._unspillable: set[Key] = set()
-        self._host_heavy: set[Key] = set()
-        # What Dask has on disk already may turn out to be device data when it is read.
+        #: What Dask must not have: device data, buffers that tasks are using, and our own files.
+        self.kept: dict[Key, object] = {}
+        self.entries: dict[Key, Entry] = {}
+        #: The results that hold blocks, least recently used first.
+        self.spillable: OrderedDict[Key, None] = OrderedDict()
+        #: How many running tasks read each key.
+        self.pins: Counter[Key] = Counter()
+        self.lock = threading.RLock()
+        self.restored_bytes = 0
+        self.on_idle = None
+        self.own_disk = SpilledSize(0, 0)
+        #: Those of `kept` that have much host data beside their device data.
+        self.host_heavy: set[Key] = set()
+        self._users = self._spilled = 0
+        # What Dask has on disk may turn out to hold device data when it is read.
         self._unseen: set[Key] = set(getattr(host, "slow", ()))
-        self._early_spill_due = self._spilling = False
+        self._eviction_callbacks = getattr(host, "fast_to_slow_callbacks", [])
+        self._eviction_callbacks.append(self._note_eviction)
 
     def __getattr__(self, name: str) -> Any:
         # Dask's memory monitor and its metrics look for `fast`, `evict` and the like.
         return getattr(self.host, name)
 
+    @property
+    def spilled_total(self) -> SpilledSize:
+        """What Dask's dashboard shows as being on disk."""
+        total: SpilledSize = getattr(self.host, "spilled_total", SpilledSize(0, 0)) + self.own_disk
+        return total
+
+    # The mapping
+
     def __setitem__(self, key: Key, value: object) -> None:
-        parts = device_parts(value, self.scheduler._backend)
-        if key in self:
-            self._discard(key)
-        if handles := [part for part in parts if isinstance(part, Parcel)]:
-            self.park(key, value)
-            stand_ins.difference_update(handles)
-        elif any(map(on_device, parts)):
-            self.entries[key] = entry = Entry.of(parts, self.scheduler._memory)
-            self.device[key] = value
-            if parts[0] is not value and safe_sizeof(value) - entry.nbytes >= HOST_HEAVY_FROM:
-                self._host_heavy.add(key)
-            self._plan_early_spill()
+        if type(value) is Parcel:
+            self._place(key, value, Entry(Footprint(value.__sizeof__(), {}), is_spilled=True))
+        elif footprint := self.surveys.take(key, value):
+            self._place(key, value, Entry(footprint))
         else:
-            self.host[key] = value
+            with self.lock:
+                if key in self.entries or key in self._unseen:
+                    self._discard(key)
+                self.host[key] = value
 
     def __getitem__(self, key: Key) -> object:
-        if key in self.device:
-            return self.device[key]
-        value = self.host[key]
         if key in self._unseen:
-            self._unseen.discard(key)
-            if device_parts(value, self.scheduler._backend):
-                self[key] = value
-                return self[key]
-        if key in self.entries and not serving.get():
-            return value.open(self.scheduler)
-        return value
+            return self._look_into(key)
+        if key not in self.entries:
+            return self.host[key]
+        with self.lock:
+            entry = self.entries[key]
+            value: Any = self.kept[key] if key in self.kept else self.host[key]
+            if key in self.spillable:
+                self.spillable.move_to_end(key)
+            if serving.get():
+                return value
+            entry.uses += 1
+            if not entry.is_spilled:
+                return value
+        return load(value)
 
     def __delitem__(self, key: Key) -> None:
-        self._discard(key)
-        if self.on_drained and not self.has_parked():
-            self.on_drained()
-
-    def _discard(self, key: Key) -> None:
-        del (self.device if key in self.device else self.host)[key]
-        self.entries.pop(key, None)
-        for keys in (self._unspillable, self._host_heavy, self._unseen):
-            keys.discard(key)
+        with self.lock:
+            self._discard(key)
+        self._check_idle()
 
     def __contains__(self, key: object) -> bool:
-        return key in self.device or key in self.host
+        return key in self.entries or key in self.host
 
     def __iter__(self) -> Iterator[Key]:
-        return itertools.chain(self.device, self.host)
+        with self.lock:
+            return iter(list(itertools.chain(self.kept, self.host)))
 
     def __len__(self) -> int:
-        return len(self.device) + len(self.host)
+        with self.lock:
+            return len(self.kept) + len(self.host)
 
     def clear(self) -> None:
-        # The inherited method would upload each result just to drop it.
-        for key in list(self):
+        # The inherited method would load each result just to drop it.
+        with self.lock:
+            for key in self:
+                self._discard(key)
+
+    def _place(self, key: Key, value: object, entry: Entry, *, may_write: bool = True) -> None:
+        """Unless it *may_write*, Dask's mapping is left above its target until the next time."""
+        footprint = entry.footprint
+        with self.lock:
+            # The new entry replaces the old in one step, since readers look without the lock.
+            self._drop_value(key)
+            self.entries[key] = entry
+            self._spilled += entry.is_spilled
+            if footprint.blocks:
+                self.spillable[key] = None
+            if type(value) is SpillFile:
+                self.kept[key] = value
+                self.own_disk += value.size
+            elif not entry.is_spilled and self._must_keep(key, footprint):
+                self.kept[key] = value
+                if footprint.blocks and footprint.host_bytes >= policy.HOST_HEAVY_FROM:
+                    self.host_heavy.add(key)
+            else:
+                self._give_to_dask(key, value, may_write)
+        if footprint.blocks:
+            self.on_stored()
+
+    def _must_keep(self, key: Key, footprint: Footprint) -> bool:
+        # On Dask's disk, a buffer would miss what a running task writes to it.
+        return self.tier.keeps_from_dask(footprint) or (footprint.mutable and key in self.pins)
+
+    def _give_to_dask(self, key: Key, value: object, may_write: bool) -> None:
+        try:
+            if may_write or not hasattr(self.host, "set_noevict"):
+                self.host[key] = value
+            else:
+                self.host.set_noevict(key, value)
+        except BaseException:
             self._discard(key)
+            raise
 
-    def is_parked(self, key: Key) -> bool:
-        """Whether *key* is device data that waits on the host or on disk."""
-        return key in self.entries and key not in self.device
+    def _discard(self, key: Key) -> None:
+        if key not in self:
+            raise KeyError(key)
+        self._drop_value(key)
+        self.entries.pop(key, None)
 
-    def has_parked(self) -> bool:
-        return len(self.entries) > len(self.device)
+    def _drop_value(self, key: Key) -> None:
+        self._unseen.discard(key)
+        if entry := self.entries.get(key):
+            self.spillable.pop(key, None)
+            self.host_heavy.discard(key)
+            self._spilled -= entry.is_spilled
+            self.on_dropped(self.peek(key), entry.footprint)
+        if key in self.kept:
+            if type(value := self.kept.pop(key)) is SpillFile:
+                self.own_disk -= value.size
+        elif key in self.host:
+            del self.host[key]
 
-    def park(self, key: Key, value: object) -> None:
-        """Put *value* in the host tier."""
-        scheduler, memory = self.scheduler, self.scheduler._memory
-        entry = Entry.of(device_parts(value, memory.backend), memory)
-        parcel, pinned = Parcel.of(value, scheduler), memory.staging.stats()
-        room = pinned.in_use + parcel.array_bytes <= pinned.limit * PINNED_SPILL_SHARE
-        self.host[key] = parcel.to_host(scheduler, pinned=room)
-        self.entries[key] = entry._replace(blocks=frozenset())
-        self._host_heavy.discard(key)
+    def peek(self, key: Key) -> object:
+        """A result that is in memory, or None. It does not count as a use. Needs the lock."""
+        if key in self.kept:
+            return self.kept[key]
+        return (self.host.fast.d if hasattr(self.host, "fast") else self.host).get(key)
 
-    def restore(self, key: Key, value: object) -> None:
-        """Take *value*, which a task's thread has uploaded, in place of the parked one."""
-        if self.is_parked(key):
-            self.restored_bytes += self.entries[key].nbytes
-            self[key] = value
+    def _note_eviction(self, key: Key, value: object) -> None:
+        with self.lock:
+            entry = self.entries.get(key)
+            if entry and not entry.is_spilled and key not in self.kept:
+                self._unseen.add(key)
+                self.spillable.pop(key, None)
+                del self.entries[key]
+
+    def _look_into(self, key: Key) -> object:
+        value = self.host[key]
+        self._unseen.discard(key)
+        if footprint := Footprint.survey(value, self.device):
+            self._place(key, value, Entry(footprint))
+        return value
+
+    def survey_again(self) -> None:
+        """Take stock of the results in memory, for a new device or tier."""
+        with self.lock:
+            for key in [*self.kept, *getattr(self.host, "fast", self.host)]:
+                if not self.is_spilled(key) and (value := self.peek(key)) is not None:
+                    footprint = Footprint.survey(value, self.device)
+                    if footprint or key in self.entries:
+                        self._place(key, value, Entry(footprint or Footprint(0, {})))
+
+    # Tasks
+
+    def device_bytes(self, keys: Iterable[Key]) -> dict[Key, int]:
+        """The size on the device of each of *keys* that holds device data, or may."""
+        entries, unseen = self.entries, self._unseen
+        if not (entries or unseen):
+            return {}
+        found = ((key, entries.get(key)) for key in keys)
+        return {k: e.footprint.nbytes if e else 0 for k, e in found if e or k in unseen}
+
+    def pin(self, keys: Iterable[Key]) -> None:
+        """Keep *keys* in the pool, and the store in place, until `unpin`."""
+        self._users += 1
+        for key in keys:
+            with self.lock:
+                self.pins[key] += 1
+                if (entry := self.entries.get(key)) and not entry.is_spilled:
+                    entry.uses += 1
+                    if entry.footprint.mutable and key not in self.kept:
+                        self._place(key, self.host[key], entry)
+
+    def unpin(self, keys: Iterable[Key]) -> None:
+        self._users -= 1
+        for key in keys:
+            with self.lock:
+                self.pins[key] -= 1
+                if self.pins[key]:
+                    continue
+                del self.pins[key]
+                entry = self.entries.get(key)
+                is_kept = entry and not entry.is_spilled and key in self.kept
+                if entry and is_kept and not self._must_keep(key, entry.footprint):
+                    self._place(key, self.kept[key], entry, may_write=False)
+        self._check_idle()
+
+    # Spilled results
+
+    def is_spilled(self, key: Key) -> bool:
+        return (entry := self.entries.get(key)) is not None and entry.is_spilled
+
+    def spilled_form(self, key: Key) -> Spilled:
+        with self.lock:
+            return cast(Spilled, self.kept[key] if key in self.kept else self.host[key])
+
+    def commit_spill(self, key: Key, spilled: Spilled, nbytes: int) -> None:
+        entry = Entry(Footprint(nbytes, {}), is_spilled=True)
+        self._place(key, spilled, entry, may_write=False)
+
+    def restore(self, key: Key, spilled: Spilled) -> None:
+        """Load a spilled result and store it, on a thread that may wait for room."""
+        if not self.is_spilled(key):
+            return
+        value = load(spilled)
+        footprint = Footprint.survey(value, self.device) or Footprint(0, {})
+        with self.lock:
+            # Another task may have been quicker, or the key may have been released.
+            if self.is_spilled(key):
+                self.restored_bytes += self.entries[key].footprint.nbytes
+                self._place(key, value, Entry(footprint), may_write=False)
 
     def pageable_bytes(self) -> int:
-        """What parked results take of ordinary memory."""
-        # Through items(), so that looking does not count as use.
-        in_memory = getattr(self.host, "fast", self.host).items()
-        frames = (f for key, parcel in in_memory if key in self.entries for f in parcel.frames)
-        return sum(f.nbytes for f in frames if not self.scheduler._memory.is_pinned(f))
+        """What spilled results take of ordinary memory."""
+        with self.lock:
+            spilled = [self.peek(key) for key, entry in self.entries.items() if entry.is_spilled]
+        frames = (frame for each in spilled if type(each) is Parcel for frame in each.frames)
+        return sum(frame.nbytes for frame in frames if not self.device.is_pinned(frame))
 
-    def spill_one(self, *, keep_newest: bool = False) -> bool:
-        """Move the least recently used result that would free memory to the host."""
-        count = max(0, len(self.device) - keep_newest)
-        return self._spill_first(lambda: itertools.islice(self.device.order, count))
+    # The end
 
-    def spill_host_heavy(self) -> bool:
-        """Hand Dask a result whose host part it could not otherwise write to disk."""
-        return self._spill_first(lambda: self._host_heavy)
+    def _check_idle(self) -> None:
+        if self.on_idle and not (self._spilled or self._users):
+            self.on_idle()
 
-    def _spill_first(self, keys: Callable[[], Iterable[Key]]) -> bool:
-        # A serializer that allocates comes back here through the pool.
-        if self.busy is None or self._spilling:
-            return False
-        entries = self.entries
-        used = {block for k in self.busy() if k in self.device for block in entries[k].blocks}
-        while True:
-            spillable = (k for k in keys() if k not in self._unspillable and entries[k].nbytes)
-            key = next((k for k in spillable if not entries[k].blocks <= used), None)
-            if key is None:
-                return False
-            self._spilling = True
-            try:
-                self.device.evict(key)
-            except Exception as error:
-                # As text: a log record would keep the frames, and so the result.
-                logger.warning("%r cannot be spilled, so it stays: %s", key, repr(error))
-                self._unspillable.add(key)
-            else:
-                return True
-            finally:
-                self._spilling = False
+    def when_idle(self, callback: Callable[[], None] | None) -> None:
+        self.on_idle = callback
+        self._check_idle()
 
-    def _spill_value(self, key: Key, value: object) -> None:
-        self.park(key, value)
-        self.spilled_bytes += self.entries[key].nbytes
+    def detach(self) -> dict[Key, object]:
+        """Stop watching Dask's mapping, and give up the results that were kept from it."""
+        with self.lock:
+            self._eviction_callbacks.remove(self._note_eviction)
+            kept, self.kept, self.on_idle = self.kept, {}, None
+            self.entries.clear()
+            self.spillable.clear()
+            self.host_heavy.clear()
+            return kept
 
-    def _crowded(self) -> bool:
-        stats = self.scheduler.pool.stats()
-        return stats.in_use > stats.limit * SPILL_FROM
 
-    def _plan_early_spill(self) -> None:
-        if self.busy and not self._early_spill_due and self._crowded():
-            self._early_spill_due = True
-            self._loop.call_soon_threadsafe(self._spill_early)
-
-    def _spill_early(self) -> None:
-        """Spill one result, and let the loop do other work before the next."""
-        self._early_spill_due = False
-        if self._crowded() and self.spill_one(keep_newest=True):
-            self._plan_early_spill()
+def load(spilled: Spilled) -> Any:
+    parcel = spilled.read() if isinstance(spilled, SpillFile) else spilled
+    return parcel.unpack(current_device(parcel.backend))

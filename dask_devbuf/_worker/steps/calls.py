@@ -6,10 +6,10 @@ import functools
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, TypeGuard
 
-from dask._task_spec import Dict
 from dask.order import order
 from dask.task_spec import Alias, DataNode, GraphNode, Task, TaskRef
 
+from dask_devbuf._compat.distributed import DictNode
 from dask_devbuf._worker.steps import known
 
 
@@ -65,7 +65,7 @@ def _without_apply(task: Task) -> Task:
         return task
     func, args, keywords = task.args
     is_list = _is_plain_task(args) and known.full_name(args.func) == known.LIST
-    if not is_list or type(keywords) is not Dict or isinstance(func, GraphNode | TaskRef):
+    if not is_list or type(keywords) is not DictNode or isinstance(func, GraphNode | TaskRef):
         return task
     names, values = keywords.args[::2], keywords.args[1::2]
     # Task takes one keyword for itself.

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
-from typing import Any, NamedTuple
+from typing import Any
 
 from dask.task_spec import Alias, DataNode, Task, TaskRef
 from tornado.ioloop import PeriodicCallback
@@ -28,12 +28,8 @@ class Fuser:
         self._enabled = bool(fuse)
         self._policy = Policy({r.target.array_type: r for r in runners}, fuse == "always")
 
-    def wrap(self, task: Any) -> Any:
-        """What Dask should call in place of *task*, in a thread of this process."""
-        return FusedTask(task, self.run) if isinstance(task, Task) and not task.is_coro else task
-
     def run(self, task: Any, data: Mapping[Any, Any]) -> Any:
-        if self._enabled:
+        if self._enabled and isinstance(task, Task):
             return self.tally.count(self._fused, task, data)
         return self.tally.count(task, data)
 
@@ -82,17 +78,3 @@ def start_fuser(undo: ExitStack, options: Options, device: Runner, results: Host
     undo.callback(trimming.stop)
     # Where the device's arrays are NumPy's, the second runner takes the first one's place.
     return Fuser([device, Runner(HostTarget(), results.empty)], options.fuse)
-
-
-class FusedTask(NamedTuple):
-    """A tuple, so that a search for the task's device data goes as deep as without it."""
-
-    task: Task
-    run: Callable[[Task, Mapping[Any, Any]], Any]
-    is_coro: bool = False
-
-    def __call__(self, data: Mapping[Any, Any]) -> Any:
-        return self.run(self.task, data)
-
-    def __repr__(self) -> str:
-        return repr(self.task)

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from dask_devbuf._backends import malloc
 from dask_devbuf._backends.hostmem import ALIGNMENT, BYTE, address, host_view
-from dask_devbuf._device.pool import RecyclingPool, Source
+from dask_devbuf._device.pool import BlockPool, Source
 
 #: The share of the worker's memory limit that such results and their idle memory may take.
 #: Beyond it they are NumPy's own arrays.
@@ -32,7 +32,7 @@ class HostResults:
     def __init__(self, memory_limit: int) -> None:
         self._blocks: dict[int, NDArray[np.uint8]] = {}
         source = Source("results", self._allocate, self._free)
-        self.pool = RecyclingPool(source, int(memory_limit * MEMORY_SHARE))
+        self.pool = BlockPool(source, int(memory_limit * MEMORY_SHARE))
         self._requests_seen = 0
 
     def _allocate(self, nbytes: int) -> int:
@@ -46,11 +46,11 @@ class HostResults:
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
         nbytes = math.prod(shape) * dtype.itemsize
-        lease = self.pool._try_allocate(nbytes) if nbytes >= SMALLEST_RECYCLED else None
-        if lease is None:
+        block = self.pool.try_allocate(nbytes) if nbytes >= SMALLEST_RECYCLED else None
+        if block is None:
             return np.empty(shape, dtype)
         # The array can outlive this object, and so holds the memory itself.
-        return host_view(lease.ptr, (lease, self._blocks[lease.ptr]), shape, dtype, None)
+        return host_view(block.ptr, (block, self._blocks[block.ptr]), shape, dtype, None)
 
     def trim_if_unused(self) -> None:
         """Call this every `IDLE_SECONDS`."""

@@ -8,45 +8,54 @@ from __future__ import annotations
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import partial
 from typing import Any
-
-from dask_devbuf._compat import distributed as dask_internals
-from dask_devbuf._compat import ucxx as ucxx_internals
 
 #: Frames by whether they are host memory, and by size, in the order of the message.
 _waiting: ContextVar[dict[tuple[bool, int], deque[Any]] | None] = ContextVar(
     "waiting", default=None
 )
+_are_complete: ContextVar[bool] = ContextVar("frames_are_complete", default=False)
 
 
 @contextmanager
 def landing(frames: Iterable[Any]) -> Iterator[None]:
-    """Offer *frames* to reads in this asyncio task. Small frames may still arrive elsewhere."""
+    """Offer idle *frames* to reads in this asyncio task. Small ones may arrive elsewhere."""
     waiting: defaultdict[tuple[bool, int], deque[Any]] = defaultdict(deque)
     for frame in frames:
         waiting[isinstance(frame, memoryview), frame.nbytes].append(frame)
     token = _waiting.set(waiting)
     try:
-        yield
+        with complete_frames():
+            yield
     finally:
         # Callbacks scheduled meanwhile have copied the context, and would keep the frames.
         waiting.clear()
         _waiting.reset(token)
 
 
-def _allocate(on_host: bool, allocate: Callable[[int], Any], nbytes: int) -> Any:
+@contextmanager
+def complete_frames() -> Iterator[None]:
+    """Promise that no work is pending on the device frames that this asyncio task sends."""
+    token = _are_complete.set(True)
+    try:
+        yield
+    finally:
+        _are_complete.reset(token)
+
+
+def allocate_frame(on_host: bool, allocate: Callable[[int], Any], nbytes: int) -> Any:
+    """Wraps a comm's allocator."""
     waiting = _waiting.get()
     if waiting and (frames := waiting.get((on_host, nbytes))):
         return frames.popleft()
+    if waiting and not on_host:
+        _are_complete.set(False)
     return allocate(nbytes)
 
 
-def hook_tcp(undo: ExitStack) -> None:
-    dask_internals.wrap_tcp_allocator(undo, partial(_allocate, True))
-
-
-def hook_ucx(undo: ExitStack) -> None:
-    ucxx_internals.wrap_allocators(undo, partial(_allocate, True), partial(_allocate, False))
+def synchronize_unless_complete(synchronize: Callable[..., None], *args: Any) -> None:
+    """Wraps UCXX's wait for the whole device, which it makes on the loop."""
+    if not _are_complete.get():
+        synchronize(*args)

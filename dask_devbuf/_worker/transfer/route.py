@@ -10,11 +10,11 @@ from distributed.comm import Comm, connect, listen
 from distributed.comm.addressing import get_address_host, parse_address
 
 from dask_devbuf._comm.parcel import Parcel
-from dask_devbuf._comm.serializers import exported, serialized
-from dask_devbuf._compat import ucxx as ucxx_internals
-from dask_devbuf._device.copies import download, upload
-from dask_devbuf._device.scheduler import DeviceScheduler
+from dask_devbuf._comm.serializers import serialized
+from dask_devbuf._compat import ucxx
+from dask_devbuf._device.device import Device
 from dask_devbuf._worker.transfer.landing import landing
+from dask_devbuf._worker.transfer.links import Link
 
 #: Large enough for UCX to use the protocol that it uses for real chunks.
 PATTERN_BYTES = 2**20
@@ -30,46 +30,42 @@ class Route(NamedTuple):
         return "direct" if self.direct else "staged"
 
 
-async def choose_route(option: str, scheduler: DeviceScheduler, address: str) -> Route:
+async def choose_route(option: str, link: Link, address: str) -> Route:
     """The route of a worker that listens at *address*. Raises if a forced one cannot work."""
     if option == "staged":
         return Route(False, "route='staged' was asked for")
-    route = await _best_route(scheduler, address)
+    route = await _best_route(link, address)
     if option == "direct" and not route.direct:
         raise ValueError(f"route='direct' cannot work: {route.reason}")
     return route
 
 
-async def _best_route(scheduler: DeviceScheduler, address: str) -> Route:
-    scheme, _ = parse_address(address)
-    if scheduler._backend.unified:
+async def _best_route(link: Link, address: str) -> Route:
+    device, (scheme, _) = link.device, parse_address(address)
+    if not link.needs_device_frames:
         return Route(True, "every comm can send host memory")
     if scheme == "inproc":
         return Route(True, "the workers share one process")
-    if scheme not in ucxx_internals.SCHEMES:
+    if scheme not in ucxx.SCHEMES:
         return Route(False, f"{scheme} cannot carry device memory; protocol='ucx' can")
-    needs_cuda = hasattr(scheduler._backend.array_type, "__cuda_array_interface__")
-    if problem := ucxx_internals.direct_problem(needs_cuda=needs_cuda):
+    if problem := ucxx.direct_problem(needs_cuda=device.backend.identity() is not None):
         return Route(False, problem)
     try:
         async with asyncio.timeout(PROBE_TIMEOUT):
-            await _send_pattern(scheduler, f"{scheme}://{get_address_host(address)}:0")
+            await _send_pattern(device, f"{scheme}://{get_address_host(address)}:0")
     except Exception as error:
         return Route(False, f"a test transfer of device memory failed: {error!r}")
     finally:
-        scheduler.pool.trim()
+        device.pool.trim()
     return Route(True, "a test pattern crossed UCX from device memory")
 
 
-async def _send_pattern(scheduler: DeviceScheduler, address: str) -> None:
+async def _send_pattern(device: Device, address: str) -> None:
     """The worker's own listener answers nobody until it has started, so use another."""
-    memory = scheduler._memory
-    nbytes = min(PATTERN_BYTES, memory.pool.limit // 4)
+    nbytes = min(PATTERN_BYTES, device.pool.limit // 4)
     pattern = np.random.default_rng(0).integers(0, 256, nbytes, dtype=np.uint8)
-    sent = [
-        exported(Parcel.of(upload(scheduler, pattern), scheduler).gapless(scheduler), scheduler)
-    ]
-    target = memory.device_bytes(memory.pool._allocate(nbytes), nbytes)
+    sent = [Parcel.pack(device.upload(pattern), device).gapless(device).exported(device)]
+    target = device.bytes_of(device.pool.allocate(nbytes), nbytes)
 
     async def send(comm: Comm) -> None:
         try:
@@ -85,14 +81,14 @@ async def _send_pattern(scheduler: DeviceScheduler, address: str) -> None:
     try:
         comm = await connect(listener.contact_address)
         try:
-            with landing([memory.backend.export_frame(target)]):
+            with landing([device.backend.export_frame(target)]):
                 await comm.read()
             await comm.write("OK")
-            await ucxx_internals.handlers_done(listener)
+            await ucxx.handlers_done(listener)
         finally:
             await comm.close()
     finally:
         listener.stop()
         sent.clear()
-    if not np.array_equal(download(scheduler, target, pinned=False)[1], pattern):
+    if not np.array_equal(device.to_numpy(target), pattern):
         raise OSError("the pattern arrived changed")

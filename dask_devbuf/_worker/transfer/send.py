@@ -1,53 +1,98 @@
-"""The sender's half of a transfer. `transfers` describes the exchange."""
+"""The sender's half of a transfer. `wire` describes the exchange."""
 
 from __future__ import annotations
 
+import math
 import time
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from typing import Any
 
-from dask.sizeof import sizeof
 from dask.typing import Key
+from distributed import Worker
 from distributed.comm import Comm
-from distributed.utils import offload
+from distributed.protocol import to_serialize
+from distributed.protocol.serialize import Serialized, serialize_and_split
 
-from dask_devbuf._backends.hostmem import host_owner
-from dask_devbuf._comm.find import device_parts, lease_behind, on_device
-from dask_devbuf._comm.parcel import Parcel
-from dask_devbuf._comm.serializers import exported, serialized
-from dask_devbuf._device.block import block_of
-from dask_devbuf._device.copies import gapless_layout
-from dask_devbuf._device.scheduler import DeviceScheduler
+from dask_devbuf._comm.find import GLANCE, find_parts, part_bytes
+from dask_devbuf._comm.parcel import MOST_SMALL_FRAMES, Parcel
+from dask_devbuf._comm.serializers import serialized
+from dask_devbuf._device.layout import gapless_layout
+from dask_devbuf._worker.failures import clean_up_after_transfer
+from dask_devbuf._worker.memory.disk import SpillFile
+from dask_devbuf._worker.memory.footprint import Footprint
+from dask_devbuf._worker.memory.holders import Holder
+from dask_devbuf._worker.memory.store import ResultStore, serving
+from dask_devbuf._worker.process import Process, off_loop
+from dask_devbuf._worker.transfer import wire
+from dask_devbuf._worker.transfer.landing import complete_frames
+from dask_devbuf._worker.transfer.links import Link
 
-T = TypeVar("T")
+Values = dict[Key, Any]
 
-#: A request ends its list of serializers with one of these. A worker without the plugin
-#: never gets that far down the list.
-DIRECT, STAGED = "devbuf-direct", "devbuf-staged"
-#: Just before it, this and the name of the receiver's backend.
-BACKEND = "devbuf-backend-"
-#: On the host backend, a longer list of other things is not searched for arrays.
-SEARCHED_ITEMS = 1024
-#: Smaller host frames are not worth a block from a pool.
-LANDING_FROM = 2**16
-#: Larger copies leave the event loop.
-OFFLOAD_FROM = 2**22
 
-#: What a frame holds: device data as it is or staged, or the host part of a value.
-DEVICE, PINNED, PLAIN = "device", "pinned", "plain"
-#: Each frame's size and kind.
-Offer = Sequence[tuple[int, str]]
+class Sender:
+    """Use it on the worker's event loop only."""
+
+    def __init__(
+        self,
+        worker: Worker,
+        process: Process,
+        link: Link,
+        store: ResultStore,
+        traffic: wire.Traffic,
+    ) -> None:
+        self._worker = worker
+        self._process = process
+        self._link = link
+        self._store = store
+        self._traffic = traffic
+
+    async def get_data(
+        self,
+        comm: Comm,
+        keys: Collection[Key],
+        who: str | None = None,
+        serializers: Sequence[str] | None = None,
+    ) -> Any:
+        """Dask's handler of this name, with the data routed."""
+        wanted = None
+        if serializers and serializers[-1] in (wire.DIRECT, wire.STAGED):
+            # A worker with another backend would take our arrays for its own kind.
+            is_peer = wire.BACKEND + self._link.device.context.backend in serializers
+            wanted, serializers = serializers[-1] if is_peer else None, wire.HOST_FAMILIES
+        else:
+            serializers = self._link.families_for_others(serializers)
+        holder = Holder(f"a transfer to {who or 'a client'}")
+        reply: Any = Reply(comm, self._link, self._store, holder, wanted)
+        token = serving.set(True)
+        try:
+            with self._process.holding(holder):
+                answer = await self._worker.get_data(reply, keys, who, serializers)
+        except BaseException as error:
+            clean_up_after_transfer(error)
+            raise
+        finally:
+            serving.reset(token)
+        self._traffic.count(reply.moved, time.perf_counter() - reply.start)
+        return answer
 
 
 class Reply:
-    """Stands in for the comm in ``Worker.get_data``, to route the data that it writes."""
+    """Takes the place of the comm in ``Worker.get_data``, to route the data that it writes."""
 
-    def __init__(self, scheduler: DeviceScheduler, comm: Comm, wanted: str | None) -> None:
-        self._comm = comm
-        self._scheduler = scheduler
-        self._wanted = wanted
+    def __init__(
+        self, comm: Comm, link: Link, store: ResultStore, holder: Holder, wanted: str | None
+    ) -> None:
         self.moved = {"direct": 0, "staged": 0}
         self.start = time.perf_counter()
+        self._comm = comm
+        self._link = link
+        self._device = link.device
+        self._store = store
+        self._holder = holder
+        self._wanted = wanted
+        self._footprints: dict[Key, Footprint] = {}
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._comm, name)
@@ -55,109 +100,110 @@ class Reply:
     async def write(self, message: dict[str, Any], serializers: Sequence[str] | None) -> Any:
         data = message["data"]
         values = {key: wrapped.data for key, wrapped in data.items()}
+        for key in values:
+            if entry := self._store.entries.get(key):
+                self._footprints[key] = entry.footprint
+                self._holder.blocks.append(entry.footprint.blocks)
+        for key, value in values.items():
+            if type(value) is SpillFile:
+                values[key] = await off_loop(value.read)
         if self._wanted:
             routed = await self._for_peer(values)
         else:
-            routed = self._for_others(values)
+            routed = await self._for_others(values, serializers)
         # Ours go first, or another frame of the same size would land in their memory.
         data = routed | {key: wrapped for key, wrapped in data.items() if key not in routed}
-        return await self._comm.write({**message, "data": data}, serializers)
+        with complete_frames():
+            return await self._comm.write({**message, "data": data}, serializers)
 
-    def _for_others(self, values: dict[Key, Any]) -> dict[Key, Any]:
+    @property
+    def _is_in_process(self) -> bool:
+        return bool(self._comm.peer_address.startswith("inproc://"))
+
+    async def _for_others(self, values: Values, serializers: Sequence[str] | None) -> Values:
         """Anyone but a worker with the plugin and our backend gets staged, plain values."""
-        backend = self._scheduler._backend
-        if backend.unified:
-            return {}
-        self.moved["staged"] = sum(map(sizeof, device_parts(list(values.values()), backend)))
-        return {
-            key: serialized(value, "dask", deliver=True)
-            for key, value in values.items()
-            if isinstance(value, Parcel)
-        }
+        routed = {}
+        for key, footprint in self._footprints.items():
+            is_slow = self._link.is_slow_to_serialize(footprint)
+            if is_slow:
+                self.moved["staged"] += footprint.nbytes
+            if type(values[key]) is Parcel or (is_slow and not self._is_in_process):
+                routed[key] = await off_loop(self._plain, values[key], footprint, serializers)
+        return routed
 
-    async def _for_peer(self, values: dict[Key, Any]) -> dict[Key, Any]:
-        scheduler, unified = self._scheduler, self._scheduler._backend.unified
-        direct = self._wanted == DIRECT and scheduler.use_direct_comm()
-        shared = direct and self._comm.peer_address.startswith("inproc://")
-        ours, total, slow = {}, 0, False
-        for key, value in values.items():
-            if unified and _is_long_collection(value):
-                continue
-            parts = device_parts(value, scheduler._backend)
-            sizes = list(map(sizeof, parts))
-            if shared or (direct and unified and max(sizes, default=0) < LANDING_FROM):
-                for part, nbytes in zip(parts, sizes, strict=True):
-                    self.moved["direct" if on_device(part) else "staged"] += nbytes
-            elif parts:
-                ours[key] = value
-                total += sum(sizes)
-                slow = slow or any(map(self._may_block, parts))
+    def _plain(self, value: Any, footprint: Footprint, serializers: Sequence[str] | None) -> Any:
+        # On an error Dask's own attempt will fail too, and it reports that to the receiver.
+        with suppress(Exception):
+            if type(value) is Parcel:
+                value = self._link.spilled_for_others(value)
+            elif footprint.parts > MOST_SMALL_FRAMES and "pickle" in (serializers or ["pickle"]):
+                parcel = Parcel.pack(value, self._device).to_host(self._device)
+                value = serialized(parcel, "dask", deliver=True)
+            if type(value) is Serialized:
+                return value
+            header, frames = serialize_and_split(value, serializers, on_error="raise")
+            return Serialized({**header, "compression": (None,) * len(frames)}, frames)
+        if type(value) is Parcel:
+            return serialized(value, "dask", deliver=True)
+        return to_serialize(value)
+
+    async def _for_peer(self, values: Values) -> Values:
+        direct = self._wanted == wire.DIRECT and self._device.direct
+        ours, cost = self._choose(values, direct)
+        routed: Values = {}
+        if direct and self._is_in_process:
+            # The peer shares these. Only one that was on disk is not what Dask has wrapped.
+            return {key: to_serialize(value) for key, value in ours.items()}
         if not ours:
-            return {}
-
-        parcels = await offload(self._take_apart, ours) if slow else self._take_apart(ours)
-        offer = [frame for parcel in parcels.values() for frame in _offer(parcel, direct)]
-        ask = not unified and any(kind == DEVICE for _, kind in offer)
-        if ask or total >= LANDING_FROM:
+            return routed
+        parcels = await self._link.work(cost, self._pack, ours)
+        offer = [frame for parcel in parcels.values() for frame in wire.offer_of(parcel, direct)]
+        total = sum(nbytes for nbytes, _ in offer)
+        ask = self._link.needs_device_frames and any(kind == wire.DEVICE for _, kind in offer)
+        if ask or total >= wire.LANDING_FROM:
             await self._comm.write({"status": "offer", "frames": offer, "ask": ask})
         if ask:
             direct = await self._comm.read()
         if not direct:
-            staging = dict(parcels)
-            parcels = await run_copy(
-                total, lambda: {k: p.to_host(scheduler) for k, p in staging.items()}
-            )
-            staging.clear()
+            parcels = await self._link.work(total, self._stage, parcels)
+        for key, parcel in parcels.items():
+            for nbytes, kind in wire.offer_of(parcel, direct):
+                if kind != wire.PLAIN:
+                    self.moved["direct" if kind == wire.DEVICE else "staged"] += nbytes
+            routed[key] = serialized(parcel.exported(self._device), "cuda" if direct else "dask")
+        return routed
 
-        for parcel in parcels.values():
-            for nbytes, kind in _offer(parcel, direct):
-                if kind != PLAIN:
-                    self.moved["direct" if kind == DEVICE else "staged"] += nbytes
-        family = "cuda" if direct else "dask"
-        return {key: serialized(exported(p, scheduler), family) for key, p in parcels.items()}
+    def _choose(self, values: Values, direct: bool) -> tuple[Values, float]:
+        """The values that go as parcels, and the cost of packing them. Counts the others."""
+        ours, cost, device = {}, 0.0, self._device
+        shared = direct and self._is_in_process
+        for key, value in values.items():
+            footprint = self._footprints.get(key)
+            if type(value) is Parcel:
+                ours[key] = value
+                self.moved["staged"] += value.array_bytes if shared else 0
+            elif footprint and shared:
+                self.moved["direct"] += footprint.nbytes
+            elif footprint and (footprint.mutable or footprint.parts > MOST_SMALL_FRAMES):
+                ours[key], cost = value, math.inf
+            elif parts := find_parts(value, device, GLANCE):
+                if shared or (direct and not self._link.is_worth_packing(parts)):
+                    self.moved["direct"] += sum(part_bytes(part, device) for part in parts)
+                else:
+                    ours[key] = value
+                    arrays = filter(device.is_array, parts)
+                    cost += sum(a.nbytes for a in arrays if gapless_layout(a) is None)
+            elif footprint and footprint.parts:
+                ours[key], cost = value, math.inf
+        return ours, cost
 
-    def _may_block(self, part: Any) -> bool:
-        """Whether making *part* ready could hold the event loop up."""
-        memory = self._scheduler._memory
-        large = isinstance(part, memory.backend.array_type) and sizeof(part) >= OFFLOAD_FROM
-        if large and gapless_layout(part) is None:
-            return True
-        if memory.backend.unified:
-            return False
-        # A task can hold a buffer's lock while it waits for the loop to spill.
-        lease = lease_behind(part, memory)
-        return lease is not None and lease.history is not None
-
-    def _take_apart(self, values: dict[Key, Any]) -> dict[Key, Parcel]:
+    def _pack(self, values: Values) -> dict[Key, Parcel]:
         parcels = {}
         for key, value in values.items():
-            try:
-                parcels[key] = Parcel.of(value, self._scheduler).gapless(self._scheduler)
-            except Exception:
-                # Dask's own attempt will fail too, and it reports that to the receiver.
-                continue
+            # On an error Dask's own attempt will fail too, and it reports that to the receiver.
+            with suppress(Exception):
+                parcels[key] = Parcel.pack(value, self._device).gapless(self._device)
         return parcels
 
-
-def _offer(parcel: Parcel, direct: bool) -> Offer:
-    staged = (not direct or isinstance(frame, memoryview) for frame in parcel.frames)
-    return [
-        *((f.nbytes, PINNED if s else DEVICE) for f, s in zip(parcel.frames, staged, strict=True)),
-        *((e.nbytes, PINNED if _is_staged_buffer(e) else PLAIN) for e in parcel.extras),
-    ]
-
-
-def _is_staged_buffer(extra: memoryview) -> bool:
-    return block_of(host_owner(extra)) is not None
-
-
-def _is_long_collection(value: object) -> bool:
-    return (
-        isinstance(value, list | tuple | set)
-        and len(value) > SEARCHED_ITEMS
-        and not hasattr(next(iter(value)), "nbytes")
-    )
-
-
-async def run_copy(nbytes: int, copy: Callable[[], T]) -> T:
-    return await offload(copy) if nbytes >= OFFLOAD_FROM else copy()
+    def _stage(self, parcels: dict[Key, Parcel]) -> dict[Key, Parcel]:
+        return {key: parcel.to_host(self._device) for key, parcel in parcels.items()}

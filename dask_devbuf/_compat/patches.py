@@ -1,0 +1,118 @@
+"""The table of everything that the plugin changes in other libraries.
+
+None has a public hook for these. tests/compat pins each on the oldest and the newest Dask.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from collections.abc import Callable
+from contextlib import ExitStack
+from enum import Enum
+from typing import Any
+
+_ABSENT = object()
+_UCXX = "distributed_ucxx.ucxx"
+
+
+class Patch(Enum):
+    """Each is an owner and one of its names.
+
+    An owner is a module, or a path that starts at the worker or the task which is passed in.
+    """
+
+    # Admit a task, and bring its inputs back before it starts.
+    EXECUTE = "Worker", "execute"
+    # Run a task on its queue, with its known steps compiled.
+    RUN_SPEC = "TaskState", "run_spec"
+    # Count a running method of an actor as a holder of memory, and give it a queue.
+    ACTOR_CALLS = "Worker.handlers", "actor_execute"
+    ACTOR_THREAD = "Worker.executors.actor", "submit"
+    # Keep track of the results that hold device memory. Worker(data=) is for new workers only.
+    MANAGED_RESULTS = "Worker.memory_manager", "data"
+    STATE_RESULTS = "Worker.state", "data"
+    # Give idle memory back before Dask decides to spill or pause on account of it.
+    PROCESS_MEMORY = "Worker.monitor", "get_process_memory"
+    # Keep a worker paused whose set-up has failed.
+    PAUSE_FRACTION = "Worker.memory_manager", "memory_pause_fraction"
+    # Add to the heartbeat.
+    METRICS = "Worker", "metrics"
+    # From a preload, be set up after dask-cuda's plugins.
+    STARTUP_PLUGINS = "Worker", "_pending_plugins"
+    # Choose the route of a transfer, on both sides.
+    SEND = "Worker.handlers", "get_data"
+    FETCH = "distributed.worker", "get_data_from_worker"
+    # Receive frames straight into pooled memory.
+    TCP_FRAMES = "distributed.comm.tcp", "host_array"
+    UCX_HOST_FRAMES = _UCXX, "host_array"
+    UCX_DEVICE_FRAMES = _UCXX, "device_array"
+    # Do not wait for the whole device before moving frames that are known to be complete.
+    UCX_SYNC = _UCXX, "synchronize_stream"
+    # Put off loading the parts of a message that need device memory, to load them off the loop.
+    TCP_MESSAGES = "distributed.comm.tcp", "from_frames"
+    WEBSOCKET_MESSAGES = "distributed.comm.ws", "from_frames"
+    UCX_MESSAGES = _UCXX, "from_frames"
+    SERIALIZED_PARTS = "distributed.protocol.core", "merge_and_deserialize"
+    PICKLED_PARTS = "distributed.protocol.pickle", "loads"
+    # P2P takes a memoryview of its shards to learn their size, which device arrays refuse.
+    P2P_SHARD_SIZE = "distributed.shuffle._core", "_mean_shard_size"
+    # Pickle CuPy arrays of any dtype through pinned memory. The name is their type.
+    CUPY_PICKLES = "copyreg", "dispatch_table"
+    # Take the 0-d NumPy arrays of xarray's fillna and rolling.
+    CUPY_WHERE = "cupy", "where"
+
+    def __init__(self, path: str, attribute: str) -> None:
+        self.path = path
+        self.attribute = attribute
+
+    def owner(self, root: Any = None) -> Any:
+        if root is None:
+            return importlib.import_module(self.path)
+        for step in self.path.split(".")[1:]:
+            root = _read(root, step)
+        return root
+
+    def get(self, root: Any = None) -> Any:
+        return _read(self.owner(root), self.attribute)
+
+    def set(self, value: object, root: Any = None) -> None:
+        setattr(self.owner(root), self.attribute, value)
+
+    def replace(self, undo: ExitStack, value: object, root: Any = None) -> None:
+        """Set it until *undo* closes."""
+        owner = self.owner(root)
+        put(undo, owner if isinstance(owner, dict) else vars(owner), self.attribute, value)
+
+    def wrap(self, undo: ExitStack, wrapper: Callable[..., Any], root: Any = None) -> None:
+        """Until *undo* closes, have each call go to ``wrapper(original, ...)``."""
+        original = self.get(root)
+        target = [functools.partial(wrapper, original)]
+
+        @functools.wraps(original)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return target[0](*args, **kwargs)
+
+        self.replace(undo, call, root)
+        # If another plugin has wrapped ours since, ours stays in place and passes calls on.
+        undo.callback(target.__setitem__, 0, original)
+
+
+def put(undo: ExitStack, mapping: dict[Any, Any], key: object, value: object) -> None:
+    """Set an entry until *undo* closes. If someone else has replaced it by then, theirs stays."""
+    before = mapping.get(key, _ABSENT)
+
+    def restore() -> None:
+        if mapping.get(key, _ABSENT) is not value:
+            return
+        if before is _ABSENT:
+            del mapping[key]
+        else:
+            mapping[key] = before
+
+    mapping[key] = value
+    undo.callback(restore)
+
+
+def _read(owner: Any, name: str) -> Any:
+    return owner[name] if isinstance(owner, dict) else getattr(owner, name)

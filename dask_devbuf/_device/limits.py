@@ -1,0 +1,40 @@
+"""The sizes that the options give a device's two pools."""
+
+from __future__ import annotations
+
+import logging
+
+from dask.utils import format_bytes
+
+from dask_devbuf._device.pool import GRANULE
+from dask_devbuf._options import Options, to_bytes
+
+logger = logging.getLogger(__name__)
+
+AUTO_GPU_SHARE = 0.85
+AUTO_HOST_SHARE = 0.60
+AUTO_STAGING_SHARE = 0.10
+#: What an automatic limit takes of the memory that other processes have left.
+AUTO_FREE_SHARE = 0.90
+
+
+def choose_limits(
+    options: Options, capacity: tuple[int, int] | None, host_memory: int, sharers: int = 1
+) -> tuple[int, int]:
+    """The pool's and the staging limit, for one of *sharers* processes on a device."""
+    host = "the worker's memory limit"
+    wanted = options.pool_limit
+    if capacity is None:
+        pool = to_bytes("pool_limit", wanted or AUTO_HOST_SHARE, host_memory, host)
+    elif wanted is not None:
+        pool = to_bytes("pool_limit", wanted, capacity[1], "the GPU's memory")
+    else:
+        available, total = capacity
+        pool = int(total * AUTO_GPU_SHARE / sharers)
+        if pool > available:
+            pool = int(available * AUTO_FREE_SHARE)
+            logger.warning(
+                "Other processes hold much of the GPU, so pool_limit is only %s", format_bytes(pool)
+            )
+    staging = AUTO_STAGING_SHARE if options.staging_limit is None else options.staging_limit
+    return pool // GRANULE * GRANULE, to_bytes("staging_limit", staging, host_memory, host)

@@ -1,0 +1,103 @@
+"""One run of a task: what Dask calls in place of the task itself."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from dask.typing import Key
+from distributed import Reschedule
+
+from dask_devbuf._comm.find import GLANCE, block_behind, find_parts
+from dask_devbuf._device.device import submitted
+from dask_devbuf._device.queue import Queue, wait_for_all
+from dask_devbuf._worker.failures import causes, drop_locals
+from dask_devbuf._worker.memory.footprint import Footprint
+from dask_devbuf._worker.memory.holders import Holder
+from dask_devbuf._worker.memory.rerun import InputWatch
+from dask_devbuf._worker.process import Process, off_loop
+from dask_devbuf._worker.threads import TaskThreads
+
+Data = dict[Key, Any]
+
+
+class Attempt:
+    """Dask's report of a failure keeps this object and the dict of inputs, so both are emptied."""
+
+    is_coro = False
+
+    def __init__(
+        self,
+        spec: Any,
+        holder: Holder,
+        process: Process,
+        call: Callable[[Any, Data], Any],
+        threads: TaskThreads,
+        *,
+        checksum: bool,
+    ) -> None:
+        self.spec = spec
+        self._holder = holder
+        self._process = process
+        self._call = call
+        self._threads = threads
+        self._checksum = checksum
+
+    def __call__(self, data: Data) -> Any:
+        holder, queue = self._holder, self._threads.own_queue()
+        watch = InputWatch(self.spec, data, self._process.device, now=self._checksum)
+        holder.check_rerun, holder.started = watch.obstacle, True
+        try:
+            result = self._threads.on_queue(queue, self._call, self.spec, data)
+        except BaseException as error:
+            # The task's own clean-up has run since it gave up, and may have changed an input.
+            was_refused = any(isinstance(cause, MemoryError) for cause in causes(error))
+            holder.gave_up = holder.gave_up and was_refused and watch.obstacle() is None
+            drop_locals(error)
+            data.clear()
+            if holder.gave_up:
+                raise Reschedule from None
+            raise
+        finally:
+            watch.close()
+        holder.gave_up = False
+        self._finish(result, queue)
+        return result
+
+    def _finish(self, result: object, idle: Queue | None) -> None:
+        """Wait for work on *result* that is on other queues, and note what it holds."""
+        device, holder = self._process.device, self._holder
+        pool = device.pool
+        if holder.account.held or holder.inputs or pool.foreign or pool.unowned.held:
+            parts = find_parts(result, device)
+        else:
+            parts = find_parts(result, device, GLANCE)
+        for part in parts:
+            if block := block_behind(part, device):
+                block.settle(idle)
+                block.forget_queues()
+        if parts:
+            self._process.surveys.expect(holder.name, result, Footprint.of(result, parts, device))
+
+    def __repr__(self) -> str:
+        return repr(self.spec)
+
+
+class AsyncAttempt(Attempt):
+    """It runs on the event loop, so it never waits for memory and never runs again."""
+
+    is_coro = True
+
+    async def __call__(self, data: Data) -> Any:
+        submitted.set({})
+        try:
+            result = await self.spec(data)
+            if pending := self._process.device.pending_work():
+                await off_loop(wait_for_all, pending)
+        except BaseException as error:
+            drop_locals(error)
+            data.clear()
+            raise
+        if find_parts(result, self._process.device, GLANCE) or self._holder.account.held:
+            await off_loop(self._finish, result, None)
+        return result

@@ -1,0 +1,81 @@
+"""The patches that hold for a whole process, for as long as a worker in it has the plugin."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from dask.typing import Key
+
+from dask_devbuf._backends import cuda_rules, cuda_types
+from dask_devbuf._comm.serializers import reduce_staged, register_cupy
+from dask_devbuf._compat.distributed import mean_shard_size, open_workers
+from dask_devbuf._compat.patches import Patch, put
+from dask_devbuf._device.thread import Effort
+from dask_devbuf._worker.memory.holders import Holder, current_holder
+from dask_devbuf._worker.process import RefCounted, off_loop
+from dask_devbuf._worker.transfer import landing, messages
+from dask_devbuf._worker.transfer.receive import Receiver
+
+#: By worker address.
+receivers: dict[str, Receiver] = {}
+
+
+async def _fetch(stock: Any, rpc: Any, keys: Collection[Key], worker: str, **options: Any) -> Any:
+    if receiver := receivers.get(options.get("who") or ""):
+        return await receiver.fetch(stock, rpc, keys, worker, **options)
+    return await stock(rpc, keys, worker, **options)
+
+
+class _Reader:
+    """A message does not say which of a process's workers it is for, so the newest reads it."""
+
+    async def settle(self, data: dict[Any, Any]) -> None:
+        if receivers and all(worker.address in receivers for worker in open_workers()):
+            await next(reversed(receivers.values())).settle_scattered(data)
+
+    async def load(self, func: Callable[[], Any]) -> Any:
+        with ExitStack() as stack:
+            if receivers:
+                process = next(reversed(receivers.values())).process
+                # A task's own client reads in that task's context.
+                if not process.arbiter.is_holding(current_holder()):
+                    stack.enter_context(process.holding(Holder("a message")))
+            return await off_loop(func, effort=Effort.WAIT)
+
+
+_read_message = partial(messages.read_message, _Reader())
+
+
+def _patch_dask(undo: ExitStack) -> None:
+    Patch.FETCH.wrap(undo, _fetch)
+    Patch.TCP_FRAMES.wrap(undo, partial(landing.allocate_frame, True))
+    Patch.TCP_MESSAGES.wrap(undo, _read_message)
+    Patch.WEBSOCKET_MESSAGES.wrap(undo, _read_message)
+    Patch.SERIALIZED_PARTS.wrap(undo, messages.load_part)
+    Patch.PICKLED_PARTS.wrap(undo, messages.load_part)
+    Patch.P2P_SHARD_SIZE.wrap(undo, mean_shard_size)
+
+
+def _patch_ucx(undo: ExitStack) -> None:
+    Patch.UCX_HOST_FRAMES.wrap(undo, partial(landing.allocate_frame, True))
+    Patch.UCX_DEVICE_FRAMES.wrap(undo, partial(landing.allocate_frame, False))
+    Patch.UCX_SYNC.wrap(undo, landing.synchronize_unless_complete)
+    Patch.UCX_MESSAGES.wrap(undo, _read_message)
+
+
+def _where(where: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return where(*cuda_rules.as_scalars(args), **kwargs)
+
+
+def _patch_cupy(undo: ExitStack) -> None:
+    register_cupy()
+    put(undo, Patch.CUPY_PICKLES.get(), cuda_types.cupy_array_type(), reduce_staged)
+    Patch.CUPY_WHERE.wrap(undo, _where)
+
+
+dask_patches = RefCounted(_patch_dask)
+ucx_patches = RefCounted(_patch_ucx)
+cupy_patches = RefCounted(_patch_cupy)
