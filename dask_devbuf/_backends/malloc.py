@@ -7,6 +7,8 @@ Dask's Nanny sets MALLOC_TRIM_THRESHOLD_ to 64 KiB, so each temporary above abou
 import ctypes
 import os
 import platform
+import re
+from pathlib import Path
 
 M_TRIM_THRESHOLD = -1
 M_MMAP_THRESHOLD = -3
@@ -14,6 +16,9 @@ GLIBC_DEFAULT = 128 * 2**10
 #: glibc accepts no more.
 HEAP_BLOCKS_UP_TO = 32 * 2**20
 IDLE_HEAP_KEPT = 128 * 2**20
+#: Each is the variable ``MALLOC_<NAME>_`` and the tunable ``glibc.malloc.<name>``. While none
+#: is set, glibc raises its thresholds to suit the blocks that the program frees.
+FIXING_SETTINGS = ("trim_threshold", "mmap_threshold", "top_pad", "mmap_max")
 
 _glibc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
@@ -23,16 +28,36 @@ def keep_temporaries() -> None:
 
 
 def restore() -> None:
-    """Go back to the start-up thresholds; glibc has no call to read them."""
-    _set_thresholds(
-        trim=int(os.environ.get("MALLOC_TRIM_THRESHOLD_", GLIBC_DEFAULT)),
-        mapped=int(os.environ.get("MALLOC_MMAP_THRESHOLD_", GLIBC_DEFAULT)),
-    )
+    """Go back to the start-up thresholds; glibc has no call to read them.
+
+    Nor can it resume adjusting them, so those that it adjusted go to where that would end.
+    """
+    if settings := _startup_settings():
+        _set_thresholds(
+            trim=settings.get("trim_threshold", GLIBC_DEFAULT),
+            mapped=settings.get("mmap_threshold", GLIBC_DEFAULT),
+        )
+    else:
+        _set_thresholds(trim=2 * HEAP_BLOCKS_UP_TO, mapped=HEAP_BLOCKS_UP_TO)
 
 
 def trim() -> None:
     if _glibc:
         _glibc.malloc_trim(0)
+
+
+def _startup_settings() -> dict[str, int]:
+    # A Nanny puts its worker's threshold in os.environ, long after glibc has read ours.
+    try:
+        environment = os.fsdecode(Path("/proc/self/environ").read_bytes())
+    except OSError:
+        environment = "\0".join(map("=".join, os.environ.items()))
+    settings = {}
+    for name in FIXING_SETTINGS:
+        for prefix in (rf"(?:^|\0)MALLOC_{name.upper()}_", rf"[=:]glibc\.malloc\.{name}"):
+            if found := re.search(rf"{prefix}=(0x[0-9a-fA-F]+|[1-9][0-9]*|0)", environment):
+                settings[name] = int(found[1], 0)
+    return settings
 
 
 def _set_thresholds(*, trim: int, mapped: int) -> None:
