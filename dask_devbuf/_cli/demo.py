@@ -15,7 +15,7 @@ import dask_devbuf.array as dba
 from dask_devbuf._cli.connection import quiet
 from dask_devbuf._cli.demo_check import Reference
 from dask_devbuf._cli.demo_cluster import describe, open_cluster, room_for_a_chunk, say_traffic
-from dask_devbuf._cli.demo_input import MadeUp, open_array, to_workers
+from dask_devbuf._cli.demo_input import MadeUp, open_array
 from dask_devbuf._cli.terminal import explained, failure, progress, say
 from dask_devbuf._monitor.report import Report, report
 
@@ -44,7 +44,8 @@ def run(
         before = report(client)
         say("Cluster", describe(before))
         count = _chunk_count(client, before, array.shape)
-        x = _step("Load", to_workers(client, array, path, -(-array.shape[0] // count)))
+        rows = -(-array.shape[0] // count)
+        x = _step("Load", dba.asarray(array, chunks=(rows, *array.shape[1:])))
         x = _step("Standardise", standardise(x))
         x = _step("Rechunk", dba.rechunk(x, by_columns(x.shape, count)))
         # The check moves data too, which is no part of the job.

@@ -1,4 +1,4 @@
-"""The demo's array: where it comes from, and how it reaches the workers."""
+"""The demo's array: made up, or opened from a file."""
 
 from __future__ import annotations
 
@@ -8,14 +8,10 @@ import os
 from pathlib import Path
 from typing import Any
 
-import dask.array as da
 import numpy as np
-from dask.utils import format_bytes
-from distributed import Client
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
-import dask_devbuf.array as dba
 from dask_devbuf._cli.terminal import explained, failure
 
 
@@ -56,23 +52,12 @@ def _open_npy(path: Path) -> Any:
     with path.open("rb") as stream:
         if not npy.MAGIC_PREFIX.startswith(stream.read(len(npy.MAGIC_PREFIX))):
             raise ValueError("it is neither a .npy file nor a Zarr array")
-        stream.seek(0)
-        try:
-            old = npy.read_magic(stream) == (1, 0)
-            shape, _, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(
-                stream
-            )
-        except ValueError as error:
-            raise ValueError(f"its .npy header is truncated or damaged ({error})") from error
-        held = path.stat().st_size - stream.tell()
-    if dtype.hasobject:
-        raise ValueError("it has the object dtype, and the demo needs numbers")
-    if held < (needed := math.prod(shape) * dtype.itemsize):
-        raise ValueError(
-            f"it is truncated: shape {shape} needs {format_bytes(needed)}, "
-            f"and {format_bytes(needed - held)} of that is missing"
-        )
-    return np.load(os.fspath(path), mmap_mode="r")
+    try:
+        return np.load(path, mmap_mode="r")
+    except (ValueError, EOFError) as error:
+        if "Python objects" in str(error):
+            raise ValueError("it has the object dtype, and the demo needs numbers") from error
+        raise ValueError(f"it is truncated or damaged ({error})") from error
 
 
 def _open_zarr(path: Path) -> Any:
@@ -88,30 +73,3 @@ def _open_zarr(path: Path) -> Any:
         names = ", ".join(sorted(found.array_keys())) or "none"
         raise ValueError(f"it is a Zarr group: give the path of an array in it (it has {names})")
     return found
-
-
-def to_workers(client: Client, array: Any, path: Path | None, rows: int) -> da.Array:
-    """*array* in the workers' pools, in chunks of so many whole *rows*."""
-    if path and path.is_dir():
-        # asarray takes a Zarr array to be within every worker's reach.
-        seen = client.run(_zarr_shape, os.path.abspath(path), on_error="return")
-        if any(shape != array.shape for shape in seen.values()):
-            return dba.asarray(_scatter(client, array, rows))
-    return dba.asarray(array, chunks=(rows, *array.shape[1:]))
-
-
-def _zarr_shape(path: str) -> tuple[int, ...] | None:
-    try:
-        return tuple(_open_zarr(Path(path)).shape)
-    except (OSError, ValueError):
-        return None
-
-
-def _scatter(client: Client, array: Any, rows: int) -> da.Array:
-    workers, chunks = sorted(client.nthreads()), []
-    for turn, start in enumerate(range(0, array.shape[0], rows)):
-        piece = array[start : start + rows]
-        (future,) = client.scatter([piece], workers=workers[turn % len(workers)], hash=False)
-        chunks.append(da.from_delayed(future, piece.shape, piece.dtype))
-    whole: da.Array = da.concatenate(chunks)
-    return whole

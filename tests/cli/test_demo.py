@@ -152,7 +152,7 @@ def test_wrong_result_fails_and_names_an_element(run, client, small, monkeypatch
         (None, None, "no such file"),
         (b"", None, "truncated"),
         (b"a,b\n1,2\n", None, "neither a .npy file nor a Zarr array"),
-        (table(), 40, "header is truncated"),
+        (table(), 40, "it is truncated"),
         (table(), -8, "it is truncated"),
         (np.array([{}, None]), None, "object dtype"),
         (np.array(["a"]), None, "dtype <U1"),
