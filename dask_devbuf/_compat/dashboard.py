@@ -2,37 +2,37 @@
 
 from __future__ import annotations
 
+import functools
+import sys
 from collections.abc import Callable
-from contextlib import ExitStack
 from typing import Any
 
 from distributed import Scheduler
 
-from dask_devbuf._compat.patches import put
+from dask_devbuf._compat.patches import Patch
+
+REFRESH_MILLISECONDS = 500
 
 
-def bokeh_application(scheduler: Scheduler) -> Any:
-    """The scheduler's dashboard; None if that is switched off or lacks Bokeh."""
-    applications = scheduler.http_application.applications
-    return next((app for app in applications if hasattr(app, "app_paths")), None)
+def add_page(path: str, load: Callable[[], Callable[..., Any]]) -> None:
+    """Serve a page at *path* on the dashboards that this process starts from now on.
 
+    *load* gives the page's class, whose instances have ``root`` and ``update``. Dask makes the
+    menu entry and JupyterLab's from *path*. Nothing here imports Bokeh before Dask has.
+    """
+    start_http_server = Patch.DASHBOARD_START.get(Scheduler)
 
-def add_page(scheduler: Scheduler, path: str, title: str, page: Callable[..., Any]) -> None:
-    """Serve ``page(scheduler, sizing_mode=...)``, which has ``root`` and ``update``, at *path*."""
-    from distributed.dashboard import scheduler as dashboard
-    from distributed.dashboard.components.scheduler import individual_doc
+    def document(scheduler: Scheduler, extra: dict[str, Any], doc: Any) -> None:
+        from distributed.dashboard.components.scheduler import individual_doc
 
-    old = bokeh_application(scheduler)
-    if path in old.app_paths:
-        return
-    menu = dashboard.template_variables(scheduler)["plots"]
-    menu.append({"url": path.strip("/"), "name": title})
-    menu.sort(key=lambda entry: entry["name"])
+        individual_doc(load(), REFRESH_MILLISECONDS, scheduler, extra, doc)
 
-    # Bokeh fixes its pages when it starts, which is before any preload runs. A second
-    # application beside it would be missing from the list that JupyterLab reads.
-    scheduler.http_application.applications.remove(old)
-    old.stop(wait=False)
-    with ExitStack() as undo:
-        put(undo, dashboard.applications, path, individual_doc(page, 500))
-        dashboard.connect(scheduler.http_application, scheduler.http_server, scheduler, old.prefix)
+    # A scheduler calls this after it has imported its table of pages, if it has a dashboard,
+    # and before Bokeh reads the table. A preload's dask_setup runs too late.
+    @functools.wraps(start_http_server)
+    def start_with_page(*args: Any, **kwargs: Any) -> Any:
+        if dashboard := sys.modules.get("distributed.dashboard.scheduler"):
+            dashboard.applications[path] = document
+        return start_http_server(*args, **kwargs)
+
+    Patch.DASHBOARD_START.set(start_with_page, Scheduler)

@@ -19,7 +19,7 @@ _UCXX = "distributed_ucxx.ucxx"
 class Patch(Enum):
     """Each is an owner and one of its names.
 
-    An owner is a module, or a path that starts at the worker or the task which is passed in.
+    An owner is a module, or a path that starts at the worker, task or class that is passed in.
     """
 
     # Admit a task, and bring its inputs back before it starts.
@@ -40,6 +40,8 @@ class Patch(Enum):
     METRICS = "Worker", "metrics"
     # From a preload, be set up after dask-cuda's plugins.
     STARTUP_PLUGINS = "Worker", "_pending_plugins"
+    # From a preload, add the page before Bokeh reads its list. This alone is never undone.
+    DASHBOARD_START = "Scheduler", "start_http_server"
     # Choose the route of a transfer, on both sides.
     SEND = "Worker.handlers", "get_data"
     FETCH = "distributed.worker", "get_data_from_worker"

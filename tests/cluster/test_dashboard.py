@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import re
 import select
 import shutil
 import subprocess
@@ -141,7 +142,7 @@ def get(url):
 def test_page_is_in_the_menu_and_in_the_list_for_jupyterlab(base):
     assert "Dask: Devbuf" in get(base + PAGE)
     assert PAGE in json.loads(get(f"{base}/individual-plots.json")).values()
-    assert get(f"{base}/status").count(f'href="{PAGE[1:]}"') == 1
+    assert re.findall(rf'href="{PAGE[1:]}"[^>]*>\s*(\w+)', get(f"{base}/status")) == ["Devbuf"]
 
 
 def test_open_page_follows_memory_and_traffic(page, client):
@@ -302,3 +303,35 @@ def test_scheduler_preload_needs_neither_bokeh_nor_prometheus(tmp_path):
         assert get(f"{base}/health") == "ok"
         with pytest.raises(urllib.error.HTTPError, match="404"):
             get(base + PAGE)
+
+
+def test_worker_preload_does_not_import_bokeh():
+    program = """
+import asyncio, sys
+from distributed import Scheduler, Worker
+
+async def main():
+    quiet = {"host": "127.0.0.1", "dashboard": False, "dashboard_address": "127.0.0.1:0"}
+    async with (
+        Scheduler(port=0, **quiet) as scheduler,
+        Worker(scheduler.address, preload=["dask_devbuf.preload"], **quiet) as worker,
+    ):
+        print("devbuf" in worker.plugins, "bokeh.models" in sys.modules)
+
+asyncio.run(main())
+"""
+    environment = {**os.environ, "DASK_DEVBUF__BACKEND": "host"}
+    output = subprocess.check_output([sys.executable, "-c", program], env=environment, timeout=60)
+    assert output.split() == [b"True", b"False"]
+
+
+def test_dashboard_starts_once_and_has_the_page_after_a_scheduler_without_one(monkeypatch):
+    dashboard = pytest.importorskip("distributed.dashboard.scheduler", exc_type=ImportError)
+    connect, started = dashboard.connect, []
+    monkeypatch.setattr(dashboard, "connect", lambda *a, **k: started.append(connect(*a, **k)))
+    monkeypatch.delitem(dashboard.applications, PAGE, raising=False)
+    options = {"backend": "host", "n_workers": 0, "dashboard_address": "127.0.0.1:0"}
+    db.local_cluster(scheduler_kwargs={"dashboard": False}, **options).close()
+    with db.local_cluster(**options) as cluster:
+        assert "Dask: Devbuf" in get(cluster.dashboard_link.replace("/status", PAGE))
+    assert len(started) == 1
