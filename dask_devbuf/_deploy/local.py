@@ -14,6 +14,10 @@ from dask_devbuf._options import NAMES, Options
 from dask_devbuf._worker.plugin import DevbufPlugin
 
 PRELOAD = "dask_devbuf.preload"
+NET_DEVICES = "UCX_NET_DEVICES"
+
+#: Whether the value of `NET_DEVICES` was put there for a cluster, and not by the user.
+_loopback_is_ours = False
 
 
 def local_cluster(**options: Any) -> LocalCluster:
@@ -60,9 +64,14 @@ def _cuda_cluster(options: dict[str, Any]) -> LocalCluster:
 
 def _tune_ucx(*, loopback: bool) -> None:
     """The scheduler and the client read these here; the workers inherit them."""
+    global _loopback_is_ours
     if importlib.util.find_spec("distributed_ucxx") is None:
         raise ValueError("protocol='ucx' needs distributed-ucxx: install the extra cu12 or cu13")
     for name, value in ucxx_internals.TUNING.items():
         os.environ.setdefault(name, value)
-    if loopback:
-        os.environ.setdefault("UCX_NET_DEVICES", "lo")
+    # Workers that are added or restarted need the variable, so it stays until the next cluster.
+    if _loopback_is_ours and os.environ.get(NET_DEVICES) == "lo":
+        del os.environ[NET_DEVICES]
+    _loopback_is_ours = loopback and NET_DEVICES not in os.environ
+    if _loopback_is_ours:
+        os.environ[NET_DEVICES] = "lo"

@@ -9,6 +9,7 @@ from distributed import Client, LocalCluster
 import dask_devbuf as db
 from dask_devbuf._compat import ucxx as ucxx_internals
 from dask_devbuf._deploy import local
+from dask_devbuf._worker.agent import agents
 
 QUICK = {
     "n_workers": 1,
@@ -32,6 +33,7 @@ def given(monkeypatch):
         raise InterruptedError(options)
 
     monkeypatch.setattr(local, "LocalCluster", interrupt)
+    monkeypatch.setattr(local, "_loopback_is_ours", False)
     monkeypatch.setattr(os, "environ", {k: v for k, v in os.environ.items() if "UCX" not in k})
     return options_for
 
@@ -49,6 +51,12 @@ def test_options_go_to_the_plugin_or_the_cluster_and_later_workers_get_the_plugi
                 (w["backend"], w["pool"]["limit"]) for w in db.report(client).to_dict().values()
             ]
     assert found == [("simulated", 8 * 2**20)] * 2
+
+
+def test_options_that_are_false_reach_the_workers():
+    with db.local_cluster(backend="host", rerun=False, wait_limit=False, **QUICK) as cluster:
+        options = agents[cluster.workers[0].address].options
+    assert (options.rerun, options.wait_limit) == (False, None)
 
 
 def test_the_cluster_is_closed_if_the_plugin_cannot_start(monkeypatch):
@@ -86,6 +94,27 @@ def test_ucx_is_tuned_but_the_callers_settings_stand(given, options, devices):
     found = {name: os.environ[name] for name in ucxx_internals.TUNING}
     assert found == ucxx_internals.TUNING | {"UCXPY_PROGRESS_MODE": "polling"}
     assert os.environ.get("UCX_NET_DEVICES") == devices
+
+
+@pytest.mark.ucx
+@pytest.mark.parametrize("options", [{"interface": "ib0"}, {"host": "127.0.0.1"}])
+def test_a_later_cluster_does_not_inherit_the_loopback_device(given, options):
+    for _ in range(2):
+        given(protocol="ucx")
+        assert os.environ["UCX_NET_DEVICES"] == "lo"
+    given(protocol="ucx", **options)
+    assert "UCX_NET_DEVICES" not in os.environ
+
+
+@pytest.mark.ucx
+@pytest.mark.parametrize("devices, after_a_cluster", [("lo", False), ("mlx5_0:1", True)])
+def test_the_users_own_devices_stay(given, devices, after_a_cluster):
+    if after_a_cluster:
+        given(protocol="ucx")
+    os.environ["UCX_NET_DEVICES"] = devices
+    for options in ({}, {"interface": "ib0"}):
+        given(protocol="ucx", **options)
+        assert os.environ["UCX_NET_DEVICES"] == devices
 
 
 @pytest.mark.parametrize(
