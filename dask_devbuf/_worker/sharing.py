@@ -1,4 +1,8 @@
-"""Counts the worker processes that share a GPU, so that each takes only its part."""
+"""Counts the worker processes that share a GPU, so that each takes only its part.
+
+Each worker holds the lock of a file of its own. The kernel drops the lock when the process
+dies, so a file that can be locked is a dead worker's.
+"""
 
 from __future__ import annotations
 
@@ -10,10 +14,12 @@ import uuid
 from contextlib import ExitStack
 from pathlib import Path
 
-import psutil
+import locket
 
 #: Workers that start together find each other within this many seconds of the last one.
 QUIET_SECONDS = 1.0
+#: Processes in containers that share the folder can have the same id.
+_TOKEN = uuid.uuid4().hex
 
 
 async def count_sharers(undo: ExitStack, gpu: str) -> int:
@@ -21,8 +27,10 @@ async def count_sharers(undo: ExitStack, gpu: str) -> int:
     folder = Path(tempfile.gettempdir(), f"dask-devbuf-{os.getuid()}")
     folder.mkdir(mode=0o700, exist_ok=True)
     name = hashlib.sha256(gpu.encode()).hexdigest()[:16]
-    mine = folder / f"{name}.{uuid.uuid4().hex}.{os.getpid()}"
-    mine.touch()
+    # The file takes its name once it is locked, or another worker could clear it away.
+    draft = folder / uuid.uuid4().hex
+    undo.enter_context(locket.lock_file(draft))
+    mine = draft.rename(folder / f"{name}.{draft.name}.{_TOKEN}-{os.getpid()}")
     undo.callback(mine.unlink, missing_ok=True)
 
     known = 0
@@ -35,11 +43,8 @@ async def count_sharers(undo: ExitStack, gpu: str) -> int:
 
 def _alive(entry: Path) -> bool:
     try:
-        # A process younger than the file has only inherited a dead worker's id.
-        process = psutil.Process(int(entry.suffix[1:]))
-        if process.create_time() <= entry.stat().st_mtime + 2:
-            return bool(process.status() != psutil.STATUS_ZOMBIE)
-    except (psutil.Error, OSError, ValueError):
-        pass
-    entry.unlink(missing_ok=True)
+        with locket.lock_file(entry, timeout=0):
+            entry.unlink(missing_ok=True)
+    except locket.LockError:
+        return True
     return False
