@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from dask_devbuf._backends.array_proxy import WrappedArray, leaves, map_nested, unwrap
 from dask_devbuf._backends.discovery import backend_of
 from dask_devbuf._backends.simulated import SimulatedArray
+from dask_devbuf._compat.local_scheduler import in_local_task
 from dask_devbuf._device.scheduler import current_device
 
 
@@ -65,8 +66,8 @@ def _place(result: Any) -> Any:
     try:
         get_worker()
     except ValueError:
-        # With no cluster, only a task of a local scheduler asks for real elements.
-        if values.size <= 1 or _has_client():
+        # Outside a task, Dask asks for at most one element, to work out a meta.
+        if (values.size <= 1 or _has_client()) and not in_local_task():
             return Placeholder(values)
     return _land(values, None)
 

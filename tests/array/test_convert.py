@@ -102,3 +102,22 @@ dba.to_host(dba.elementwise(np.add, x, x.T, reduce="sum") + np.ones_like(x).std(
 print(_default.cache_info().currsize)
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "0\n"
+
+
+@pytest.mark.parametrize("scheduler", ["sync", "threads"])
+@pytest.mark.parametrize("index", [np.s_[:1, :1], np.s_[:0], np.s_[0, :1]], ids=str)
+def test_tiny_array_made_like_ours_is_as_real_as_a_large_one(backend, scheduler, index):
+    x = dba.asarray(DATA, chunks=100)
+    tiny = da.ones_like(x[index])
+    assert type(tiny._meta) is type(x._meta)
+    with dask.config.set(scheduler=scheduler):
+        assert type(tiny.compute()) is type(x.compute())
+        np.testing.assert_array_equal(values(tiny), np.ones_like(DATA[index]), strict=True)
+
+
+def test_arrays_can_be_built_and_computed_inside_a_local_task(local):
+    def inner():
+        x = dba.asarray(DATA, chunks=100)
+        return values((da.ones_like(x) + x.T.T).std(axis=0))
+
+    np.testing.assert_allclose(dask.delayed(inner)().compute(), DATA.std(axis=0))
