@@ -58,12 +58,15 @@ def _is(prefix: str, key: Key) -> bool:
     return type(key) is tuple and str(key[0]).startswith(prefix)
 
 
+class _Hint(set[str]):
+    """Workers that we chose, as against those that the user named."""
+
+
 def _pin(task: TaskState, workers: set[str]) -> None:
-    """Prefer *workers*, unless the user has said where the task must run."""
-    if task.loose_restrictions or not (
-        task.worker_restrictions or task.host_restrictions or task.resource_restrictions
-    ):
-        task.worker_restrictions = workers
+    """Prefer *workers*, unless the user has said where the task must or should run."""
+    named = task.worker_restrictions and not isinstance(task.worker_restrictions, _Hint)
+    if not (named or task.host_restrictions or task.resource_restrictions):
+        task.worker_restrictions = _Hint(workers)
         task.loose_restrictions = True
 
 
