@@ -1,3 +1,5 @@
+from datetime import timedelta
+
 import dask
 import pytest
 
@@ -33,7 +35,7 @@ def test_a_bad_size_names_the_option(spelling):
         DevbufPlugin(pool_limit=spelling)
 
 
-@pytest.mark.parametrize("option", ["backend", "route", "spill", "fuse"])
+@pytest.mark.parametrize("option", ["backend", "route", "spill", "fuse", "rerun"])
 def test_an_unknown_word_lists_the_choices(option):
     with pytest.raises(ValueError, match=f"{option}='maybe' is not one of"):
         DevbufPlugin(**{option: "maybe"})
@@ -54,10 +56,63 @@ def test_fuse_is_read_as_people_type_it(spelling, meaning):
     assert type(given) is type(meaning)
 
 
+def each_way(option, spelling):
+    """The option as read from an argument, from Dask's config and from the environment."""
+    found = [Options.load(DevbufPlugin(**{option: spelling})._options)]
+    configs = [{f"devbuf.{option.replace('_', '-')}": spelling}]
+    if not isinstance(spelling, timedelta):
+        variables = dask.config.collect_env({f"DASK_DEVBUF__{option.upper()}": str(spelling)})
+        configs.append({f"devbuf.{option}": variables["devbuf"][option]})
+    for config in configs:
+        with dask.config.set(config):
+            plugin = DevbufPlugin()
+        found.append(Options.load(plugin._options))
+    return {getattr(options, option) for options in found}
+
+
+@pytest.mark.parametrize(
+    ("spelling", "meaning"), [(True, True), ("yes", True), (False, False), (0, False)]
+)
+def test_rerun_is_a_switch(spelling, meaning):
+    assert each_way("rerun", spelling) == {meaning}
+
+
+@pytest.mark.parametrize(
+    ("spelling", "seconds"),
+    [
+        *((time, 90) for time in (90, 90.0, "90", "90s", " 90 Seconds ", "1.5m", "9e1")),
+        *((time, 600) for time in ("10 minutes", "10 min", timedelta(minutes=10))),
+        *((time, 0.5) for time in (0.5, ".5s", "500ms")),
+        *((time, 1) for time in (1, "1")),
+        *((word, None) for word in (False, "false", "OFF", "no")),
+    ],
+)
+def test_wait_limit_is_read_as_people_type_it(spelling, seconds):
+    assert each_way("wait_limit", spelling) == {seconds}
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        *(True, "true", "on"),
+        *(0, 0.0, "0", "0s", timedelta(0), -1, "-5s", timedelta(seconds=-1)),
+        *(float("nan"), "nan", float("inf"), "1e999"),
+        *("soon", "minutes", "5 parsecs", "1,5s", "1.2.3s", [1]),
+    ],
+    ids=repr,
+)
+def test_a_bad_wait_limit_is_refused_with_the_spellings(spelling):
+    message = r"wait_limit=.* is not a positive duration.*False to wait for ever"
+    with pytest.raises(ValueError, match=message):
+        DevbufPlugin(wait_limit=spelling)
+    with dask.config.set({"devbuf.wait-limit": spelling}), pytest.raises(ValueError, match=message):
+        DevbufPlugin()
+
+
 def test_arguments_win_over_the_config():
     environment = {"DASK_DEVBUF__POOL_LIMIT": "1 GiB", "DASK_DEVBUF__SPILL": "no"}
     with dask.config.set({"devbuf": dask.config.collect_env(environment)["devbuf"]}):
-        assert Options.load() == Options("auto", GiB, None, "auto", False, True)
+        assert Options.load() == Options("auto", GiB, None, "auto", False, True, True, 600)
         assert Options.load({"pool_limit": "auto", "route": " Staged"}).pool_limit is None
 
 

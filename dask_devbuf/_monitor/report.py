@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import html
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -30,6 +31,7 @@ _HEADINGS = (
 _KERNEL_HEADINGS = ("worker", "tasks with a kernel", "compiled", "compile time")
 _REASON_HEADINGS = ("a step ran unfused because of", "tasks")
 MOST_REASONS_SHOWN = 10
+MOST_PREFIXES_SHOWN = 5
 _TABLE = "border-collapse: collapse; font-variant-numeric: tabular-nums; margin-top: 1em"
 #: Translucent grey suits light and dark notebooks alike.
 _CELL = "padding: 0.3em 0.7em; white-space: nowrap; border-bottom: 1px solid rgba(128,128,128,0.35)"
@@ -75,6 +77,14 @@ class _Table(NamedTuple):
         return f"<tr>{''.join(inner)}</tr>"
 
 
+def _rerun_note(reruns: Counter[str]) -> str:
+    ranked = sorted(reruns.items(), key=lambda item: (-item[1], item[0]))
+    parts = [f"{prefix} ({count:,})" for prefix, count in ranked[:MOST_PREFIXES_SHOWN]]
+    if hidden := ranked[MOST_PREFIXES_SHOWN:]:
+        parts.append(f"and {len(hidden)} more: see to_dict()")
+    return f"tasks that ran again after a deadlock over memory: {', '.join(parts)}"
+
+
 class Report:
     """A snapshot of the workers. Print it, show it in a notebook, or call `to_dict`."""
 
@@ -111,6 +121,8 @@ class Report:
         notes = sorted({f"{status['route']}: {status['route_reason']}" for status in statuses})
         if fallbacks := sum(status["fallbacks"] for status in statuses):
             notes.append(f"{fallbacks} direct transfers fell back to the staged route")
+        if reruns := sum((Counter(status.get("reruns", {})) for status in statuses), Counter()):
+            notes.append(_rerun_note(reruns))
         notes += [f"{address} {why}" for address, why in self._absent.items()]
         return notes or ["the cluster has no workers"]
 

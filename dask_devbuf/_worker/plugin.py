@@ -12,7 +12,7 @@ from distributed import Worker, WorkerPlugin
 from distributed.core import Status
 
 from dask_devbuf._compat.distributed import hold_paused, is_starting
-from dask_devbuf._options import Fuse, Options, Size, configured
+from dask_devbuf._options import Duration, Fuse, Options, Size, configured
 from dask_devbuf._worker.agent import Agent, agents
 
 
@@ -39,6 +39,12 @@ class DevbufPlugin(WorkerPlugin):
     fuse
         Whether the known steps of a task run as compiled kernels. True by default. False leaves
         every task as Dask made it, and ``"always"`` also compiles chunks too small to gain.
+    rerun
+        Whether a task that is deadlocked over memory, and has changed nothing, may run again.
+        True by default. False makes that an error.
+    wait_limit
+        How long a request for memory waits while nothing is freed and no task ends: seconds,
+        ``"90s"`` or a timedelta. ``"10 minutes"`` by default. False waits for ever.
     """
 
     name = "devbuf"
@@ -52,6 +58,8 @@ class DevbufPlugin(WorkerPlugin):
         route: str | None = None,
         spill: bool | None = None,
         fuse: Fuse | None = None,
+        rerun: bool | None = None,
+        wait_limit: Duration | None = None,
     ) -> None:
         given = {
             "backend": backend,
@@ -60,6 +68,8 @@ class DevbufPlugin(WorkerPlugin):
             "route": route,
             "spill": spill,
             "fuse": fuse,
+            "rerun": rerun,
+            "wait_limit": wait_limit,
         }
         self._options = configured() | {k: v for k, v in given.items() if v is not None}
         Options.load(self._options)

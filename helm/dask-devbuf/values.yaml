@@ -19,6 +19,11 @@ plugin:
   spill: true
   # true runs the steps that it knows as compiled kernels. Also false, or always for tests.
   fuse: true
+  # true lets a task that is deadlocked over memory, and has changed nothing, run again.
+  rerun: true
+  # How long a request for memory waits while nothing is freed and no task ends.
+  # Seconds, a duration such as 90s, or false for ever.
+  waitLimit: 10 minutes
 
 scheduler:
   cpu: 1

@@ -6,6 +6,7 @@ import pytest
 
 import dask_devbuf as db
 import dask_devbuf.array as dba
+from dask_devbuf._worker.agent import Agent
 from tests.support import CUDA, MiB, cluster_client, count_task, eventually, values
 
 HOSTILE = 'a"} 1\ndask_devbuf_forged{x="\\'
@@ -38,6 +39,7 @@ def expected(status):
         **{("send_seconds_total", route): n for route, n in status["send_seconds"].items()},
         **{("spill_bytes_total", way): n for way, n in status["spill"].items()},
         ("fallbacks_total",): status["fallbacks"],
+        **{("reruns_total", prefix): n for prefix, n in status["reruns"].items()},
         ("kernel_tasks_total",): kernels["tasks"],
         ("kernels_compiled_total",): kernels["compiled"],
         ("compile_seconds_total",): kernels["compile_seconds"],
@@ -104,6 +106,16 @@ def test_workers_of_one_process_share_a_collector_until_the_last_teardown(parse)
         client.unregister_worker_plugin("devbuf")
         assert "dask_devbuf" not in get(client, second)
         assert "dask_worker" in get(client, second)
+
+
+def test_reruns_are_counted_by_prefix(parse, monkeypatch):
+    status = Agent.status
+    monkeypatch.setattr(Agent, "status", lambda self: status(self) | {"reruns": {"fit": 3}})
+    with cluster_client("host", n_workers=1, **IN_PROCESS) as client:
+        (worker,) = client.nthreads()
+        samples = ours(parse(get(client, worker)))
+    found = [(s.labels, s.value) for s in samples if s.name == "dask_devbuf_reruns_total"]
+    assert found == [({"worker": worker, "prefix": "fit"}, 3)]
 
 
 def test_plugin_runs_without_prometheus_client(monkeypatch):

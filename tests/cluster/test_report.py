@@ -33,6 +33,7 @@ def test_dict_has_the_documented_fields_in_plain_types(client, status):
         "sent": {"direct", "staged"},
         "send_seconds": {"direct", "staged"},
         "spill": {"to_host", "to_device"},
+        "reruns": set(),
         "kernels": {"tasks", "compiled", "compile_seconds", "unfused"},
     }
     assert status.keys() >= {"name", "device", "route", "route_reason", "fallbacks"}
@@ -123,6 +124,21 @@ def test_notes_name_fallbacks_and_absent_workers(status):
         "d does not have the plugin",
     ]
     assert "no workers" in str(Report({}))
+
+
+def test_reruns_are_added_up_by_prefix_in_a_note(status):
+    older = {key: value for key, value in status.items() if key != "reruns"}
+    assert "ran again" not in str(Report({"a": status, "b": older}))
+    counts = {"a": {"fit": 1, "<lambda>": 2}, "b": {"fit": 1200}}
+    report = Report({name: status | {"reruns": n} for name, n in counts.items()} | {"c": older})
+    note = "tasks that ran again after a deadlock over memory: fit (1,201), <lambda> (2)"
+    assert note in str(report).splitlines()
+    assert "&lt;lambda&gt; (2)" in report._repr_html_()
+
+
+def test_only_the_commonest_reruns_are_printed(status):
+    report = Report({"a": status | {"reruns": {f"f{n}": n for n in range(1, 8)}}})
+    assert "f4 (4), f3 (3), and 2 more: see to_dict()" in str(report)
 
 
 def test_error_on_a_worker_is_not_taken_for_a_missing_plugin(client, monkeypatch):

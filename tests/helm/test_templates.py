@@ -101,11 +101,27 @@ def test_fuse_reaches_the_plugin(fuse):
         assert Options.load().fuse == fuse
 
 
-def test_values_that_lack_fuse_give_the_same_workers(defaults):
+@pytest.mark.parametrize("rerun", [True, False])
+def test_rerun_reaches_the_plugin(rerun):
+    with dask.config.set(dask_config(render(plugin={"rerun": rerun})["Deployment/worker"])):
+        assert Options.load().rerun is rerun
+
+
+@pytest.mark.parametrize(
+    ("limit", "seconds"),
+    [(90, 90), (0.5, 0.5), ("90s", 90), ("10 minutes", 600), (False, None), ("off", None)],
+)
+def test_wait_limit_reaches_the_plugin(limit, seconds):
+    with dask.config.set(dask_config(render(plugin={"waitLimit": limit})["Deployment/worker"])):
+        assert Options.load().wait_limit == seconds
+
+
+@pytest.mark.parametrize("option", ["fuse", "rerun", "waitLimit"])
+def test_values_that_lack_an_option_give_the_same_workers(defaults, option):
     # Null removes the key, as --reuse-values does for a release that never had it.
-    worker = render(plugin={"fuse": None})["Deployment/worker"]
+    worker = render(plugin={option: None})["Deployment/worker"]
     assert container(worker) == container(defaults["Deployment/worker"])
-    assert "DASK_DEVBUF__FUSE" not in variables(worker)
+    assert not {"fuse", "rerun", "wait_limit"} & dask_config(worker)["devbuf"].keys()
 
 
 @pytest.mark.parametrize(
@@ -119,6 +135,8 @@ def test_values_that_lack_fuse_give_the_same_workers(defaults):
         ({"plugin": {"poolLimit": 80}}, "poolLimit"),
         ({"plugin": {"stagingLimit": -1}}, "stagingLimit"),
         ({"plugin": {"fuse": "sometimes"}}, "fuse"),
+        ({"plugin": {"rerun": "sometimes"}}, "rerun"),
+        *(({"plugin": {"waitLimit": bad}}, "waitLimit") for bad in (True, 0, -1, "0s", "soon")),
         ({"worker": {"memory": "16GB"}}, "memory"),
         ({"tls": {"enabled": None}}, "enabled"),
         ({"networkPolicy": {"clients": [{}]}}, "clients"),

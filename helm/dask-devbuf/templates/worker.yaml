@@ -6,9 +6,12 @@
 {{- range $option, $value := .Values.plugin }}
   {{- $_ := set $env (printf "DASK_DEVBUF__%s" (snakecase $option | upper)) $value }}
 {{- end }}
-{{- /* An image from before this option refuses its variable, so the default goes unsaid. */}}
-{{- if eq (toString .Values.plugin.fuse) "true" }}
-  {{- $_ := unset $env "DASK_DEVBUF__FUSE" }}
+{{- /* An image from before one of these options refuses its variable, so a default goes unsaid. */}}
+{{- range $name, $default := dict "FUSE" "true" "RERUN" "true" "WAIT_LIMIT" "10 minutes" }}
+  {{- $variable := print "DASK_DEVBUF__" $name }}
+  {{- if eq (toString (get $env $variable)) $default }}
+    {{- $_ := unset $env $variable }}
+  {{- end }}
 {{- end }}
 {{- /* Kubernetes evicts a Pod that overfills a volume, so Dask stops short of that. */}}
 {{- $spill := div (mul (include "dask-devbuf.mebibytes" $worker.spillSize) 1024 9) (mul 10 (len $nannies)) }}
