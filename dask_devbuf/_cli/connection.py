@@ -66,7 +66,7 @@ def connect(address: str) -> Client:
 
 
 @contextmanager
-def plugin_on_workers(client: Client, options: dict[str, str]) -> Iterator[None]:
+def plugin_on_workers(client: Client, options: dict[str, Any]) -> Iterator[None]:
     """Give every worker the plugin, with *options*, and afterwards what it had before.
 
     The scheduler is not told, because it could not bring back a plugin that came from a

@@ -121,7 +121,8 @@ class Report:
         notes = sorted({f"{status['route']}: {status['route_reason']}" for status in statuses})
         if fallbacks := sum(status["fallbacks"] for status in statuses):
             notes.append(f"{fallbacks} direct transfers fell back to the staged route")
-        if reruns := sum((Counter(status.get("reruns", {})) for status in statuses), Counter()):
+        counts = (Counter[str](status.get("reruns", {})) for status in statuses)
+        if reruns := sum(counts, Counter[str]()):
             notes.append(_rerun_note(reruns))
         notes += [f"{address} {why}" for address, why in self._absent.items()]
         return notes or ["the cluster has no workers"]

@@ -199,7 +199,7 @@ def test_a_result_that_cannot_be_spilled_stays_and_others_go(client):
     stuck = run(client, lambda: (make(0, 2), threading.Lock()))
     wait(stuck)
     futures = fill(client)
-    assert stuck.key in on_device(client)
+    assert not on_agent(client, lambda agent, key: agent.store.is_spilled(key), stuck.key)
     assert run(client, lambda pair: matches(pair[0], 0, 2), stuck).result()
     assert all_match(client, futures)
 

@@ -1,6 +1,7 @@
 """Runs Dask's graphs in this process, with each task going through a worker's fuser."""
 
 from contextlib import contextmanager
+from functools import partial
 from unittest import mock
 
 import dask.local
@@ -28,7 +29,7 @@ def fusing(fuser):
     def execute_fused(key, task_info, dumps, loads, *others):
         def load_and_wrap(info):
             task, data = loads(info)
-            return fuser.wrap(task), data
+            return partial(fuser.run, task), data
 
         return execute(key, task_info, dumps, load_and_wrap, *others)
 
@@ -45,7 +46,7 @@ def compute(x, fuse="always", scheduler=None):
 def run(task, **data):
     """The result of one task, and the report's ``kernels``."""
     fuser = make_fuser()
-    return fuser.wrap(task)(data), fuser.tally.figures()
+    return fuser.run(task, data), fuser.tally.figures()
 
 
 def outcome(func):

@@ -123,7 +123,7 @@ def test_a_lone_reduction_is_left_alone_and_counted_only_if_its_chunk_is_small()
     step = task_of((functools.partial(np.sum, axis=(0,), keepdims=True), "a"))
     for length, tasks, unfused in [(100, 0, {"small chunks": 1}), (2**17, 1, {})]:
         fuser = make_fuser(fuse=True)
-        assert fuser.wrap(step)({"a": np.ones(length)}).tolist() == [length]
+        assert fuser.run(step, {"a": np.ones(length)}).tolist() == [length]
         figures = fuser.tally.figures()
         assert (figures["tasks"], figures["unfused"]) == (tasks, unfused)
 

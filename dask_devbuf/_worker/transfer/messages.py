@@ -11,6 +11,7 @@ message's reader decides what becomes of it:
 
 from __future__ import annotations
 
+import copy
 import pickle
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
@@ -108,12 +109,18 @@ def load_part(load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return load(*args, **kwargs)
     this_thread.effort = Effort.FORBIDDEN
     try:
-        return load(*args, **kwargs)
+        return load(*map(_spare, args), **kwargs)
     except (DeviceNeeded, MemoryError):
         left.append(None)
         return Unloaded(load, args, kwargs)
     finally:
         this_thread.effort = effort
+
+
+def _spare(arg: Any) -> Any:
+    """Deserializers take their header apart, and a second attempt needs it whole."""
+    is_header = type(arg) is dict and arg.get("serializer") != "pickle"
+    return copy.deepcopy(arg) if is_header else arg
 
 
 async def read_message(
