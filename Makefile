@@ -14,14 +14,18 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 WITH_GPU := $(if $(GPU_EXTRA),$(comma)$(GPU_EXTRA))
 # UCX listens on every interface, so give it none but loopback where that is allowed.
 ISOLATED := scripts/loopback-only
+PYTEST := $(ISOLATED) $(BIN)/python -m pytest -n 2 --dist loadfile --timeout 240
 
-.PHONY: demo test conformance lint gpu-test gpu-check bench soak
+.PHONY: demo test test-slow conformance lint gpu-test gpu-check bench soak
 
 demo: $(VENV)/.demo
 	$(BIN)/dask devbuf demo --sample photo $(ARGS)
 
 test: $(VENV)/.test
-	$(ISOLATED) $(BIN)/python -m pytest -n 2 --dist loadfile --timeout 240 $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: $(VENV)/.test
+	$(PYTEST) -m slow $(ARGS)
 
 conformance: $(VENV)/.test
 	$(ISOLATED) $(BIN)/python -m tests.conformance $(ARGS)

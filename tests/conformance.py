@@ -18,7 +18,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.worker.rig import fusing, make_fuser
+from tests.worker.steps.rig import fusing, make_fuser
 
 ROOT = Path(__file__).parent.parent
 #: Kernels raise no RuntimeWarning, which these tests wait for.

@@ -6,6 +6,8 @@ from hypothesis import HealthCheck, settings
 
 import dask_devbuf as db
 from dask_devbuf._backends.simulated.engine import engine
+from tests.clusters import cluster_client
+from tests.probes import drop_everything, within_limit
 from tests.support import BACKENDS, missing_for, need
 
 settings.register_profile(
@@ -24,6 +26,27 @@ def pytest_runtest_setup(item):
     for marker in ("gpu", "ucx"):
         if item.get_closest_marker(marker):
             need(marker, missing_for(marker))
+
+
+def pytest_generate_tests(metafunc):
+    if "shared" in metafunc.fixturenames:
+        (parameters,) = metafunc.definition.get_closest_marker("clusters").args
+        metafunc.parametrize("shared", parameters, indirect=True, scope="module")
+
+
+@pytest.fixture(scope="module")
+def shared(request):
+    """A client of each cluster that `on_clusters` has marked the test with."""
+    with cluster_client(**request.param) as client:
+        yield client
+
+
+@pytest.fixture
+def client(shared):
+    """The shared client. Its workers must keep to their limits, and end up holding nothing."""
+    yield shared
+    assert within_limit(shared)
+    drop_everything(shared)
 
 
 @pytest.fixture(params=BACKENDS)

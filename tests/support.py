@@ -1,14 +1,10 @@
 """What tests in several folders share."""
 
-import functools
 import importlib.util
 import os
 import time
-from contextlib import contextmanager
 
 import pytest
-from distributed import Client
-from distributed.utils import LoopRunner
 
 import dask_devbuf as db
 import dask_devbuf.array as dba
@@ -36,30 +32,6 @@ def need(feature, problem):
     if problem:
         required = feature in os.environ.get("DEVBUF_REQUIRE", "").split(",")
         (pytest.fail if required else pytest.skip)(f"needs {feature}: {problem}")
-
-
-@functools.cache
-def ucx_loop():
-    """Tuned UCX serves one event loop in a process, so all its clusters share this one."""
-    runner = LoopRunner()
-    runner.start()
-    ucx_loop.runner = runner
-    return runner.loop
-
-
-@contextmanager
-def cluster_client(backend, **options):
-    """A client of two worker processes on loopback, with the plugin."""
-    defaults = {"n_workers": 2, "threads_per_worker": 1, "pool_limit": "256 MiB"}
-    # Even with no dashboard, the scheduler would otherwise compete for port 8787.
-    defaults["scheduler_kwargs"] = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
-    if options.get("protocol") == "ucx":
-        defaults["loop"] = ucx_loop()
-    with (
-        db.local_cluster(backend=backend, dashboard_address=None, **defaults | options) as cluster,
-        Client(cluster) as client,
-    ):
-        yield client
 
 
 def examples(usual):

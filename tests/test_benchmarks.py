@@ -12,7 +12,8 @@ from benchmarks import __main__ as command_line
 from benchmarks import cases, one_chunk, output, summary, timing, turns, unchanged
 from benchmarks.harness import ROOT, Case, Measurement, Settings, Side
 from benchmarks.programs import FOR_STOCK_CUDA, MORE_PROGRAMS
-from tests.support import cluster_client, count_task
+from tests.clusters import cluster_client
+from tests.support import count_task
 
 TINY = Settings(size=60, chunk=20, repeats=1)
 

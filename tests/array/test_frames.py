@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 import dask_devbuf.array as dba
-from tests.support import values
+from tests.clusters import on_clusters
+from tests.support import BACKENDS, values
 
 pd = pytest.importorskip("pandas")
 pytest.importorskip("pyarrow")
@@ -20,6 +21,8 @@ TABLE = pd.DataFrame(
     index=pd.Index(np.arange(12) * 10, name="id"),
 )
 NUMERIC = list(TABLE.columns[:-1])
+
+pytestmark = on_clusters(*BACKENDS)
 
 
 def ragged(table):

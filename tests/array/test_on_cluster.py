@@ -7,7 +7,11 @@ from distributed import futures_of, wait
 
 import dask_devbuf as db
 import dask_devbuf.array as dba
-from tests.support import total, values
+from tests.clusters import on_clusters
+from tests.probes import sent
+from tests.support import BACKENDS, values
+
+pytestmark = on_clusters(*BACKENDS)
 
 DATA = np.random.default_rng(0).random((12, 12))
 
@@ -61,14 +65,9 @@ def test_xarray_works(client):
 
 
 def sent_by(client, result):
-    def sent():
-        return total(client, "sent", "direct") + total(client, "sent", "staged")
-
-    before = sent()
+    before = sent(client)
     wait(result := result.persist())
-    # A sender counts once the receiver has answered.
-    client.run(lambda: None)
-    return result, sent() - before
+    return result, sent(client) - before
 
 
 def spread(client, array, chunks):

@@ -23,8 +23,8 @@ KERNEL_TESTS = [
 ]
 SELECTIONS = {
     "backend": ["tests/backends"],
-    "clusters": ["tests/cluster/test_cuda.py", "tests/cluster/test_local.py"],
-    "kernels": ["tests/kernels", "tests/worker", "-k", " or ".join(KERNEL_TESTS)],
+    "clusters": ["tests/worker/test_cuda.py", "tests/deploy/test_local.py"],
+    "kernels": ["tests/kernels", "tests/worker/steps", "-k", " or ".join(KERNEL_TESTS)],
 }
 
 

@@ -14,7 +14,8 @@ from distributed import wait
 from tests.backends import stand_in
 from tests.backends.helpers import Device
 from tests.backends.stand_in import calls
-from tests.support import MiB, cluster_client, need
+from tests.clusters import cluster_client
+from tests.support import MiB, need
 
 GiB = 2**30
 CHUNK = 128 * MiB

@@ -6,13 +6,9 @@ from click.testing import CliRunner
 from distributed import Client, LocalCluster
 
 from dask_devbuf._cli import connection, devbuf
+from tests.clusters import IN_PROCESS, NO_DASHBOARD
 
-SMALL = {
-    "n_workers": 2,
-    "threads_per_worker": 1,
-    "dashboard_address": "127.0.0.1:0",
-    "scheduler_kwargs": {"dashboard": False},
-}
+SMALL = {"n_workers": 2, "threads_per_worker": 1, **NO_DASHBOARD}
 
 
 @pytest.fixture
@@ -36,7 +32,7 @@ def client():
 def bare():
     """Two workers in this process, without the plugin."""
     with (
-        LocalCluster(processes=False, protocol="tcp", host="127.0.0.1", **SMALL) as cluster,
+        LocalCluster(**IN_PROCESS, **SMALL) as cluster,
         Client(cluster, set_as_default=False) as client,
     ):
         yield client

@@ -10,7 +10,8 @@ from dask_devbuf._backends import discovery
 from dask_devbuf._cli import doctor, doctor_bandwidth, doctor_cluster, doctor_gpus
 from dask_devbuf._cli.finding import error
 from dask_devbuf._worker.agent import agents
-from tests.support import MiB, cluster_client, eventually, total
+from tests.clusters import cluster_client
+from tests.support import MiB, eventually, total
 
 GiB = 2**30
 RELEASE = threading.Event()

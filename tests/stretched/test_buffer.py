@@ -6,26 +6,13 @@ import pytest
 from distributed import Client
 
 import dask_devbuf as db
-from tests.support import cluster_client, eventually, on_host, total
+from tests.clusters import on_clusters
+from tests.support import eventually, on_host, total
 
 SIZE = 90_000
-UCX, GPU = pytest.mark.ucx, pytest.mark.gpu
+DEVICES = [{"backend": b, "protocol": p} for b in ("simulated", "cuda") for p in ("tcp", "ucx")]
 
-
-@pytest.fixture(
-    scope="module",
-    params=[
-        ("host", "tcp"),
-        ("simulated", "tcp"),
-        pytest.param(("simulated", "ucx"), marks=UCX),
-        pytest.param(("cuda", "tcp"), marks=GPU),
-        pytest.param(("cuda", "ucx"), marks=[GPU, UCX]),
-    ],
-    ids="-".join,
-)
-def client(request):
-    with cluster_client(request.param[0], protocol=request.param[1], n_workers=3) as client:
-        yield client
+pytestmark = on_clusters("host", *DEVICES, n_workers=3)
 
 
 def add_to_own(array, start, stop, amount):

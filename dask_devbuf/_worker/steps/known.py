@@ -1,7 +1,7 @@
 """Which of Dask's and NumPy's functions are known, and as what.
 
 They go by name, since importing ``dask.array`` would cost a worker that has no use for it half
-a second. tests/worker/test_steps.py pins each name.
+a second. tests/worker/steps/test_steps.py pins each name.
 """
 
 from __future__ import annotations

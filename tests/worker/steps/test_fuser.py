@@ -12,7 +12,7 @@ import dask_devbuf.array as dba
 from tests.kernels.rig import REAL_DTYPES, assert_identical
 from tests.kernels.strategies import evaluate, expressions, operands, shapes
 from tests.support import DEVICES, examples, on_host
-from tests.worker.rig import compute, make_fuser, outcome, run, task_of
+from tests.worker.steps.rig import compute, make_fuser, outcome, run, task_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 

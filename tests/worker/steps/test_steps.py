@@ -17,7 +17,7 @@ from dask_devbuf._kernels.host import target
 from dask_devbuf._kernels.target import KernelCache
 from dask_devbuf._worker.steps import known
 from dask_devbuf._worker.steps.run import MOST_WAITING
-from tests.worker.rig import fused, run, task_of
+from tests.worker.steps.rig import fused, run, task_of
 
 A = np.arange(12.0).reshape(3, 4)
 total = functools.partial(np.sum, axis=(0, 1), keepdims=True)

@@ -10,22 +10,26 @@ import psutil
 import pytest
 
 import dask_devbuf as db
-from tests.cluster.rig import combinations, run, skip_unless_available, status
-from tests.support import cluster_client, need
+from tests.clusters import cluster_client, markers_for
+from tests.probes import run, status
+from tests.support import need
+
+pytestmark = pytest.mark.slow
 
 SCRIPT = """
-import multiprocessing, sys
-import dask, distributed
-from tests.cluster.rig import make, matches, run
-from tests.support import cluster_client
+import logging, multiprocessing, sys
+import distributed
+from tests.clusters import cluster_client
+from tests.probes import run
+from tests.tasks import make, matches
+
+# Dask logs this with or without the plugin, if a heartbeat is under way when a worker closes.
+logging.getLogger("distributed.worker").addFilter(
+    lambda record: "with scheduler during heartbeat" not in record.getMessage()
+)
 
 if __name__ == "__main__":
     backend, protocol, rounds = sys.argv[1:]
-    if (backend, protocol) == ("simulated", "tcp"):
-        # Forked workers start several times as quickly. UCX and CUDA do not survive a fork.
-        dask.config.set({"distributed.worker.multiprocessing-method": "forkserver"})
-        preloaded = ["tests.cluster.rig", "dask.array"]
-        distributed.utils.get_mp_context().set_forkserver_preload(preloaded)
     for turn in range(int(rounds)):
         with cluster_client(backend, protocol=protocol, n_workers=1, pool_limit="4 MiB") as client:
             # Still held, and partly spilled, when the cluster stops.
@@ -35,16 +39,18 @@ if __name__ == "__main__":
         assert not multiprocessing.active_children()
     print("done")
 """
+ROUNDS = [
+    ("simulated", "tcp", 20),
+    ("simulated", "ucx", 1),
+    ("cuda", "tcp", 20),
+    ("cuda", "ucx", 3),
+]
 
 
 @pytest.mark.parametrize(
-    "settings",
-    combinations(
-        ("simulated", "tcp", 20), ("simulated", "ucx", 1), ("cuda", "tcp", 20), ("cuda", "ucx", 3)
-    ),
+    "settings", [pytest.param(row, id="-".join(row[:2]), marks=markers_for(*row)) for row in ROUNDS]
 )
 def test_starts_and_stops_are_prompt_and_quiet(settings, tmp_path):
-    skip_unless_available(*settings)
     (script := tmp_path / "again.py").write_text(SCRIPT)
     paths = [str(Path(__file__).parents[2]), *sys.path]
     done = subprocess.run(

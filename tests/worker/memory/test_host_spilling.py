@@ -7,36 +7,28 @@ import pytest
 from distributed import wait
 
 import dask_devbuf as db
-from tests.cluster.rig import (
+from tests.clusters import on_clusters, skip_unless_available
+from tests.probes import (
     all_match,
     ask,
-    drop_everything,
     fill,
     full_disk,
-    make,
-    matches,
     on_disk,
     run,
-    skip_unless_available,
     status,
     within_limit,
 )
-from tests.support import BACKENDS, MiB, cluster_client, eventually
+from tests.support import BACKENDS, MiB, eventually
+from tests.tasks import make, matches
 
 LIMIT = 16 * MiB
 
-
-@pytest.fixture(scope="module")
-def shared():
-    with cluster_client("host", n_workers=1, memory_limit="2 GiB", pool_limit=LIMIT) as client:
-        yield client
+pytestmark = on_clusters("host", n_workers=1, memory_limit="2 GiB", pool_limit=LIMIT)
 
 
-@pytest.fixture
-def client(shared):
-    shared.register_plugin(db.DevbufPlugin(backend="host", pool_limit=LIMIT))
-    yield shared
-    drop_everything(shared)
+@pytest.fixture(autouse=True)
+def fresh_plugin(client):
+    client.register_plugin(db.DevbufPlugin(backend="host", pool_limit=LIMIT))
 
 
 def test_a_full_pool_sends_its_own_results_to_dasks_disk(client):

@@ -13,40 +13,16 @@ import dask_devbuf.array as dba
 from dask_devbuf._device.scheduler import current_device
 from dask_devbuf._worker.transfer import route as probe
 from dask_devbuf._worker.transfer.landing import landing
-from tests.cluster.rig import (
-    Sparse,
-    ask,
-    combinations,
-    drop_everything,
-    is_native,
-    make,
-    matches,
-    on_agent,
-    pattern,
-    put,
-    run,
-    skip_unless_available,
-    status,
-    within_limit,
-)
-from tests.support import MiB, cluster_client, on_host, values
+from tests.clusters import on_clusters
+from tests.probes import ask, on_agent, run, status
+from tests.support import DEVICES, MiB, on_host, values
+from tests.tasks import Sparse, is_native, make, matches, pattern, put
 
 LIMIT = 16 * MiB
-PROTOCOLS = combinations(("tcp",), ("ucx",), ("tls",))
-DEVICES = ["simulated", pytest.param("cuda", marks=pytest.mark.gpu)]
+CLUSTERS = [{"protocol": "tcp"}, {"protocol": "ucx"}, {"protocol": "tls", "security": True}]
+OPTIONS = {"backend": "host", "n_workers": 3, "memory_limit": "2 GiB"}
 
-
-@pytest.fixture(scope="module", params=PROTOCOLS[:1])
-def shared(request):
-    (protocol,) = request.param
-    skip_unless_available(protocol)
-    options = {"protocol": protocol}
-    if protocol == "tls":
-        pytest.importorskip("cryptography")
-        options["security"] = True
-    with cluster_client("host", n_workers=3, memory_limit="2 GiB", **options) as client:
-        client.protocol = protocol
-        yield client
+pytestmark = on_clusters(CLUSTERS[0], **OPTIONS)
 
 
 def plugin(backend, **options):
@@ -59,8 +35,8 @@ def backend(request):
         yield request.param
 
 
-every_protocol = pytest.mark.parametrize("shared", PROTOCOLS, indirect=True, scope="module")
-tcp_and_ucx = pytest.mark.parametrize("shared", PROTOCOLS[:2], indirect=True, scope="module")
+every_protocol = on_clusters(*CLUSTERS, **OPTIONS)
+tcp_and_ucx = on_clusters(*CLUSTERS[:2], **OPTIONS)
 only_devices = pytest.mark.parametrize("backend", DEVICES, indirect=True)
 both_routes = pytest.mark.parametrize("route", ["auto", "staged"])
 
@@ -70,13 +46,11 @@ def route():
     return "auto"
 
 
-@pytest.fixture
-def client(shared, backend, route):
-    shared.register_plugin(plugin(backend, route=route))
-    yield shared
-    assert within_limit(shared)
-    shared.register_plugin(plugin(backend))
-    drop_everything(shared)
+@pytest.fixture(autouse=True)
+def fresh_plugin(client, backend, route):
+    client.register_plugin(plugin(backend, route=route))
+    yield
+    client.register_plugin(plugin(backend))
 
 
 @pytest.fixture

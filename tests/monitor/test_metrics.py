@@ -7,10 +7,10 @@ import pytest
 import dask_devbuf as db
 import dask_devbuf.array as dba
 from dask_devbuf._worker.agent import Agent
-from tests.support import CUDA, MiB, cluster_client, count_task, eventually, values
+from tests.clusters import IN_PROCESS, cluster_client
+from tests.support import CUDA, MiB, count_task, eventually, values
 
 HOSTILE = 'a"} 1\ndask_devbuf_forged{x="\\'
-IN_PROCESS = {"processes": False, "host": "127.0.0.1", "protocol": "tcp"}
 
 
 @pytest.fixture

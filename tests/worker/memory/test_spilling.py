@@ -2,54 +2,33 @@
 
 import threading
 
-import dask
 import numpy as np
 import pytest
 from distributed import Event, Variable, get_worker, wait, worker_client
 
 import dask_devbuf as db
 from dask_devbuf._device.scheduler import current_device
-from tests.cluster.rig import (
-    Sparse,
+from tests.clusters import on_clusters
+from tests.probes import (
     all_match,
     ask,
-    drop_everything,
     fill,
     full_disk,
     in_use,
-    make,
-    matches,
     on_agent,
     on_device,
     on_disk,
-    pattern,
     run,
-    skip_unless_available,
     someone_waits,
     status,
-    within_limit,
 )
-from tests.support import DEVICES, MiB, cluster_client, eventually, on_host
+from tests.support import DEVICES, MiB, eventually, on_host
+from tests.tasks import Sparse, make, matches, pattern
 
 LIMIT = 16 * MiB
+LIMITS = {"pool_limit": LIMIT, "staging_limit": "8 MiB", "memory_limit": "4 GiB"}
 
-
-@pytest.fixture(scope="module", params=DEVICES)
-def shared(request):
-    skip_unless_available(request.param)
-    options = {"n_workers": 1, "threads_per_worker": 2, "memory_limit": "4 GiB"}
-    with (
-        dask.config.set({"devbuf.backend": request.param}),
-        cluster_client(request.param, pool_limit=LIMIT, staging_limit="8 MiB", **options) as client,
-    ):
-        yield client
-
-
-@pytest.fixture
-def client(shared):
-    yield shared
-    assert within_limit(shared)
-    drop_everything(shared)
+pytestmark = on_clusters(*DEVICES, n_workers=1, threads_per_worker=2, **LIMITS)
 
 
 def spill_all(client):

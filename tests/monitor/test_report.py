@@ -7,15 +7,10 @@ from distributed import Client, LocalCluster
 import dask_devbuf as db
 from dask_devbuf._monitor.report import Report
 from dask_devbuf._worker import agent
-from tests.support import MiB, cluster_client
+from tests.clusters import IN_PROCESS, on_clusters
+from tests.support import MiB
 
-IN_PROCESS = {"processes": False, "host": "127.0.0.1", "protocol": "tcp"}
-
-
-@pytest.fixture(scope="module")
-def client():
-    with cluster_client("simulated", pool_limit="32 MiB", **IN_PROCESS) as client:
-        yield client
+pytestmark = on_clusters("simulated", pool_limit="32 MiB")
 
 
 @pytest.fixture

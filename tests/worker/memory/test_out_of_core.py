@@ -5,11 +5,22 @@ import numpy as np
 import pytest
 
 import dask_devbuf.array as dba
-from tests.cluster.rig import combinations, drop_everything, skip_unless_available, within_limit
-from tests.support import MiB, cluster_client, total, values
+from tests.clusters import on_clusters
+from tests.support import MiB, total, values
 
 LIMIT, SIDE, CHUNK = 4 * MiB, 2048, 256
-CLUSTERS = combinations(("simulated", 1), ("simulated", 4), ("host", 4), ("cuda", 1), ("cuda", 4))
+CLUSTERS = [
+    {"backend": backend, "protocol": protocol, "threads_per_worker": threads}
+    for backend, protocol, threads in [
+        ("simulated", "tcp", 1),
+        ("simulated", "ucx", 8),
+        ("host", "tcp", 4),
+        ("cuda", "tcp", 1),
+        ("cuda", "ucx", 4),
+    ]
+]
+
+pytestmark = on_clusters(*CLUSTERS, pool_limit=LIMIT)
 
 
 def block(block_info=None):
@@ -20,23 +31,13 @@ def block(block_info=None):
 WHOLE = block({None: {"array-location": [(0, SIDE), (0, SIDE)]}})
 
 
-@pytest.fixture(scope="module", params=CLUSTERS)
-def client(request):
-    backend, threads = request.param
-    skip_unless_available(backend)
-    with cluster_client(backend, threads_per_worker=threads, pool_limit=LIMIT) as client:
-        yield client
-
-
 @pytest.fixture
 def x(client):
     assert WHOLE.nbytes == 4 * total(client, "pool", "limit")
     spilled = total(client, "spill", "to_host")
     chunks = ((CHUNK,) * (SIDE // CHUNK),) * 2
     yield dba.asarray(da.map_blocks(block, chunks=chunks, dtype="f8")).persist()
-    assert within_limit(client)
     assert total(client, "spill", "to_host") - spilled >= WHOLE.nbytes // 2
-    drop_everything(client)
 
 
 def test_sum_with_the_transpose(x):

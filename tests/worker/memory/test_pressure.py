@@ -8,43 +8,12 @@ from distributed import Event, rejoin, secede, wait, worker_client
 
 import dask_devbuf as db
 from dask_devbuf._worker.memory import policy
-from tests.cluster.rig import (
-    drop_everything,
-    in_use,
-    make,
-    matches,
-    on_agent,
-    run,
-    skip_unless_available,
-    someone_waits,
-    within_limit,
-)
-from tests.support import BACKENDS, MiB, cluster_client, eventually
+from tests.clusters import on_clusters
+from tests.probes import in_use, on_agent, run, someone_waits
+from tests.support import BACKENDS, MiB, eventually
+from tests.tasks import hold, make, matches, take
 
-
-@pytest.fixture(scope="module", params=BACKENDS)
-def shared(request):
-    skip_unless_available(request.param)
-    options = {"n_workers": 1, "threads_per_worker": 4, "pool_limit": "64 MiB"}
-    with cluster_client(request.param, **options) as client:
-        yield client
-
-
-@pytest.fixture
-def client(shared):
-    yield shared
-    assert within_limit(shared)
-    drop_everything(shared)
-
-
-def take(*mibs):
-    return sum(buffer.nbytes for buffer in [db.DeviceBuffer(int(mib * MiB)) for mib in mibs])
-
-
-def hold(mib, holding, go):
-    with db.DeviceBuffer(mib * MiB):
-        holding.set()
-        return go.wait(60)
+pytestmark = on_clusters(*BACKENDS, n_workers=1, threads_per_worker=4, pool_limit="64 MiB")
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ import dask_devbuf.array as dba
 from dask_devbuf._worker.steps.reductions.positions import LONGEST_AXIS
 from tests.kernels.rig import assert_identical, special_values
 from tests.support import DEVICES, examples, on_host
-from tests.worker.rig import compute, outcome
+from tests.worker.steps.rig import compute, outcome
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 

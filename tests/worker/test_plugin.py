@@ -20,28 +20,19 @@ from dask_devbuf._compat.patches import Patch
 from dask_devbuf._device.scheduler import device_of
 from dask_devbuf._device.thread import this_thread
 from dask_devbuf._worker import agent
-from tests.cluster.rig import (
-    all_match,
-    ask,
-    cancel_everything,
-    fill,
-    make,
-    matches,
-    on_device,
-    run,
-    skip_unless_available,
-    status,
-)
+from tests.clusters import NO_DASHBOARD, ON_LOOPBACK, forking_workers, skip_unless_available
+from tests.probes import all_match, ask, cancel_everything, fill, on_device, run, status
 from tests.support import BACKENDS, DEVICES, MiB, eventually, on_host
-
-INPROC = {"dashboard_address": "127.0.0.1:0", "scheduler_kwargs": {"dashboard": False}}
-LOCAL = {**INPROC, "host": "127.0.0.1"}
+from tests.tasks import make, matches
 
 
 @pytest.fixture(scope="module")
 def stock():
     with (
-        LocalCluster(n_workers=1, threads_per_worker=3, memory_limit="2 GiB", **LOCAL) as cluster,
+        forking_workers(),
+        LocalCluster(
+            n_workers=1, threads_per_worker=3, memory_limit="2 GiB", **ON_LOOPBACK
+        ) as cluster,
         Client(cluster) as client,
     ):
         yield client
@@ -272,7 +263,7 @@ def test_workers_in_one_process_share_one_budget(backend, monkeypatch):
     # Dask would look up the route to a public address, to name this process.
     monkeypatch.setattr("distributed.comm.inproc.get_ip", lambda: "127.0.0.1")
     with (
-        LocalCluster(n_workers=2, threads_per_worker=1, processes=False, **INPROC) as cluster,
+        LocalCluster(n_workers=2, threads_per_worker=1, processes=False, **NO_DASHBOARD) as cluster,
         Client(cluster) as client,
     ):
         client.register_plugin(plugin(backend))
@@ -308,7 +299,7 @@ def test_late_joiners_get_the_plugin_and_close_if_it_fails():
 
 @pytest.fixture
 def scheduler_only():
-    with LocalCluster(n_workers=0, **LOCAL) as cluster, Client(cluster) as client:
+    with LocalCluster(n_workers=0, **ON_LOOPBACK) as cluster, Client(cluster) as client:
         yield client
 
 

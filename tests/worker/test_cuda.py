@@ -9,7 +9,8 @@ from distributed import Client, LocalCluster, WorkerPlugin, get_worker, wait
 import dask_devbuf as db
 import dask_devbuf.array as dba
 from tests.backends.helpers import card_only
-from tests.support import MiB, cluster_client, eventually, missing_for, total, values
+from tests.clusters import cluster_client
+from tests.support import MiB, eventually, missing_for, total, values
 
 pytestmark = pytest.mark.gpu
 

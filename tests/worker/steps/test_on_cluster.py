@@ -11,16 +11,12 @@ import pytest
 
 import dask_devbuf as db
 import dask_devbuf.array as dba
-from tests.support import BACKENDS, cluster_client, total, values
+from tests.clusters import on_clusters
+from tests.support import BACKENDS, total, values
+
+pytestmark = on_clusters(*BACKENDS, threads_per_worker=2)
 
 DATA = np.random.default_rng(0).random((1024, 512))
-
-
-@pytest.fixture(scope="module", params=BACKENDS)
-def client(request):
-    with cluster_client(request.param, threads_per_worker=2) as client:
-        client.backend = request.param
-        yield client
 
 
 def register(client, **options):

@@ -1,58 +1,17 @@
-"""Tasks and probes that the cluster's tests share."""
+"""Submits work to a cluster, and looks into its workers."""
 
 import resource
 from contextlib import contextmanager
 
-import numpy as np
-import pytest
 from distributed import Future, wait
-from distributed.protocol.cuda import cuda_deserialize, cuda_serialize
 
 import dask_devbuf as db
-from dask_devbuf._backends.discovery import backend_of
 from dask_devbuf._device.scheduler import current_device
 from dask_devbuf._worker.agent import agents
 from dask_devbuf._worker.memory.disk import SpillFile
-from tests.support import MiB, eventually, missing_for, need, on_host
-
-
-def skip_unless_available(*settings):
-    """For module-scoped fixtures, which start before a test's markers are looked at."""
-    for setting, marker in (("cuda", "gpu"), ("ucx", "ucx")):
-        if setting in settings:
-            need(marker, missing_for(marker))
-
-
-def combinations(*rows):
-    """Parameters that are tuples of settings, each with the markers that it needs."""
-    markers = {"cuda": pytest.mark.gpu, "ucx": pytest.mark.ucx}
-    return [
-        pytest.param(
-            row, id="-".join(map(str, row)), marks=[markers[s] for s in row if s in markers]
-        )
-        for row in rows
-    ]
-
-
-def pattern(seed, mib=1):
-    return np.arange(int(mib * MiB) // 8, dtype="i8") * 7 + seed
-
-
-def put(array):
-    return current_device().upload(array)
-
-
-def make(seed, mib=1):
-    return put(pattern(seed, mib))
-
-
-def is_native(array):
-    """Whether *array* is what this worker's backend computes with."""
-    return (backend_of(array) or "host") == db.get_device_scheduler().context.backend
-
-
-def matches(array, seed, mib=1):
-    return is_native(array) and np.array_equal(on_host(array), pattern(seed, mib))
+from tests import meter
+from tests.support import MiB, eventually, total
+from tests.tasks import make, matches
 
 
 def run(client, func, *args, on=None, **kwargs):
@@ -133,12 +92,22 @@ def cancel_everything(client):
 def drop_everything(client):
     """Cancel every future, and check that all memory comes back with no garbage collection."""
     cancel_everything(client)
-    assert eventually(lambda: in_use(client) == 0, 5), f"{in_use(client)} bytes are still held"
+    assert eventually(lambda: in_use(client) == 0), f"{in_use(client)} bytes are still held"
 
 
 def within_limit(client):
-    pools = [status["pool"] for status in db.report(client).to_dict().values()]
-    return all(pool["peak"] <= pool["limit"] for pool in pools)
+    """Whether every worker has kept to its limit since the last call, by the meter's count."""
+    return set(client.run(meter.take_excess).values()) == {0}
+
+
+def sent(client):
+    """The bytes that the workers have sent, once no transfer is left to be counted."""
+
+    def sending(dask_worker):
+        return dask_worker.transfer_outgoing_count
+
+    assert eventually(lambda: not any(client.run(sending).values()))
+    return total(client, "sent", "direct") + total(client, "sent", "staged")
 
 
 def _limit_files(nbytes):
@@ -153,34 +122,3 @@ def full_disk(client):
         yield
     finally:
         client.run(_limit_files, resource.RLIM_INFINITY)
-
-
-class Sparse:
-    """Several device buffers and some host data, which only a `cuda` serializer can move."""
-
-    def __init__(self, values, indices, label):
-        self.values, self.indices, self.label = values, indices, label
-
-    @classmethod
-    def make(cls, seed, mib=1):
-        return cls(make(seed, mib / 2), make(seed + 1, mib / 2), f"label {seed}".encode())
-
-    def matches(self, seed, mib=1):
-        halves = matches(self.values, seed, mib / 2) and matches(self.indices, seed + 1, mib / 2)
-        return halves and self.label == f"label {seed}".encode()
-
-    def __sizeof__(self):
-        return self.values.nbytes + self.indices.nbytes
-
-    def __reduce__(self):
-        raise TypeError("a Sparse is moved by its cuda serializer only")
-
-
-@cuda_serialize.register(Sparse)
-def _dump(sparse):
-    return {}, [sparse.values, sparse.label, sparse.indices]
-
-
-@cuda_deserialize.register(Sparse)
-def _load(header, frames):
-    return Sparse(frames[0], frames[2], bytes(frames[1]))

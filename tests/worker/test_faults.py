@@ -5,7 +5,6 @@ import signal
 import time
 from contextlib import ExitStack
 
-import dask
 import dask.array as da
 import pytest
 from distributed import wait
@@ -13,45 +12,22 @@ from distributed import wait
 import dask_devbuf as db
 import dask_devbuf.array as dba
 from dask_devbuf._compat.patches import Patch
-from tests.cluster.rig import (
-    address,
-    ask,
-    combinations,
-    drop_everything,
-    make,
-    matches,
-    run,
-    skip_unless_available,
-    status,
-    within_limit,
-)
-from tests.support import MiB, cluster_client, eventually, total, values
+from tests.clusters import on_clusters
+from tests.probes import address, ask, drop_everything, run, sent, status
+from tests.support import MiB, eventually, values
+from tests.tasks import make, matches
 
 #: Far more than a socket's buffers take, so that the transfer cannot be over.
 LARGE = 32
+CLUSTERS = [{"backend": b, "protocol": p} for b in ("simulated", "cuda") for p in ("tcp", "ucx")]
+#: A local cluster drops a worker for good if it is absent 15 s after an earlier death.
+PATIENT = {"distributed.deploy.lost-worker-timeout": "1 day"}
+
+pytestmark = on_clusters(*CLUSTERS, pool_limit="48 MiB", config=PATIENT)
 
 
-@pytest.fixture(scope="module", params=combinations(("simulated", "tcp"), ("cuda", "tcp")))
-def shared(request):
-    yield from cluster(*request.param)
-
-
-def cluster(backend, protocol):
-    skip_unless_available(backend, protocol)
-    with (
-        # A local cluster drops a worker for good if it is absent 15 s after an earlier death.
-        dask.config.set({"distributed.deploy.lost-worker-timeout": "1 day"}),
-        cluster_client(backend, protocol=protocol, pool_limit="48 MiB") as client,
-    ):
-        client.route = "direct" if protocol == "ucx" else "staged"
-        yield client
-
-
-@pytest.fixture
-def client(shared):
-    yield shared
-    assert within_limit(shared)
-    drop_everything(shared)
+def route_of(client):
+    return "direct" if client.protocol == "ucx" else "staged"
 
 
 def kill_when_data_is_due(pid, route):
@@ -87,16 +63,12 @@ def test_a_worker_is_killed_in_the_middle_of_a_transfer(client, victim):
     source = run(client, make, 1, LARGE, on=0, allow_other_workers=True)
     wait(source)
     pid = ask(client, os.getpid, on=victim)
-    ask(client, kill_when_data_is_due, pid, client.route, on=1)
+    ask(client, kill_when_data_is_due, pid, route_of(client), on=1)
     check = run(client, matches, source, 1, LARGE, on=1, allow_other_workers=True)
     assert check.result(timeout=90)
     assert both_are_back(client)
     assert ask(client, os.getpid, on=victim) != pid
     assert run(client, matches, run(client, make, 2, 4, on=0), 2, 4, on=1).result()
-
-
-def sent(client):
-    return total(client, "sent", "staged") + total(client, "sent", "direct")
 
 
 def slow(chunk):
@@ -113,6 +85,7 @@ def test_a_cancelled_computation_leaves_nothing_behind(client):
     assert values(x[::512].sum()) == 8 * 4096
 
 
+@pytest.mark.slow
 def test_five_restarts_each_give_working_plugins(client):
     for turn in range(5):
         source = run(client, make, turn, 4, on=0)
@@ -123,16 +96,20 @@ def test_five_restarts_each_give_working_plugins(client):
             client.restart(timeout=90)
         assert both_are_back(client)
         drop_everything(client)
-    before = status(client)["sent"][client.route]
+    before = status(client)["sent"][route_of(client)]
     assert run(client, matches, run(client, make, 5, 4, on=0), 5, 4, on=1).result()
-    assert status(client)["sent"][client.route] == before + 4 * MiB
+    assert status(client)["sent"][route_of(client)] == before + 4 * MiB
 
 
 def test_a_retired_worker_hands_over_what_it_has_spilled(client):
+    client.cluster.scale(3)
+    client.wait_for_workers(3, timeout=60)
+    assert eventually(lambda: len(db.report(client).to_dict()) == 3, 60)
     # Restricted to the worker that goes, so they could not be computed again.
-    results = [run(client, make, seed, 4, on=0) for seed in range(16)]
+    results = [run(client, make, seed, 4, on=2) for seed in range(16)]
     wait(results)
-    assert status(client)["spill"]["to_host"] >= 16 * MiB
-    client.retire_workers([address(client, 0)])
-    assert len(db.report(client).to_dict()) == 1
+    assert status(client, 2)["spill"]["to_host"] >= 16 * MiB
+    client.retire_workers([address(client, 2)])
+    client.cluster.scale(2)
+    assert len(db.report(client).to_dict()) == 2
     assert all(client.gather([run(client, matches, r, i, 4) for i, r in enumerate(results)]))
