@@ -1,5 +1,6 @@
 """Pooled device buffers, spilling and fast array operations for Dask on GPUs."""
 
+from dask_devbuf import _pickle_v1
 from dask_devbuf._accounting import MemAlloc
 from dask_devbuf._comm import serializers as _serializers
 from dask_devbuf._comm.buffer import CommunicationBuffer
@@ -35,4 +36,5 @@ __all__ = [
 
 # A message names the type of what it carries, so receiving one imports this package.
 _serializers.register()
+_pickle_v1.register()
 _agent.extensions.append(_metrics.publish)
