@@ -1,0 +1,189 @@
+"""What users pickled with the first release still loads. format_1/README.md describes the files."""
+
+import pickle
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import dask
+import numpy as np
+import pytest
+from dask.task_spec import Task
+from distributed import SchedulerPlugin
+
+import dask_devbuf as db
+import dask_devbuf.array as dba
+from dask_devbuf._backends.discovery import backend_of
+from dask_devbuf.array._pieces import assemble, unpack
+from tests.backends import stand_in
+from tests.support import DEVICES, cluster_client, need, on_host, values
+
+FOLDER = Path(__file__).parent / "format_1"
+GRID = np.arange(24.0).reshape(4, 6)
+RECORDS = np.array([(1, 2.5), (3, 4.5)], [("a", "i2"), ("b", "f8")])
+LAZY = {
+    "elementwise": 1 - GRID,
+    "reduction": (GRID * GRID).mean(axis=0),
+    "rechunk": GRID,
+    "stencil": np.roll(GRID, 2, axis=0),
+}
+CALLS = {
+    "pooled": GRID,
+    "on_host": GRID,
+    "map": 1 - GRID,
+    "max": (-GRID).max(axis=1, keepdims=True),
+    "reduce": GRID.sum(axis=0),
+    "batch": np.array([2 * (GRID + 2).sum()]),
+    "sweep": np.roll(GRID, 2, axis=0),
+    "assemble": GRID[1:3],
+}
+
+
+def load(name):
+    return pickle.loads((FOLDER / f"{name}.pickle").read_bytes())
+
+
+def assert_same(array, expected):
+    np.testing.assert_array_equal(on_host(array), expected, strict=True)
+
+
+def run_python(*arguments, env=None):
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, cwd=FOLDER.parents[1], env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("protocol", [2, 3, 4, 5])
+def test_buffers_load_on_any_backend(backend, protocol):
+    stored = load(f"buffers-{protocol}")
+    for dtype in ("?", "f2", "c8"):
+        assert_same(stored[dtype].to_host(), GRID[0].astype(dtype))
+    assert_same(stored["empty"].to_host(), np.empty(0, "i4"))
+    assert_same(stored["records"].to_host(), RECORDS)
+    for route in ("direct", "staged"):
+        assert route in repr(stored[route])
+        assert_same(stored[route].into_device_buffer().to_host(), GRID[1])
+        (_, first), (_, second) = unpack(stored[f"{route} pack"], ((0, 4), (0, 6)))
+        assert_same(first, GRID[:1, :2])
+        assert_same(second, GRID[1:3, 2:5])
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_device_arrays_load_on_their_own_backend(device):
+    stored = load(f"arrays-{device}")
+    stored["nested"] = stored["nested"][0][0].row
+    expected = {
+        "C": GRID,
+        "F": GRID.T,
+        "strided": GRID[::-2, 1::2],
+        "broadcast": GRID[[0, 0]],
+        "0-d": np.array(3.5),
+        "empty": GRID[:0],
+        "nested": GRID[2],
+    }
+    for name, array in stored.items():
+        assert backend_of(array) == device
+        assert_same(array, expected[name])
+    assert stored["F"].flags.f_contiguous
+
+
+def test_cupy_arrays_load_on_the_stand_in(tmp_path):
+    need("rapids", stand_in.problem())
+    test = f"{__file__}::test_device_arrays_load_on_their_own_backend[cuda]"
+    run_python("-m", "pytest", "-p", "no:cacheprovider", test, env=stand_in.environment(tmp_path))
+
+
+def test_plain_values_load():
+    stored = load("objects")
+    assert str(stored["MemAlloc"]) == "1 2 3"
+    assert stored["DeviceContext"] == db.DeviceContext("simulated")
+    counts = {"limit": 6, "in_use": 5, "cached": 4, "peak": 3, "requests": 2, "recycled": 1}
+    assert counts.items() <= stored["PoolStats"]._asdict().items()
+    with pytest.raises(db.OutOfDeviceMemory, match="no room"):
+        raise stored["OutOfDeviceMemory"]
+
+
+def test_functions_and_classes_load_as_those_of_today():
+    stored = load("objects")
+    for name, value in stored["public"].items():
+        assert value is getattr(dba if name in dba.__all__ else db, name)
+    assert stored["close"] is db.DeviceBuffer.close
+    assert isinstance(stored["Placement"], SchedulerPlugin)
+    assert issubclass(stored["UnfusedTask"], Task)
+
+
+def test_a_report_loads_and_shows_its_figures():
+    report = load("objects")["Report"]
+    assert [worker["pool"]["limit"] for worker in report.to_dict().values()] == [64 * 2**20] * 2
+    assert repr(report).count("64.00 MiB") == report._repr_html_().count("64.00 MiB") == 2
+
+
+def test_a_plugin_and_lazy_arrays_work_on_a_cluster():
+    with cluster_client("host") as client:
+        client.register_plugin(load("objects")["DevbufPlugin"])
+        limits = [worker["pool"]["limit"] for worker in db.report(client).to_dict().values()]
+        assert limits == [8 * 2**20] * 2
+        for name, expected in LAZY.items():
+            assert_same(values(load(f"lazy-{name}")), expected)
+
+
+@pytest.mark.parametrize("name", LAZY)
+def test_lazy_arrays_compute_with_no_cluster(backend, name):
+    with dask.config.set(scheduler="sync"):
+        assert_same(values(load(f"lazy-{name}")), LAZY[name])
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_the_functions_of_graphs_take_their_stored_arguments(backend, name):
+    assert_same(load("calls")[name](), CALLS[name])
+
+
+def test_a_stored_task_packs_its_pieces(backend):
+    packed = load("calls")["pack"]()
+    assert_same(assemble(((1, 3), (0, 6)), GRID.dtype, [], packed), GRID[1:3])
+
+
+def test_a_stored_task_reads_a_partition(backend):
+    frame = pytest.importorskip("pandas").DataFrame(GRID)
+    assert_same(load("calls")["partition"](frame), GRID)
+
+
+@pytest.mark.parametrize("kind", ["mapped", "h5py", "zarr"])
+def test_a_stored_task_reads_its_file(backend, kind, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    if kind == "mapped":
+        GRID.tofile("grid.bin")
+    elif kind == "h5py":
+        with pytest.importorskip("h5py").File("grid.h5", "w") as file:
+            file["grid"] = GRID
+    else:
+        pytest.importorskip("zarr").save_array("grid.zarr", GRID)
+    assert_same(load("calls")[kind](), GRID)
+
+
+def test_a_moved_name_loads_in_a_process_that_has_not_imported_the_package():
+    program = """
+import pickle, sys
+plugin = pickle.loads(b"cdask_devbuf._cluster.plugin\\nDevbufPlugin\\n.")
+assert plugin is sys.modules["dask_devbuf"].DevbufPlugin
+assert not {"cupy", "dask.array"} & set(sys.modules)
+"""
+    run_python("-c", program)
+
+
+@pytest.mark.parametrize("order", ["cupy, dask_devbuf", "dask_devbuf, cupy"])
+def test_importing_the_package_leaves_cupys_pickles_and_tokens_alone(order):
+    need("rapids", None if find_spec("cupy") else "cupy not installed")
+    program = f"""
+import copyreg
+import {order}
+from dask.tokenize import normalize_token
+from distributed.protocol import dask_serialize
+
+# This runs what is registered lazily for CuPy.
+dask_serialize.dispatch(cupy.ndarray)
+assert normalize_token.dispatch(cupy.ndarray) is normalize_token.dispatch(object)
+assert cupy.ndarray not in copyreg.dispatch_table
+"""
+    run_python("-c", program)
