@@ -107,7 +107,8 @@ def _from_store(store: Any, chunks: Chunks, dtype: np.dtype[Any]) -> da.Array:
 
 
 def _from_memory(x: Any, chunks: Chunks, dtype: np.dtype[Any]) -> da.Array:
-    name = f"asarray-{tokenize(x, chunks)}"
+    # Dask would tokenize a CuPy array by pickling it, which copies all of it, more than once.
+    name = f"asarray-{uuid.uuid4().hex if backend_of(x) else tokenize(x, chunks)}"
     tasks: Graph = {}
     for index, box in chunk_boxes(chunks):
         key, piece = (name, *index), x[(*_index(box), ...)]

@@ -10,7 +10,7 @@ import pytest
 import dask_devbuf as db
 import dask_devbuf.array as dba
 from dask_devbuf._device.scheduler import device_of
-from tests.support import values
+from tests.support import DEVICES, values
 
 DATA = np.random.default_rng(0).random((200, 300))
 
@@ -121,3 +121,11 @@ def test_arrays_can_be_built_and_computed_inside_a_local_task(local):
         return values((da.ones_like(x) + x.T.T).std(axis=0))
 
     np.testing.assert_allclose(dask.delayed(inner)().compute(), DATA.std(axis=0))
+
+
+@pytest.mark.parametrize("backend", DEVICES, indirect=True)
+def test_a_device_array_is_not_named_by_its_contents(local):
+    source = db.DeviceBuffer.from_host(DATA[0]).array()
+    first, second = dba.asarray(source, 100), dba.asarray(source, 100)
+    assert first.name != second.name
+    np.testing.assert_array_equal(values(first), DATA[0])
