@@ -77,15 +77,25 @@ class Request(Generic[T]):
     #: Whether its holder had memory when it asked.
     holds: bool
     bell: SimpleQueue[None] = field(default_factory=SimpleQueue)
+    #: Whether it was allowed to try when it last looked.
+    has_turn: bool = False
     failed: bool = False
+    #: Set before the bell rings, because the bell is empty again while the waiter wakes.
+    is_rung: bool = False
     #: Those who went ahead of it because they left it room.
     passed_by: set[Holder] = field(default_factory=set)
+    #: The serials of the tasks that have given up for it.
+    outranks: set[int] = field(default_factory=set)
     doomed_since: float | None = None
     is_logged: bool = False
 
     @property
     def is_stuck(self) -> bool:
-        return self.failed and self.bell.empty()
+        return self.failed and not self.is_rung
+
+    def ring(self) -> None:
+        self.is_rung = True
+        self.bell.put(None)
 
 
 @dataclass
@@ -129,7 +139,7 @@ class Arbiter:
     def ring(self) -> None:
         """Have the waiters look again. Safe from a finalizer."""
         for request in self._line:
-            request.bell.put(None)
+            request.ring()
 
     def _note_progress(self) -> None:
         self._progress_at = self._clock()
@@ -149,10 +159,10 @@ class Arbiter:
     def remove(self, holder: Holder) -> None:
         """*holder* has let go, or no longer waits to start."""
         with self._lock:
+            if holder.is_task and holder in self._holders:
+                self._progress_at = self._clock()
             self._holders.pop(holder, None)
             self._starts.pop(holder, None)
-        if holder.is_task:
-            self._progress_at = self._clock()
         if self._line or self._starts:
             self.reconsider()
 
@@ -176,6 +186,10 @@ class Arbiter:
 
     def _rivals_of(self, task: Holder) -> list[Holder]:
         """Those who keep *task* from starting now."""
+        # Were it back at once, it could meet the same deadlock and give up again without end.
+        gave_way = any(task.serial in request.outranks for request in self._line)
+        if gave_way and not self._only_seceded_tasks_hold():
+            return list(self._holders)
         if task.inputs and not self._may_pass(self._line, task, sum(task.inputs.values())):
             return list(self._holders)
         earlier = [other for other in self._starts if other.serial < task.serial]
@@ -222,6 +236,8 @@ class Arbiter:
         with self._lock:
             self._line = tuple(sorted((*self._line, request), key=lambda each: not each.holds))
         try:
+            if holds:
+                self.reconsider()  # It may have been the last holder that had not seceded.
             yield request
         finally:
             with self._lock:
@@ -233,19 +249,20 @@ class Arbiter:
         request.failed = False
         while not request.bell.empty():
             request.bell.get()
+        request.is_rung = False
         with self._lock:
-            has_turn = self._has_turn(request)
-        if has_turn:
+            request.has_turn = self._has_turn(request)
+        if request.has_turn:
             if (found := request.attempt()) is not None:
                 return found
             could_fit = held_by([request.holder]) + request.nbytes <= self.pool.limit
             if could_fit and self._spill():
+                request.doomed_since = None
                 return Wait(0)
             request.failed = True
         with self._lock:
             verdict = self._judge(request)
         if verdict is None:
-            request.doomed_since = None
             return self._keep_waiting(request)
         if verdict is GIVING_UP:
             return self._give_up(request)
@@ -278,23 +295,31 @@ class Arbiter:
         """Why *request* is to end, or None if it should wait."""
         stats, holders = self.pool.stats(), self._holders
         standoff = Standoff(stats, holders, self._line, foreign=self.pool.foreign > 0)
-        if not request.is_stuck:
-            return None
-        if standoff.is_hopeless(request):
-            return self._spill_obstacle()
-        contenders = [other for other in self._line if other.holds or other.failed]
-        if not standoff.is_deadlock(contenders):
-            return None
-        if (loser := standoff.loser(contenders)) is not request:
-            next(other for other in contenders if other is loser).bell.put(None)
-            return None
+        # A bell puts a verdict off but does not lift it, or a busy worker would never reach one.
+        if request.failed and standoff.is_hopeless(request):
+            return self._spill_obstacle() if request.is_stuck else None
+        contenders = [other for other in self._line if other.holds or other.has_turn]
+        if standoff.is_deadlock(contenders):
+            if not all(other.is_stuck for other in contenders):
+                return None
+            if (loser := standoff.loser(contenders)) is request:
+                return self._lose(request, contenders, standoff.is_fragmented(request))
+            loser.ring()
+        request.doomed_since = None
+        return None
+
+    def _lose(
+        self, request: Request[Any], contenders: list[Request[Any]], is_fragmented: bool
+    ) -> Obstacle:
+        """How *request* is to end the deadlock of the *contenders*."""
         for other in contenders:
+            other.outranks.add(request.holder.serial)
             holder = other.holder
             holder.needed = max(holder.needed, holder.account.held + other.nbytes)
             holder.expected = max(holder.expected, holder.needed)
         holder = request.holder
-        holder.fragmented = standoff.is_fragmented(request)
-        if holder.fragmented and holder.had_empty_device and len(contenders) == 1:
+        holder.fragmented = is_fragmented and len(contenders) == 1
+        if holder.fragmented and holder.had_empty_device:
             holder.no_rerun = "it has run on an empty device already"
         if holder.no_rerun is None:
             return GIVING_UP
@@ -308,7 +333,7 @@ class Arbiter:
         )
 
     def _give_up(self, request: Request[T]) -> T | Wait:
-        holder = request.holder
+        holder, request.failed = request.holder, False
         holder.no_rerun = holder.check_rerun()
         if holder.no_rerun is not None:
             return Wait(0)

@@ -50,7 +50,7 @@ class Holder:
     started: bool = False
     #: Its last request was refused so that it would run again.
     gave_up: bool = False
-    #: It gave up because the free bytes were not in one piece.
+    #: It gave up with no rival, because the free bytes were not in one piece.
     fragmented: bool = False
     #: The most that it has held and asked for together in a deadlock.
     needed: int = 0

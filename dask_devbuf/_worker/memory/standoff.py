@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from dask_devbuf._device.pool import PoolStats
 from dask_devbuf._worker.memory.holders import Holder, held_by
@@ -13,9 +13,8 @@ class Waiter(Protocol):
     holder: Holder
     nbytes: int
 
-    @property
-    def is_stuck(self) -> bool:
-        """Whether it has failed to get memory or to spill any since the last change."""
+
+W = TypeVar("W", bound=Waiter)
 
 
 class Standoff:
@@ -50,14 +49,19 @@ class Standoff:
         return self._stats.in_use + waiter.nbytes <= self._stats.limit
 
     def is_deadlock(self, contenders: Sequence[Waiter]) -> bool:
-        """Whether none of the *contenders* can go on, whatever those who are running do."""
-        if any(self._may_free_more(h) for h in self._holders if h not in self._waiting):
+        """Whether none of the *contenders* can go on, whatever those who are running do.
+
+        That is certain only if each has failed to get or spill memory since the last change.
+        """
+        if not contenders or any(
+            self._may_free_more(h) for h in self._holders if h not in self._waiting
+        ):
             return False
         stuck_bytes = min(held_by(self._waiting), self._held)
 
         def may_go_on(waiter: Waiter) -> bool:
             # One that is hopeless will fail, and so let go.
-            if not waiter.is_stuck or self.is_hopeless(waiter):
+            if self.is_hopeless(waiter):
                 return True
             if self.is_fragmented(waiter):
                 return self._held > stuck_bytes
@@ -65,15 +69,19 @@ class Standoff:
 
         return not any(map(may_go_on, contenders))
 
-    def loser(self, contenders: Sequence[Waiter]) -> Waiter:
+    def loser(self, contenders: Sequence[W]) -> W:
         """The one whose giving up would free something, at the least cost."""
-        stuck_bytes = held_by(self._waiting)
+        staying = {holder for holder in self._waiting if holder.no_rerun is not None}
 
-        def merit(waiter: Waiter) -> tuple[bool, bool, bool, bool, int]:
+        def adds_to(holder: Holder, others: set[Holder]) -> bool:
+            return self._foreign or held_by(others | {holder}) > held_by(others - {holder})
+
+        def merit(waiter: Waiter) -> tuple[int, ...]:
             holder = waiter.holder
-            frees = self._foreign or held_by(self._waiting - {holder}) < stuck_bytes
+            # Tasks that share an input free it only once they have all given up.
+            helps, frees = adds_to(holder, staying), adds_to(holder, self._waiting)
             can_rerun = holder.no_rerun is None
-            return frees, can_rerun, not holder.started, not holder.seceded, holder.serial
+            return helps, can_rerun, frees, not holder.started, not holder.seceded, holder.serial
 
         return max(contenders, key=merit)
 
