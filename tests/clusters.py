@@ -34,12 +34,13 @@ def skip_unless_available(*settings):
 def on_clusters(*variants, **options):
     """Marks tests to run on a cluster for each variant, which the tests of a module share.
 
-    A variant is a backend's name, or a dict of options beside *options*.
+    A variant is one of `BACKENDS`, or a dict of options beside *options*.
     """
     parameters = []
     for variant in variants:
-        own = variant if isinstance(variant, dict) else {"backend": variant}
-        name = "-".join(map(str, own.values()))
+        (backend,) = [variant] if isinstance(variant, str | dict) else variant.values
+        own = backend if isinstance(backend, dict) else {"backend": backend}
+        name = "-".join(str(value) for value in own.values() if value is not True)
         parameters.append(pytest.param(options | own, id=name, marks=markers_for(*own.values())))
     return pytest.mark.clusters(parameters)
 

@@ -1,47 +1,45 @@
-"""A worker's preload that counts device memory beneath the pools, without their help."""
+"""A worker's preload that counts device memory beneath all pools, without their help."""
 
 import threading
+from collections import Counter
 
-from dask_devbuf._device import kinds
+from dask_devbuf._device.device import Device
 from dask_devbuf._worker.agent import agents
 
 _lock = threading.Lock()
-#: For each backend's name, the size of each live allocation by its address.
-_live = {}
-_create_backend = kinds.create_backend
+#: Bytes by backend.
+_held = Counter()
+_create_device = Device.__init__
 _excess = 0
 
 
 def take_excess():
     """The most by which this process has exceeded its worker's limit since the last call."""
     global _excess
-    assert kinds.create_backend is _metered_backend, "the meter was not preloaded"
+    assert Device.__init__ is _create_metered_device, "the meter was not preloaded"
     excess, _excess = _excess, 0
     return excess
 
 
-def _metered_backend(name, device_id):
-    backend, live = _create_backend(name, device_id), _live.setdefault(name, {})
-    allocate, free = backend.allocate, backend.free
-
-    def metered_allocate(nbytes):
+def _create_metered_device(device, context, backend):
+    def allocate(nbytes):
         global _excess
-        ptr = allocate(nbytes)
+        ptr = backend.allocate(nbytes)
         with _lock:
-            live[ptr] = nbytes
+            _held[context.backend] += nbytes
             for agent in list(agents.values()):
-                if agent.device.context.backend == name:
-                    _excess = max(_excess, sum(live.values()) - agent.device.pool.limit)
+                if agent.device.context.backend == context.backend:
+                    _excess = max(_excess, _held[context.backend] - agent.device.pool.limit)
         return ptr
 
-    def metered_free(ptr, nbytes):
+    def free(ptr, nbytes):
         with _lock:
-            del live[ptr]
-        free(ptr, nbytes)
+            _held[context.backend] -= nbytes
+        backend.free(ptr, nbytes)
 
-    backend.allocate, backend.free = metered_allocate, metered_free
-    return backend
+    _create_device(device, context, backend)
+    device.pool.source = device.pool.source._replace(allocate=allocate, free=free)
 
 
 def dask_setup(worker):
-    kinds.create_backend = _metered_backend
+    Device.__init__ = _create_metered_device

@@ -95,10 +95,10 @@ class Parcel:
         layouts, frames = [part[0] for part in parts], [part[1] for part in parts]
         return Parcel(self.backend, self.skeleton, layouts, frames, self.extras)
 
-    def gapless(self, device: Device) -> Parcel:
-        """With every frame a finished run of bytes, on the device where there is room."""
+    def gapless(self, device: Device, *, in_pool: bool = True) -> Parcel:
+        """With every frame a finished run of bytes. Gaps are closed *in_pool* if it has room."""
         parts = [
-            (layout, frame) if isinstance(frame, memoryview) else _gapless(frame, device)
+            (layout, frame) if isinstance(frame, memoryview) else _gapless(frame, device, in_pool)
             for layout, frame in zip(self.layouts, self.frames, strict=True)
         ]
         device.downloads.synchronize()
@@ -182,10 +182,10 @@ def _export(array: Array, device: Device) -> Any:
     return device.backend.export_frame(array) if array.size else memoryview(b"")
 
 
-def _gapless(array: Array, device: Device) -> tuple[Layout, Any]:
+def _gapless(array: Array, device: Device, in_pool: bool) -> tuple[Layout, Any]:
     if (layout := gapless_layout(array)) is None:
-        if (compact := device.try_compact(array)) is not None:
-            return _gapless(compact, device)
+        if in_pool and (compact := device.try_compact(array)) is not None:
+            return _gapless(compact, device, in_pool)
         layout, data = device.download(array)
         return layout, data.data
     device.order_read(array, device.downloads)

@@ -107,13 +107,19 @@ class RecyclingPool(ABC):
     def limit(self) -> int:
         """The most bytes that the pool holds, in use and cached together."""
 
-    @abstractmethod
     def stats(self) -> PoolStats:
         """The counters. `in_use` includes what other libraries hold of the budget."""
+        return self._stats()
 
-    @abstractmethod
     def trim(self) -> int:
         """Give back every cached block, waiting for work on them; return their bytes."""
+        return self._trim()
+
+    @abstractmethod
+    def _stats(self) -> PoolStats: ...
+
+    @abstractmethod
+    def _trim(self) -> int: ...
 
 
 class BlockPool(RecyclingPool):
@@ -139,7 +145,7 @@ class BlockPool(RecyclingPool):
     def limit(self) -> int:
         return self._limit
 
-    def stats(self) -> PoolStats:
+    def _stats(self) -> PoolStats:
         with self._lock:
             self._collect()
             # In the middle of a call, the source would count our new block as foreign.
@@ -153,7 +159,7 @@ class BlockPool(RecyclingPool):
                 self._limit, in_use, self._cached, self._peak, self._requests, self._recycled
             )
 
-    def trim(self) -> int:
+    def _trim(self) -> int:
         with self._lock:
             self._collect()
             blocks = itertools.chain.from_iterable(self._in_flight.values())
@@ -220,7 +226,7 @@ class BlockPool(RecyclingPool):
                     return self.try_allocate(nbytes, queue)
             return block
 
-        return self._insist(nbytes, attempt)
+        return self._insist(self.size_of(nbytes), attempt)
 
     def make_room(self, nbytes: int) -> bool:
         """Free memory for another library's request that failed. True if it is worth a retry."""
@@ -228,6 +234,11 @@ class BlockPool(RecyclingPool):
             return False
         # Counted before the trim, so that a block freed at any time is seen by one of them.
         before = self.stats().in_use
+        # One may have been freed since the failure. If this retry fails too, the space is split.
+        if before + nbytes <= self._limit and this_thread.retried != (before, nbytes):
+            this_thread.retried = before, nbytes
+            self.trim()
+            return True
 
         def attempt() -> bool | None:
             in_use = self.stats().in_use

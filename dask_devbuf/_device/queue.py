@@ -1,6 +1,7 @@
 """Streams and events, with tickets that tell cheaply how far a stream has come.
 
-`Event` and `DeviceQueue` are what users see of a `Mark` and a `Queue`.
+`Event` and `DeviceQueue` are what users see of a `Mark` and a `Queue`. Their methods are not
+abstract, so that ``map(Event.wait, events)`` waits.
 """
 
 from __future__ import annotations
@@ -22,9 +23,12 @@ class Event(ABC):
     def done(self) -> bool:
         """Whether the work has finished."""
 
-    @abstractmethod
     def wait(self) -> None:
         """Block until the work has finished. Raises if it failed."""
+        self._wait()
+
+    @abstractmethod
+    def _wait(self) -> None: ...
 
 
 class DeviceQueue(ABC):
@@ -32,9 +36,12 @@ class DeviceQueue(ABC):
 
     name: str
 
-    @abstractmethod
     def synchronize(self) -> None:
         """Block until all work queued so far has finished. Raises if any failed."""
+        self._synchronize()
+
+    @abstractmethod
+    def _synchronize(self) -> None: ...
 
     def __repr__(self) -> str:
         return f"<DeviceQueue {self.name}>"
@@ -53,7 +60,7 @@ class Mark(Event):
             queue.passed = max(queue.passed, self.ticket)
         return queue.passed >= self.ticket
 
-    def wait(self) -> None:
+    def _wait(self) -> None:
         queue = self.queue
         queue.backend.wait(self.marker)
         queue.passed = max(queue.passed, self.ticket)
@@ -75,7 +82,7 @@ class Queue(DeviceQueue):
         self._polled: tuple[int, Marker] = (0, None)
         self._lock = threading.Lock()
 
-    def synchronize(self) -> None:
+    def _synchronize(self) -> None:
         self.record().wait()
 
     def record(self) -> Mark:

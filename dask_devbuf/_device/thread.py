@@ -38,6 +38,8 @@ class _ThisThread(threading.local):
     effort: Effort = Effort.SPILL
     #: False where the thread must not wait for another's `submit`: on a loop, and in a spill.
     waits_for_buffers: bool = True
+    #: The bytes in use, and those asked for, when another library was last told to try again.
+    retried: tuple[int, int] | None = None
 
 
 this_thread = _ThisThread()

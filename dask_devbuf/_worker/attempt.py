@@ -84,11 +84,13 @@ class Attempt:
 
 
 class AsyncAttempt(Attempt):
-    """It runs on the event loop, so it never waits for memory and never runs again."""
+    """It runs on the event loop, so its own requests never wait, and it never runs again."""
 
     is_coro = True
 
     async def __call__(self, data: Data) -> Any:
+        # What it awaits from a client is loaded in its name, on a thread that does wait.
+        self._holder.no_rerun, self._holder.started = "it is async", True
         submitted.set({})
         try:
             result = await self.spec(data)

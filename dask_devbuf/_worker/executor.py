@@ -211,11 +211,26 @@ class Executor:
         store = self._store
         for key in sorted(holder.inputs, key=store.is_spilled):
             if store.is_spilled(key):
-                await self._threads.call(store.restore, key, store.spilled_form(key))
-                # What it has just allocated is an input now, which others may share.
-                holder.account = Account()
-            if entry := store.entries.get(key):
+                await self._restore(key, holder)
+            elif entry := store.entries.get(key):
                 holder.blocks.append(entry.footprint.blocks)
+
+    async def _restore(self, key: Key, holder: Holder) -> None:
+        store = self._store
+        try:
+            await self._threads.call(store.restore, key, store.spilled_form(key))
+        except MemoryError:
+            # If another task has brought it back meanwhile, the room was not needed.
+            if holder.gave_up or store.is_spilled(key):
+                raise
+        if entry := store.entries.get(key):
+            # Each running task that reads it keeps it there, even one that waits for another.
+            for reader in filter(self._arbiter.is_holding, self._holders.values()):
+                if key in reader.inputs:
+                    reader.blocks.append(entry.footprint.blocks)
+        # What it has just allocated is an input now, which others may share.
+        holder.account = Account()
+        self._arbiter.ring()
 
     async def _call_actor(self, **message: Any) -> Any:
         name = f"a method of actor {message.get('actor')!r}"

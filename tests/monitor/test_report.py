@@ -7,10 +7,10 @@ from distributed import Client, LocalCluster
 import dask_devbuf as db
 from dask_devbuf._monitor.report import Report
 from dask_devbuf._worker import agent
-from tests.clusters import IN_PROCESS, on_clusters
+from tests.clusters import IN_PROCESS, cluster_client, on_clusters
 from tests.support import MiB
 
-pytestmark = on_clusters("simulated", pool_limit="32 MiB")
+pytestmark = on_clusters("simulated", n_workers=1, pool_limit="32 MiB")
 
 
 @pytest.fixture
@@ -136,9 +136,9 @@ def test_only_the_commonest_reruns_are_printed(status):
     assert "f4 (4), f3 (3), and 2 more: see to_dict()" in str(report)
 
 
-def test_error_on_a_worker_is_not_taken_for_a_missing_plugin(client, monkeypatch):
+def test_error_on_a_worker_is_not_taken_for_a_missing_plugin(monkeypatch):
     monkeypatch.setattr(agent.Agent, "status", lambda self: 1 / 0)
-    with pytest.raises(ZeroDivisionError):
+    with cluster_client("host", **IN_PROCESS) as client, pytest.raises(ZeroDivisionError):
         db.report(client)
 
 

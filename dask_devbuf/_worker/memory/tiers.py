@@ -79,7 +79,9 @@ class HostTier:
         return False
 
     def spill(self, value: object, destination: Destination) -> tuple[Spilled, int]:
-        parcel = Parcel.pack(value, self._device).gapless(self._device).exported(self._device)
+        device = self._device
+        # Freeing a temporary would look like progress, and wake a waiter to try again for ever.
+        parcel = Parcel.pack(value, device).gapless(device, in_pool=False).exported(device)
         return destination.write(parcel), parcel.array_bytes
 
     def trim(self, in_background: Callable[[Callable[[], object]], object]) -> int:
