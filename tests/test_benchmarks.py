@@ -15,6 +15,8 @@ from benchmarks.programs import FOR_STOCK_CUDA, MORE_PROGRAMS
 from tests.clusters import cluster_client
 from tests.support import count_task
 
+pytestmark = pytest.mark.slow
+
 TINY = Settings(size=60, chunk=20, repeats=1)
 
 

@@ -10,6 +10,8 @@ import pytest
 
 from tests.support import CUDA, DEVICES
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parent.parent
 #: Each example's arguments, and the packages that it needs.
 EXAMPLES = {

@@ -15,6 +15,8 @@ from benchmarks.gpu_jobs import Job
 from benchmarks.harness import ROOT, Settings
 from tests.support import eventually, missing_for
 
+pytestmark = pytest.mark.slow
+
 
 def gpu_check_command(*arguments):
     command = [sys.executable, "-m", "benchmarks.gpu_check", *map(str, arguments)]

@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Iterator
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 from distributed import Client, Worker
 from distributed.versions import VersionMismatchWarning

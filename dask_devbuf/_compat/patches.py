@@ -19,7 +19,7 @@ _UCXX = "distributed_ucxx.ucxx"
 class Patch(Enum):
     """Each is an owner and one of its names.
 
-    An owner is a module, or a path that starts at the worker, task or class that is passed in.
+    An owner is a module, or a path that starts at an object which is passed in.
     """
 
     # Admit a task, and bring its inputs back before it starts.
@@ -40,7 +40,7 @@ class Patch(Enum):
     METRICS = "Worker", "metrics"
     # From a preload, be set up after dask-cuda's plugins.
     STARTUP_PLUGINS = "Worker", "_pending_plugins"
-    # From a preload, add the page before Bokeh reads its list. This alone is never undone.
+    # From a preload, add the page before Bokeh reads its list. This is never undone.
     DASHBOARD_START = "Scheduler", "start_http_server"
     # Choose the route of a transfer, on both sides.
     SEND = "Worker.handlers", "get_data"
@@ -51,6 +51,8 @@ class Patch(Enum):
     UCX_DEVICE_FRAMES = _UCXX, "device_array"
     # Do not wait for the whole device before moving frames that are known to be complete.
     UCX_SYNC = _UCXX, "synchronize_stream"
+    # End the read that a closing local cluster waits for. It goes with that cluster.
+    CLUSTER_STATUS_CLOSE = "Cluster._watch_worker_status_comm", "close"
     # Put off loading the parts of a message that need device memory, to load them off the loop.
     TCP_MESSAGES = "distributed.comm.tcp", "from_frames"
     WEBSOCKET_MESSAGES = "distributed.comm.ws", "from_frames"

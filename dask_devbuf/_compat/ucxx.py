@@ -23,6 +23,21 @@ async def handlers_done(listener: Any) -> None:
         await asyncio.sleep(0.001)
 
 
+def end_reading_on_close(cluster: Any) -> None:
+    """Closing a comm may leave its read pending, and a cluster waits for that one for ever."""
+    close = Patch.CLUSTER_STATUS_CLOSE.get(cluster)
+    reading = cluster._watch_worker_status_task
+
+    async def close_and_cancel() -> None:
+        await close()
+        if asyncio.current_task() is not reading and not reading.done():
+            reading.cancel()
+            await asyncio.wait([reading])
+            cluster._watch_worker_status_task = None
+
+    Patch.CLUSTER_STATUS_CLOSE.set(close_and_cancel, cluster)
+
+
 def direct_problem(*, needs_cuda: bool) -> str | None:
     """Why the running UCX cannot carry device frames, or None if it may."""
     module = Patch.UCX_SYNC.owner()

@@ -9,7 +9,7 @@ from typing import Any
 from distributed import Client, LocalCluster
 
 from dask_devbuf._backends.discovery import resolve_backend
-from dask_devbuf._compat import ucxx as ucxx_internals
+from dask_devbuf._compat import ucxx
 from dask_devbuf._options import NAMES, Options
 from dask_devbuf._worker.plugin import DevbufPlugin
 
@@ -31,7 +31,7 @@ def local_cluster(**options: Any) -> LocalCluster:
     plugin = DevbufPlugin(**ours)
     if options.get("asynchronous"):
         raise ValueError("local_cluster is synchronous: await a cluster and register the plugin")
-    if str(options.get("protocol")).removesuffix("://") in ucxx_internals.SCHEMES:
+    if over_ucx := str(options.get("protocol")).removesuffix("://") in ucxx.SCHEMES:
         _tune_ucx(loopback=not any(map(options.get, ("host", "interface", "enable_infiniband"))))
     options.setdefault("dashboard_address", "127.0.0.1:8787")
     scheduler = options["scheduler_kwargs"] = dict(options.get("scheduler_kwargs") or {})
@@ -42,6 +42,8 @@ def local_cluster(**options: Any) -> LocalCluster:
     on_gpus = backend == "cuda" and options.get("processes", True) is not False
     cluster = _cuda_cluster(options) if on_gpus else LocalCluster(**options)
     try:
+        if over_ucx:
+            ucxx.end_reading_on_close(cluster)
         with Client(cluster, set_as_default=False) as client:
             if on_gpus:
                 # Importing CuPy is slow. Workers that share a GPU must count each other.
@@ -67,7 +69,7 @@ def _tune_ucx(*, loopback: bool) -> None:
     global _loopback_is_ours
     if importlib.util.find_spec("distributed_ucxx") is None:
         raise ValueError("protocol='ucx' needs distributed-ucxx: install the extra cu12 or cu13")
-    for name, value in ucxx_internals.TUNING.items():
+    for name, value in ucxx.TUNING.items():
         os.environ.setdefault(name, value)
     # Workers that are added or restarted need the variable, so it stays until the next cluster.
     if _loopback_is_ours and os.environ.get(NET_DEVICES) == "lo":

@@ -8,6 +8,8 @@ import pytest
 from tests.backends import stand_in
 from tests.support import need
 
+pytestmark = pytest.mark.slow
+
 #: Each kernel costs a run of g++, so only a share of the tests that compile many is here.
 KERNEL_TESTS = [
     "test_target.py",

@@ -17,6 +17,8 @@ from tests.backends.stand_in import calls
 from tests.clusters import cluster_client
 from tests.support import MiB, need
 
+pytestmark = pytest.mark.slow
+
 GiB = 2**30
 CHUNK = 128 * MiB
 

@@ -8,6 +8,8 @@ from dask_devbuf._cli import demo_photo, demo_tone
 from tests.cli.test_demo import error_line, state
 from tests.support import CUDA, MiB, eventually
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def small_mosaic(monkeypatch):

@@ -1,3 +1,4 @@
+import asyncio
 import importlib.util
 import os
 import sys
@@ -10,13 +11,14 @@ import dask_devbuf as db
 from dask_devbuf._compat import ucxx as ucxx_internals
 from dask_devbuf._deploy import local
 from dask_devbuf._worker.agent import agents
+from tests.clusters import ON_LOOPBACK
 
 QUICK = {
     "n_workers": 1,
     "threads_per_worker": 2,
     "processes": False,
     "protocol": "tcp",
-    "dashboard_address": None,
+    **ON_LOOPBACK,
 }
 
 
@@ -51,6 +53,17 @@ def test_options_go_to_the_plugin_or_the_cluster_and_later_workers_get_the_plugi
                 (w["backend"], w["pool"]["limit"]) for w in db.report(client).to_dict().values()
             ]
     assert found == [("simulated", 8 * 2**20)] * 2
+
+
+def test_a_cluster_closes_though_its_status_comm_never_ends_a_read(monkeypatch):
+    async def read_for_ever(cluster, comm):
+        await asyncio.Event().wait()
+
+    monkeypatch.setattr(LocalCluster, "_watch_worker_status", read_for_ever)
+    cluster = db.local_cluster(backend="host", **QUICK)
+    ucxx_internals.end_reading_on_close(cluster)
+    cluster.close(timeout=60)
+    assert cluster.status.name == "closed"
 
 
 def test_options_that_are_false_reach_the_workers():

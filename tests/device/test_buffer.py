@@ -86,3 +86,13 @@ def test_sizeof_and_tokenize_copy_nothing(scheduler, backend, monkeypatch):
     assert len({before, tokenize(one), tokenize(one)}) == 3
     assert backend == "host" or tokenize(view) != tokenize(other.array())
     assert scheduler.pool.stats().requests == 2
+
+
+def test_a_token_follows_writes_through_a_view_that_has_since_died(scheduler):
+    buffer = DeviceBuffer(4, "i8", scheduler=scheduler)
+    view = buffer.array()
+    view[:] = 1
+    first = tokenize(buffer)
+    view[:] = 2
+    del view
+    assert first != tokenize(buffer) == tokenize(buffer)

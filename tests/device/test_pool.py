@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from dask_devbuf import DeviceBuffer, OutOfDeviceMemory
 from dask_devbuf._backends.simulated.engine import engine
 from dask_devbuf._device.pool import size_class
+from dask_devbuf._device.thread import thread_state
 from tests.support import MiB, on_host
 
 
@@ -143,3 +144,8 @@ def test_threads_never_share_a_block(scheduler):
     assert not wrong
     assert scheduler.pool.stats().in_use == 0
     assert DeviceBuffer(int(0.9 * 64 * MiB), scheduler=scheduler).nbytes > 57 * MiB
+
+
+def test_another_library_retries_once_when_its_bytes_are_free_already(scheduler):
+    with thread_state(retried=None):
+        assert [scheduler.pool.make_room(2**20) for _ in range(2)] == [True, False]

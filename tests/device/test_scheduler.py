@@ -1,4 +1,6 @@
 import pickle
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import dask
 import numpy as np
@@ -96,3 +98,32 @@ def test_misuse_is_refused(scheduler):
         scheduler.submit(print, queue=db.DeviceScheduler(scheduler.context).get_queue())
     with pytest.raises(TypeError, match="get_device_scheduler"):
         pickle.dumps(scheduler)
+
+
+def test_the_methods_of_the_public_classes_work_when_called_through_them(scheduler):
+    event = scheduler.submit(lambda: None)
+    db.Event.wait(event)
+    assert event.queue.passed >= event.ticket
+    db.DeviceQueue.synchronize(event.queue)
+    assert event.queue.passed > event.ticket
+    db.DeviceBuffer(1024, scheduler=scheduler).close()
+    assert db.RecyclingPool.stats(scheduler.pool).cached == 1024
+    assert db.RecyclingPool.trim(scheduler.pool) == 1024
+
+
+@pytest.mark.parametrize("access", ["reads", "writes"])
+def test_two_submits_that_each_read_the_others_buffer_do_not_deadlock(scheduler, access):
+    one, other = (db.DeviceBuffer.from_host(np.full(4, n), scheduler=scheduler) for n in (1, 2))
+    both_inside = threading.Barrier(2)
+
+    def peek(declared, undeclared):
+        def work():
+            both_inside.wait(60)
+            found.append(int(undeclared.to_host()[0]))
+
+        found = []
+        scheduler.submit(work, **{access: [declared]})
+        return found
+
+    with ThreadPoolExecutor(2) as threads:
+        assert list(threads.map(peek, (one, other), (other, one))) == [[2], [1]]

@@ -10,7 +10,7 @@ from tests.helm import control_plane
 from tests.helm.chart import CHART, DASK_CLUSTER, VALUES_FILES, container, render, template
 from tests.helm.programs import run, wait_until
 
-pytestmark = pytest.mark.timeout(240)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(240)]
 
 NUMBERS = itertools.count()
 

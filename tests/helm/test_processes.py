@@ -19,7 +19,7 @@ from tests.helm.chart import DASK_CLUSTER, pod_spec, render
 from tests.helm.pods import Pod
 from tests.helm.programs import wait_until
 
-pytestmark = pytest.mark.timeout(240)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(240)]
 
 
 class Release(contextlib.ExitStack):

@@ -22,6 +22,8 @@ import dask_devbuf.array as dba
 from dask_devbuf._monitor.kernel_counts import KernelCounts
 from tests.support import MiB, count_task, eventually, need, values
 
+pytestmark = pytest.mark.slow
+
 PAGE = "/individual-devbuf"
 HOSTILE = "<img src=x onerror=pwned=1>$$x$$"
 FLAGS = [

@@ -52,6 +52,15 @@ def test_allgather_moves_each_foreign_range_once_and_in_place(client):
             np.testing.assert_array_equal(on_workers(client, vector, which), [expected] * 3)
 
 
+def test_the_mirror_holds_what_allgather_gathered_whatever_is_written_later(client):
+    with db.StretchedBuffer(SIZE, "f8") as vector:
+        vector.set(1)
+        vector.allgather()
+        vector.run(lambda array, start, stop: array.fill(0))
+        vector.write_to_device()
+        np.testing.assert_array_equal(vector.get(), np.ones(SIZE))
+
+
 def test_the_single_steps_add_up_to_an_allgather(client):
     with db.StretchedBuffer(10, "i4", client=client) as vector:
         first, *_ = vector.ranges

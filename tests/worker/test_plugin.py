@@ -251,6 +251,15 @@ def test_an_error_in_queued_work_is_the_error_of_its_task(client, queue):
     assert all_match(client, fill(client, 6))
 
 
+def test_an_error_in_the_queued_work_of_an_async_task_is_its_error(client):
+    async def task():
+        return queue_a_fault(None)
+
+    client.register_plugin(plugin())
+    assert isinstance(run(client, task).exception(timeout=20), ZeroDivisionError)
+    assert all_match(client, fill(client, 2))
+
+
 def test_config_keys_at_the_client_reach_the_workers(client):
     with dask.config.set({"devbuf.backend": "simulated", "devbuf.pool-limit": "25%"}):
         client.register_plugin(db.DevbufPlugin(route="staged"))

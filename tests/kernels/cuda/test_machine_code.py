@@ -9,6 +9,8 @@ from tests.kernels.cuda.harness import Case, fenced, sources_of
 from tests.kernels.cuda.shapes import SHAPES
 from tests.kernels.cuda.test_shapes import WIDE, far_apart
 
+pytestmark = pytest.mark.slow
+
 #: With 40 registers a thread, 75% of a multiprocessor's threads fit, and with 128, 25%.
 FEW_REGISTERS, MOST_REGISTERS = 40, 128
 WIDE_LOAD, WIDE_STORE = r"LDG\.E\.128\.CONSTANT", r"STG\.E\.128"

@@ -4,7 +4,7 @@ import gc
 
 import numpy as np
 import pytest
-from distributed import wait
+from distributed import Event, wait
 
 import dask_devbuf as db
 from tests.clusters import on_clusters, skip_unless_available
@@ -19,7 +19,7 @@ from tests.probes import (
     within_limit,
 )
 from tests.support import BACKENDS, MiB, eventually
-from tests.tasks import make, matches
+from tests.tasks import make, matches, pattern
 
 LIMIT = 16 * MiB
 
@@ -47,6 +47,27 @@ def test_what_dask_spills_by_itself_leaves_the_pool(client):
     ask(client, lambda dask_worker: [dask_worker.data.evict() for _ in range(3)])
     assert status(client)["pool"]["in_use"] == 2 * MiB
     assert all_match(client, futures)
+
+
+def test_dask_does_not_spill_a_buffer_that_a_running_task_may_write_to(client):
+    def write_late(buffer, running, go):
+        running.set()
+        go.wait(60)
+        buffer.array().fill(9)
+
+    def evict_all(dask_worker):
+        while dask_worker.data.fast:
+            dask_worker.data.evict()
+
+    buffer = run(client, lambda: db.DeviceBuffer.from_host(np.zeros(MiB, "u1")))
+    writer = run(client, write_late, buffer, running := Event(), go := Event())
+    assert running.wait(60)
+    ask(client, evict_all)
+    go.set()
+    wait(writer)
+    ask(client, evict_all)
+    assert buffer.key in on_disk(client)
+    assert set(buffer.result().to_host().tolist()) == {9}
 
 
 def test_a_buffer_comes_back_from_disk_while_the_pool_is_full(client):
@@ -101,3 +122,10 @@ def test_without_spilling_a_full_pool_fails_the_task_and_says_so(client, backend
     assert all_match(client, futures)
     del futures[4:]
     assert all_match(client, [*futures, run(client, make, 4, 2)])
+
+
+def test_a_full_disk_fails_the_task_when_the_result_to_spill_has_gaps(client):
+    wait(strided := run(client, lambda: make(0, 12)[::16]))
+    with full_disk(client), pytest.raises(db.OutOfDeviceMemory, match="cannot be written to disk"):
+        run(client, make, 1, 8).result(timeout=60)
+    np.testing.assert_array_equal(strided.result(), pattern(0, 12)[::16])

@@ -9,7 +9,7 @@ from distributed import Event, rejoin, secede, wait, worker_client
 import dask_devbuf as db
 from dask_devbuf._worker.memory import policy
 from tests.clusters import on_clusters
-from tests.probes import in_use, on_agent, run, someone_waits
+from tests.probes import in_use, on_agent, on_device, run, someone_waits
 from tests.support import BACKENDS, MiB, eventually
 from tests.tasks import hold, make, matches, take
 
@@ -206,3 +206,28 @@ def test_a_failed_task_keeps_neither_its_arrays_nor_its_inputs(client, func):
     failed = run(client, func, run(client, make, 0, 8))
     assert isinstance(failed.exception(), KeyError)
     assert eventually(lambda: in_use(client) == 0, 5)
+
+
+def test_a_request_that_fits_but_for_its_size_class_is_not_taken_for_split_space(client):
+    with pytest.raises(db.OutOfDeviceMemory, match="nothing is left to spill"):
+        run(client, take, 3, 60.5).result()
+
+
+def test_an_input_that_another_task_has_brought_back_counts_as_held_by_its_reader(client):
+    def grow(holding, go):
+        with db.DeviceBuffer(40 * MiB):
+            holding.set()
+            go.wait(60)
+            return take(10)
+
+    large, small = run(client, make, 0, 30), run(client, make, 1, 20)
+    wait([large, small])
+    run(client, take, 64).result()
+    grower = run(client, grow, holding := Event(), go := Event())
+    assert holding.wait(60)
+    both = run(client, lambda a, b: matches(a, 0, 30) and matches(b, 1, 20), large, small)
+    assert eventually(lambda: someone_waits(client))
+    alone = run(client, matches, small, 1, 20)
+    assert eventually(lambda: small.key in on_device(client))
+    go.set()
+    assert client.gather([grower, both, alone]) == [10 * MiB, True, True]

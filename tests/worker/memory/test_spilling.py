@@ -1,6 +1,7 @@
 """One worker whose results are more than its device holds."""
 
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -99,6 +100,7 @@ def test_a_full_disk_loses_nothing(client, small_host):
         assert not on_disk(client)
         assert all_match(client, futures)
     futures.append(run(client, make, len(futures), 2))
+    wait(futures)
     spill_all(client)
     assert on_disk(client)
     assert all_match(client, futures)
@@ -140,6 +142,27 @@ def test_views_of_one_block_count_once_and_spill_whole(client):
     spill_all(client)
     for view, cut in zip(views, cuts, strict=True):
         np.testing.assert_array_equal(run(client, on_host, view).result(), pattern(0, 8)[cut])
+
+
+@pytest.mark.parametrize(
+    ("view", "mib"),
+    [(lambda a: np.broadcast_to(a, (20, a.size)), 2), (lambda a: a[::4], 0.5), (lambda a: a, 2)],
+    ids=["broadcast", "strided", "whole"],
+)
+def test_a_view_is_spilled_and_counted_at_its_real_size(client, view, mib):
+    wait(future := run(client, lambda: view(make(0, 2))))
+    before = status(client)["spill"]["to_host"]
+    spill_all(client)
+    assert status(client)["spill"]["to_host"] - before == mib * MiB
+    np.testing.assert_array_equal(run(client, on_host, future).result(), view(pattern(0, 2)))
+
+
+def test_an_array_behind_many_other_objects_is_spilled(client):
+    def result(seed, mib):
+        return {"log": [SimpleNamespace(n=n) for n in range(3000)], "model": [[make(seed, mib)]]}
+
+    futures = fill(client, func=result)
+    assert all_match(client, [run(client, lambda r: r["model"][0][0], f) for f in futures])
 
 
 def test_inputs_of_a_running_task_stay_on_the_device(client):

@@ -10,7 +10,7 @@ from distributed.protocol import dask_deserialize, dask_serialize
 
 import dask_devbuf as db
 from tests.clusters import on_clusters
-from tests.probes import address, on_agent, run, someone_waits
+from tests.probes import ask, in_use, on_agent, run, someone_waits
 from tests.support import BACKENDS, DEVICES, MiB, eventually
 from tests.tasks import hold, make, matches, pattern
 
@@ -41,18 +41,12 @@ def test_a_pickle_that_a_helper_thread_loads_on_a_full_device_raises(client):
 
 
 @on_devices
-def test_an_argument_of_client_run_waits_for_room(client, release):
-    with ThreadPoolExecutor(1) as threads:
-        answer = threads.submit(client.run, matches, make(2), 2, workers=[address(client, 0)])
-        assert eventually(lambda: someone_waits(client))
-        release()
-        assert list(answer.result().values()) == [True]
-
-
-@on_devices
-def test_an_argument_of_client_run_that_can_never_fit_raises_at_the_caller(client):
-    with pytest.raises(db.OutOfDeviceMemory, match="can never fit"):
-        client.run(len, make(2, 17))
+def test_an_argument_of_client_run_is_an_array_or_on_a_full_device_an_error(client, release):
+    with pytest.raises(Exception, match=r"OutOfDeviceMemory.*16\.00 MiB is held"):
+        ask(client, matches, make(2), 2)
+    release()
+    assert eventually(lambda: in_use(client) == 0)
+    assert ask(client, matches, make(2), 2)
 
 
 @on_devices
