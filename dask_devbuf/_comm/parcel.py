@@ -42,7 +42,15 @@ packing: ContextVar[bool] = ContextVar("packing", default=False)
 class Parcel:
     """Immutable. Any thread may move or unpack it, but one with device frames unpacks once."""
 
-    __slots__ = ("__weakref__", "backend", "extras", "frames", "layouts", "skeleton")
+    __slots__ = (
+        "__weakref__",
+        "backend",
+        "extras",
+        "frames",
+        "inline_bytes",
+        "layouts",
+        "skeleton",
+    )
 
     def __init__(
         self,
@@ -51,6 +59,7 @@ class Parcel:
         layouts: Sequence[Layout],
         frames: Sequence[Any],
         extras: Sequence[Any] = (),
+        inline_bytes: int = 0,
     ) -> None:
         #: Whose array type the value holds; None if it holds only buffers, which fit any.
         self.backend = backend
@@ -61,6 +70,8 @@ class Parcel:
         self.frames = frames
         #: The pickle's own out-of-band buffers, which are host data.
         self.extras = extras
+        #: The bytes of small staged buffers, which lie in the skeleton itself.
+        self.inline_bytes = inline_bytes
 
     @classmethod
     def pack(cls, value: Any, device: Device) -> Parcel:
@@ -82,7 +93,7 @@ class Parcel:
             places, frames = _bundle(frames, device)
             skeleton = bundled(skeleton, places)
         layouts = [Layout(frame.shape, np.dtype(getattr(frame, "dtype", BYTE))) for frame in frames]
-        return cls(backend, skeleton, layouts, frames, extras)
+        return cls(backend, skeleton, layouts, frames, extras, pickler.inline_bytes)
 
     @property
     def array_bytes(self) -> int:
@@ -93,7 +104,7 @@ class Parcel:
 
     def _with(self, parts: Sequence[tuple[Layout, Any]]) -> Parcel:
         layouts, frames = [part[0] for part in parts], [part[1] for part in parts]
-        return Parcel(self.backend, self.skeleton, layouts, frames, self.extras)
+        return Parcel(self.backend, self.skeleton, layouts, frames, self.extras, self.inline_bytes)
 
     def gapless(self, device: Device, *, in_pool: bool = True) -> Parcel:
         """With every frame a finished run of bytes. Gaps are closed *in_pool* if it has room."""
@@ -110,7 +121,9 @@ class Parcel:
             frame if isinstance(frame, memoryview) else _export(frame, device)
             for frame in self.frames
         ]
-        return Parcel(self.backend, self.skeleton, self.layouts, frames, self.extras)
+        return Parcel(
+            self.backend, self.skeleton, self.layouts, frames, self.extras, self.inline_bytes
+        )
 
     def to_host(self, device: Device, *, pinned: bool = True) -> Parcel:
         """With every frame on the host. Allocates nothing on the device."""

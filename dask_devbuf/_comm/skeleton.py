@@ -79,6 +79,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(file, protocol=5, buffer_callback=set_aside)
         self.arrays: list[Array] = []
         self.holds_arrays = False
+        self.inline_bytes = 0
         self._device = device
         self._serializers: dict[type, list[tuple[Any, Any]]] = {}
 
@@ -112,6 +113,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             data: Any = self._take(storage.peek())
         else:
             data = pickle.PickleBuffer(storage.host_bytes().data)
+            if storage.nbytes < SMALL_BYTES:
+                self.inline_bytes += storage.nbytes
         return _communication_buffer, (data, storage.dtype, index)
 
     def _serializers_of(self, kind: type) -> list[tuple[Any, Any]]:

@@ -170,6 +170,7 @@ class Reply:
             for nbytes, kind in wire.offer_of(parcel, direct):
                 if kind != wire.PLAIN:
                     self.moved["direct" if kind == wire.DEVICE else "staged"] += nbytes
+            self.moved["staged"] += parcel.inline_bytes
             routed[key] = serialized(parcel.exported(self._device), "cuda" if direct else "dask")
         return routed
 
