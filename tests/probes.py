@@ -3,7 +3,7 @@
 import resource
 from contextlib import contextmanager
 
-from distributed import Future, wait
+from distributed import wait
 
 import dask_devbuf as db
 from dask_devbuf._device.scheduler import current_device
@@ -86,7 +86,9 @@ def in_use(client):
 
 
 def cancel_everything(client):
-    client.cancel([Future(key, client) for key in list(client.futures)], force=True)
+    # Client.cancel breaks the connection if a dependent task is one that no client wants.
+    for key in list(client.futures):
+        client._release_key(key)
 
 
 def drop_everything(client):

@@ -17,7 +17,8 @@ import dask_devbuf.array as dba
 from dask_devbuf._backends.discovery import backend_of
 from dask_devbuf.array._pieces import assemble, unpack
 from tests.backends import stand_in
-from tests.support import DEVICES, cluster_client, need, on_host, values
+from tests.clusters import cluster_client
+from tests.support import DEVICES, need, on_host, values
 
 FOLDER = Path(__file__).parent / "format_1"
 GRID = np.arange(24.0).reshape(4, 6)

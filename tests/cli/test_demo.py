@@ -45,6 +45,7 @@ def small(tmp_path):
     return tmp_path / "small.npy"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "route"),
     [

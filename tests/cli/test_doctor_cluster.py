@@ -142,7 +142,7 @@ def test_worker_that_cannot_serve_data_fails_its_pair(local, examine, monkeypatc
 
 def test_busy_cluster_and_fallbacks_are_only_warnings(local, examine, monkeypatch):
     monkeypatch.setattr(doctor_bandwidth, "START_SECONDS", 0.2)
-    agents[local.cluster.workers[0].address].transfers.fallbacks = 2
+    agents[local.cluster.workers[0].address].traffic.fallbacks = 2
     busy = [local.submit(hold, workers=[worker], pure=False) for worker in local.nthreads()]
     try:
         assert eventually(lambda: all(w.state.executing for w in local.cluster.workers.values()))

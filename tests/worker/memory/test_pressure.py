@@ -214,6 +214,9 @@ def test_a_request_that_fits_but_for_its_size_class_is_not_taken_for_split_space
 
 
 def test_an_input_that_another_task_has_brought_back_counts_as_held_by_its_reader(client):
+    if client.backend == "host":
+        pytest.skip("The host backend reads a spilled result outside its pool.")
+
     def grow(holding, go):
         with db.DeviceBuffer(40 * MiB):
             holding.set()

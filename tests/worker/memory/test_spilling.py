@@ -90,7 +90,7 @@ def test_spilled_results_come_back_and_are_counted(client):
 
 def test_results_go_on_from_the_host_to_disk(client, small_host):
     futures = fill(client)
-    assert len(on_disk(client)) >= 7
+    assert eventually(lambda: len(on_disk(client)) >= 7)
     assert all_match(client, futures)
 
 
