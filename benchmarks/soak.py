@@ -1,4 +1,4 @@
-"""Random operations and kills on a cluster that spills, checked against NumPy.
+"""Random operations, long tasks, kills and scaling on a cluster that spills, checked against NumPy.
 
 The work goes in rounds. After each, everything is dropped and each process is measured.
 The last worker is never killed, so that a slow leak has time to show.
@@ -30,6 +30,8 @@ CHUNKS = [(256, 256), (128, 512), (64, SIDE), (SIDE, 64)]
 #: Four arrays of 8 MiB are kept, and each worker has 6 MiB.
 KEPT, POOL_LIMIT = 4, 6 * MiB
 STEPS_A_ROUND = 8
+#: A long task holds half of a pool for up to so many seconds.
+LONGEST_TASK = 12
 #: What a process may gain from the second quarter of the run to the last.
 SLACK = {"rss": 48 * MiB, "threads": 4, "fds": 12}
 
@@ -50,6 +52,12 @@ def to_buffer(seed):
     return db.DeviceBuffer.from_host(np.random.default_rng(seed).random(2**17))
 
 
+def hold_for(seconds, seed):
+    with db.DeviceBuffer.from_host(np.full(POOL_LIMIT // 16, seed)) as buffer:
+        time.sleep(seconds)
+        return set(buffer.to_host().tolist())
+
+
 def too_large():
     return [db.DeviceBuffer(POOL_LIMIT // 2) for _ in range(3)]
 
@@ -65,11 +73,12 @@ def measure():
 
 
 class Soak:
-    def __init__(self, client, seed, workers):
-        self.client, self.workers = client, workers
+    def __init__(self, client, seed, workers, longest_task):
+        self.client, self.workers, self.longest_task = client, workers, longest_task
         self.random = np.random.default_rng(seed)
         self.done = Counter()
         self.arrays = []
+        self.long_tasks = {}
 
     def pick(self, options):
         return options[self.random.integers(len(options))]
@@ -123,6 +132,21 @@ class Soak:
         error = self.client.submit(too_large, pure=False).exception()
         assert isinstance(error, db.OutOfDeviceMemory), repr(error)
 
+    def long_task(self):
+        """It goes on beside the following steps, which must wait for its memory."""
+        seed, seconds = int(self.random.integers(2**32)), self.random.uniform(0, self.longest_task)
+        self.long_tasks[seed] = self.client.submit(hold_for, seconds, seed)
+
+    def scale(self):
+        """Add a worker, and retire it while it has data and work."""
+        self.client.cluster.scale(self.workers + 1)
+        self.client.wait_for_workers(self.workers + 1, timeout=60)
+        self.transpose()
+        time.sleep(self.random.uniform(0, 0.5))
+        self.client.cluster.scale(self.workers)
+        until(lambda: self.all_are_up(dead=None), "a worker did not retire")
+        self.check(*self.arrays[-1])
+
     def kill(self):
         """Kill one of this cluster's workers while a computation is under way."""
         pids = dict(self.client.run(lambda dask_worker: (dask_worker.name, os.getpid())).values())
@@ -141,8 +165,9 @@ class Soak:
         steps = [self.load, self.transpose, self.rechunk, self.stencil, self.elementwise]
         steps += [self.reduce, self.buffers, self.cancel, self.overflow]
         chosen = [self.pick(steps) for _ in range(STEPS_A_ROUND)]
-        if self.random.random() < 0.5:
-            chosen.insert(self.random.integers(STEPS_A_ROUND), self.kill)
+        for step, chance in (self.kill, 0.5), (self.long_task, 0.4), (self.scale, 0.25):
+            if self.random.random() < chance:
+                chosen.insert(self.random.integers(STEPS_A_ROUND), step)
         for step in (self.load, *chosen):
             logger.info("%s", step.__name__)
             step()
@@ -150,6 +175,9 @@ class Soak:
             self.done[step.__name__] += 1
         while self.arrays:
             self.check(*self.arrays.pop())
+        while self.long_tasks:
+            seed = next(iter(self.long_tasks))
+            assert self.long_tasks.pop(seed).result() == {seed}
         until(lambda: not any(pool["in_use"] for pool in self.pools()), "memory did not come back")
         assert all(pool["peak"] <= pool["limit"] for pool in self.pools())
 
@@ -182,6 +210,7 @@ def growth(samples):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=300, help="start no round after this")
+    parser.add_argument("--threads", type=int, default=4, help="of each worker")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--backend", choices=["simulated", "host", "cuda"], default="simulated")
     parser.add_argument("--protocol", choices=["tcp", "ucx"], default="tcp")
@@ -198,7 +227,7 @@ def main():
             backend=options.backend,
             protocol=options.protocol,
             n_workers=2,
-            threads_per_worker=2,
+            threads_per_worker=options.threads,
             pool_limit=POOL_LIMIT,
             dashboard_address="127.0.0.1:0",
             silence_logs=logging.WARNING if options.verbose else logging.CRITICAL,
@@ -207,7 +236,9 @@ def main():
         ) as cluster,
         Client(cluster) as client,
     ):
-        soak, start, samples = Soak(client, options.seed, workers=2), time.monotonic(), []
+        longest_task = min(LONGEST_TASK, options.seconds / 10)
+        soak = Soak(client, options.seed, workers=2, longest_task=longest_task)
+        start, samples = time.monotonic(), []
         survivor = soak.survivor()
         while not samples or time.monotonic() < start + options.seconds:
             try:

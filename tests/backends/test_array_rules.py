@@ -48,6 +48,8 @@ ALLOWED = {
 }
 
 
+# NumPy takes CuPy's TypeError for a sign of an old signature, and warns before it tries again.
+@pytest.mark.filterwarnings("ignore:__array__ implementation")
 @pytest.mark.parametrize("use", REFUSED.values(), ids=REFUSED)
 def test_it_refuses(device, use):
     array = device.upload(VALUES)

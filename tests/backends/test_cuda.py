@@ -4,6 +4,7 @@ import pickle
 import subprocess
 import sys
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import dask
 import numpy as np
@@ -13,6 +14,8 @@ from distributed.protocol import deserialize, serialize
 import dask_devbuf as db
 from dask_devbuf._comm.parcel import Parcel
 from dask_devbuf._device.scheduler import device_of
+from dask_devbuf._worker.hooks import cupy_patches
+from dask_devbuf._worker.memory.arbiter import Arbiter
 from tests.backends.helpers import card_only, stand_in_only
 from tests.support import MiB, missing_for
 
@@ -90,7 +93,13 @@ def test_cupys_temporaries_are_recycled(scheduler, install):
 def test_a_library_that_runs_out_gets_cached_blocks_and_then_a_spill(scheduler, install):
     install()
     results = [cupy.empty(12 * MiB, "u1") for _ in range(2)]
-    scheduler.pool._relieve = lambda *args: bool(results) and results.pop() is not None
+    pool = device_of(scheduler).pool
+    pool.arbiter = arbiter = Arbiter(pool)
+
+    def spill_one():
+        return bool(results) and results.pop() is not None
+
+    arbiter.spillers.append(SimpleNamespace(spill_one=spill_one, obstacle=None))
     results.pop()
     first = rmm.DeviceBuffer(size=16 * MiB)
     assert len(results) == 1
@@ -113,12 +122,12 @@ def test_a_pool_that_is_there_already_is_adopted(scheduler, install, tracked):
 
 def test_uninstalling_restores_both_libraries_and_gives_the_memory_back(install):
     taken = counted()
-    before = cupy.where, cupy.cuda.get_allocator(), rmm.mr.get_current_device_resource()
+    before = cupy.cuda.get_allocator(), rmm.mr.get_current_device_resource()
     uninstall = install()
     cupy.empty(MiB)
     assert taken() == LIMIT
     uninstall()
-    assert (cupy.where, cupy.cuda.get_allocator(), rmm.mr.get_current_device_resource()) == before
+    assert (cupy.cuda.get_allocator(), rmm.mr.get_current_device_resource()) == before
     assert taken() == 0
 
 
@@ -218,7 +227,10 @@ def test_a_subclass_of_cupys_array_travels_as_a_plain_one():
 def test_strided_views_travel_in_dtypes_that_cupy_has_no_kernels_for(scheduler, dtype):
     values = np.arange(6 * np.dtype(dtype).itemsize, dtype="u1").view(dtype)
     array = db.DeviceBuffer.from_host(values, scheduler=scheduler).array()[::2]
-    assert pickle.loads(pickle.dumps(array)).get().tobytes() == values[::2].tobytes()
+    assert deserialize(*serialize(array, on_error="raise")).get().tobytes() == values[::2].tobytes()
+    with ExitStack() as undo:
+        cupy_patches.use(undo)
+        assert pickle.loads(pickle.dumps(array)).get().tobytes() == values[::2].tobytes()
 
 
 @pytest.mark.parametrize(
@@ -246,10 +258,5 @@ def test_sparse_matrices_are_measured_serialized_and_spilled(scheduler, install,
 def test_rmm_buffers_are_serialized_and_spilled(scheduler, family):
     buffer = rmm.DeviceBuffer.to_device(b"abc")
     assert deserialize(*serialize(buffer, [family], on_error="raise")).tobytes() == b"abc"
-    assert (
-        Parcel.pack(buffer, device_of(scheduler))
-        .to_host(device_of(scheduler))
-        .unpack(device_of(scheduler))
-        .tobytes()
-        == b"abc"
-    )
+    device = device_of(scheduler)
+    assert Parcel.pack(buffer, device).to_host(device).unpack(device).tobytes() == b"abc"
