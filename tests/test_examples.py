@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.backends.helpers import skip_on_stand_in
 from tests.support import CUDA, DEVICES
 
 pytestmark = pytest.mark.slow
@@ -38,6 +39,8 @@ def test_every_example_is_listed():
 @pytest.mark.parametrize("backend", DEVICES)
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_an_example_matches_its_independent_answer(name, backend):
+    if (name, backend) == ("existing_cupy_code", "cuda"):
+        skip_on_stand_in()  # CuPy's random numbers come from kernels that it ships compiled.
     arguments, packages = EXAMPLES[name]
     for package in packages:
         pytest.importorskip(package)

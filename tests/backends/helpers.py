@@ -9,6 +9,11 @@ card_only = pytest.mark.skipif(stand_in.ACTIVE, reason="the stand-in cannot show
 stand_in_only = pytest.mark.skipif(not stand_in.ACTIVE, reason="only the stand-in can show this")
 
 
+def skip_on_stand_in():
+    if stand_in.ACTIVE:
+        pytest.skip("the stand-in cannot show this")
+
+
 class Block:
     def __init__(self, ptr):
         self.ptr = ptr

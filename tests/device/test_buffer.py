@@ -84,7 +84,8 @@ def test_sizeof_and_tokenize_copy_nothing(scheduler, backend, monkeypatch):
     view = one.array()
     assert sizeof(view) == MiB
     assert len({before, tokenize(one), tokenize(one)}) == 3
-    assert backend == "host" or tokenize(view) != tokenize(other.array())
+    # NumPy's and CuPy's arrays keep Dask's own tokens, which read the contents.
+    assert backend != "simulated" or tokenize(view) != tokenize(other.array())
     assert scheduler.pool.stats().requests == 2
 
 

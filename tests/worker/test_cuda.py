@@ -1,5 +1,6 @@
 """The plugin on dask-cuda's workers, two of them on one card."""
 
+import copyreg
 import os
 
 import numpy as np
@@ -28,7 +29,13 @@ def ends(array):
 
 
 def hooks():
-    return repr(cupy.cuda.get_allocator()), id(rmm.mr.get_current_device_resource())
+    allocator, resource = cupy.cuda.get_allocator(), rmm.mr.get_current_device_resource()
+    return (
+        repr(allocator),
+        id(resource),
+        id(cupy.where),
+        id(copyreg.dispatch_table.get(cupy.ndarray)),
+    )
 
 
 class Marker(WorkerPlugin):
@@ -89,6 +96,14 @@ def test_a_library_that_allocates_from_rmm_makes_results_spill(client):
     assert on_first(client, lambda: rmm.DeviceBuffer(size=24 * MiB).size).result() == 24 * MiB
     assert total(client, "spill", "to_host") >= 12 * MiB
     assert [on_first(client, ends, r).result() for r in results] == [(i, i) for i in range(5)]
+
+
+def test_where_takes_the_0d_numpy_arrays_that_xarray_gives_it(client):
+    def task():
+        x = cupy.asarray(np.arange(4.0))
+        return np.where(x > 1, x, np.array(-1.0)).get().tolist()
+
+    assert on_first(client, task).result() == [-1, -1, 2, 3]
 
 
 def sparse_identity(scale):

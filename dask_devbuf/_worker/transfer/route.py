@@ -63,7 +63,8 @@ async def _best_route(link: Link, address: str) -> Route:
 async def _send_pattern(device: Device, address: str) -> None:
     """The worker's own listener answers nobody until it has started, so use another."""
     nbytes = min(PATTERN_BYTES, device.pool.limit // 4)
-    pattern = np.random.default_rng(0).integers(0, 256, nbytes, dtype=np.uint8)
+    # A new pattern each time, since the target may be memory that still holds the last one.
+    pattern = np.random.default_rng().integers(0, 256, nbytes, dtype=np.uint8)
     sent = [Parcel.pack(device.upload(pattern), device).gapless(device).exported(device)]
     target = device.bytes_of(device.pool.allocate(nbytes), nbytes)
 

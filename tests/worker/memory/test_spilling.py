@@ -154,7 +154,9 @@ def test_a_view_is_spilled_and_counted_at_its_real_size(client, view, mib):
     before = status(client)["spill"]["to_host"]
     spill_all(client)
     assert status(client)["spill"]["to_host"] - before == mib * MiB
-    np.testing.assert_array_equal(run(client, on_host, future).result(), view(pattern(0, 2)))
+    # A broadcast is read by rows, since CuPy would first write all its repeats to the device.
+    rows = run(client, lambda a: [on_host(row) for row in a.reshape(-1, a.shape[-1])], future)
+    np.testing.assert_array_equal(np.squeeze(rows.result()), view(pattern(0, 2)), strict=True)
 
 
 def test_an_array_behind_many_other_objects_is_spilled(client):
