@@ -33,7 +33,14 @@ STEPS_A_ROUND = 8
 #: A long task holds half of a pool for up to so many seconds.
 LONGEST_TASK = 12
 #: What a process may gain from the second quarter of the run to the last.
-SLACK = {"rss": 48 * MiB, "threads": 4, "fds": 12}
+SLACK = {"rss": 24 * MiB, "threads": 4, "fds": 12}
+CONFIG = {
+    # A local cluster drops a worker for good if it is absent 15 s after an earlier death.
+    "distributed.deploy.lost-worker-timeout": "1 day",
+    # Dask's profiler adds an entry a second to a history of this length. At the default of
+    # 1000, that would grow through the whole run and hide a leak.
+    "distributed.admin.low-level-log-length": 50,
+}
 
 
 def smooth(a):
@@ -221,8 +228,7 @@ def main():
         logger.setLevel(logging.INFO)
 
     with (
-        # A local cluster drops a worker for good if it is absent 15 s after an earlier death.
-        dask.config.set({"distributed.deploy.lost-worker-timeout": "1 day"}),
+        dask.config.set(CONFIG),
         db.local_cluster(
             backend=options.backend,
             protocol=options.protocol,

@@ -1,0 +1,36 @@
+"""The two commands behind the figures of docs/memory.md, at small sizes."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+from benchmarks import soak
+from benchmarks.harness import ROOT
+
+pytestmark = pytest.mark.slow
+
+
+def run(module, *arguments):
+    command = [sys.executable, "-m", f"benchmarks.{module}", *arguments]
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=200)
+
+
+def test_jobs_on_twenty_times_the_pools_are_right_and_a_result_is_spilled_once():
+    done = run("pressure", "--side=2560", "--threads=8", "--pool-mib=16", "--buffers=100")
+    assert done.returncode == 0, done.stderr
+    assert "right with 8 threads" in done.stdout
+    assert 1 <= float(re.search(r"spills (\S+) times", done.stdout)[1]) <= 1.2
+    assert done.stdout.count("longest stall") == 3
+
+
+def test_a_round_of_the_soak_gives_right_results():
+    done = run("soak", "--seconds=1")
+    assert done.returncode == 0, done.stderr
+    assert "all results right" in done.stdout
+
+
+def test_growth_is_judged_after_the_first_quarter():
+    samples = [dict.fromkeys(soak.SLACK, size) for size in (0, 1, 10, 12, 50, 50, 20, 22)]
+    assert soak.growth(samples)["rss"] == [11, 21]
