@@ -131,6 +131,7 @@ class BlockPool(RecyclingPool):
         self.returns = Returns()
         #: For the blocks that are charged to nobody.
         self.unowned = Account()
+        self.unowned_requests = 0
         #: What other libraries held of the budget when it was last counted.
         self.foreign = 0
         self._limit = limit
@@ -255,11 +256,14 @@ class BlockPool(RecyclingPool):
     def _insist(self, nbytes: int, attempt: Callable[[], T | None]) -> T:
         if nbytes > self._limit:
             raise self.exhausted(nbytes, TOO_LARGE)
+        if not self.arbiter and (
+            (found := attempt()) is not None or (found := after_collecting(attempt)) is not None
+        ):
+            return found
+        # One may have come meanwhile, with a plugin that has lowered the limit.
         if arbiter := self.arbiter:
             return arbiter.serve(nbytes, attempt)
-        if (found := attempt()) is None and (found := after_collecting(attempt)) is None:
-            raise self.exhausted(nbytes, NOTHING_TO_SPILL)
-        return found
+        raise self.exhausted(nbytes, NOTHING_TO_SPILL)
 
     def exhausted(self, nbytes: int, obstacle: Obstacle) -> OutOfDeviceMemory:
         stats = self.stats()
@@ -319,7 +323,11 @@ class BlockPool(RecyclingPool):
 
     def _hand_out(self, ptr: int, size: int, queue: Queue | None) -> Block:
         payer = self.arbiter and current_payer.get()
-        account = payer.account if payer else self.unowned
+        if payer:
+            account = payer.account
+        else:
+            account = self.unowned
+            self.unowned_requests += 1
         account.held += size
         if account.held > account.peak:
             account.peak = account.held

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,7 @@ from dask_devbuf._worker.failures import causes, drop_locals
 from dask_devbuf._worker.memory.footprint import Footprint
 from dask_devbuf._worker.memory.holders import Holder
 from dask_devbuf._worker.memory.rerun import InputWatch
+from dask_devbuf._worker.memory.store import withheld
 from dask_devbuf._worker.process import Process, off_loop
 from dask_devbuf._worker.threads import TaskThreads
 
@@ -42,8 +44,29 @@ class Attempt:
         self._call = call
         self._threads = threads
         self._checksum = checksum
+        self._inputs: deque[Data] = deque()
+
+    def keep(self, inputs: Data) -> None:
+        """Have *inputs* here, and not in Dask's dict, while the task waits for a thread."""
+        self._inputs.append(inputs)
+
+    def take_inputs(self) -> Data | None:
+        """Give them to the first thread that asks: the task's, or one that recalls the task."""
+        self._holder.recall = None
+        try:
+            return self._inputs.pop()
+        except IndexError:
+            return None
+
+    def _begin(self, data: Data) -> None:
+        withheld.set(())
+        if (inputs := self.take_inputs()) is None:
+            self._holder.gave_up = True
+            raise Reschedule
+        data.update(inputs)
 
     def __call__(self, data: Data) -> Any:
+        self._begin(data)
         holder, queue = self._holder, self._threads.own_queue()
         watch = InputWatch(self.spec, data, self._process.device, now=self._checksum)
         holder.check_rerun, holder.started = watch.obstacle, True
@@ -89,6 +112,7 @@ class AsyncAttempt(Attempt):
     is_coro = True
 
     async def __call__(self, data: Data) -> Any:
+        self._begin(data)
         # What it awaits from a client is loaded in its name, on a thread that does wait.
         self._holder.no_rerun, self._holder.started = "it is async", True
         submitted.set({})

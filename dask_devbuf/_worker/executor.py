@@ -7,6 +7,7 @@ import contextvars
 import logging
 import math
 from collections import Counter
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
@@ -24,8 +25,8 @@ from dask_devbuf._worker.attempt import AsyncAttempt, Attempt
 from dask_devbuf._worker.failures import drop_locals
 from dask_devbuf._worker.memory import policy
 from dask_devbuf._worker.memory.demand import Demand, Demands
-from dask_devbuf._worker.memory.holders import Holder
-from dask_devbuf._worker.memory.store import ResultStore
+from dask_devbuf._worker.memory.holders import Holder, current_holder
+from dask_devbuf._worker.memory.store import ResultStore, withheld
 from dask_devbuf._worker.process import Process, off_loop
 from dask_devbuf._worker.steps.fuser import Fuser
 from dask_devbuf._worker.threads import TaskThreads
@@ -57,7 +58,7 @@ class Executor:
         self._fuser = fuser
         self._rerun = rerun
         self._demands = Demands()
-        self._holders: dict[Key, Holder] = {}
+        self._holders = process.tasks.setdefault(worker, {})
 
     def attach(self, undo: ExitStack) -> None:
         Patch.EXECUTE.wrap(undo, self._execute, self._worker)
@@ -107,9 +108,11 @@ class Executor:
             return RescheduleEvent(key=task.key, stimulus_id=stimulus_id)
         current_payer.set(holder)
         self._store.pin(holder.inputs)
+        if holder.inputs:
+            holder.recount = partial(self._store.recount, holder.inputs)
         try:
-            checksum = self._needs_checksum(holder, demand, all_bytes)
-            return await self._attempt(execute, task, holder, checksum, stimulus_id)
+            needs_checksum = partial(self._needs_checksum, holder, demand, all_bytes)
+            return await self._attempt(execute, task, holder, needs_checksum, stimulus_id)
         finally:
             if holder.started:
                 demand.record(max(holder.account.peak, holder.needed))
@@ -123,8 +126,10 @@ class Executor:
                 running.add_done_callback(lambda _: self._release(holder))
 
     def _release(self, holder: Holder) -> None:
-        self._store.unpin(holder.inputs)
-        self._arbiter.remove(holder)
+        # A task that was recalled has been released already.
+        if self._arbiter.is_holding(holder):
+            self._store.unpin(holder.inputs)
+            self._arbiter.remove(holder)
 
     async def _admit(self, task: TaskState, holder: Holder, demand: Demand) -> bool:
         """Wait until the task is likely to fit. False if it is cancelled before that."""
@@ -156,55 +161,80 @@ class Executor:
 
     def _needs_checksum(self, holder: Holder, demand: Demand, all_bytes: int) -> bool:
         """Whether the task starts under pressure, and so may have to run again."""
-        peak, threads = demand.peak, self._process.threads
+        peak, threads, arbiter = demand.peak, self._process.threads, self._arbiter
         if not self._rerun:
             return False
-        has_company = threads > 1 or self._arbiter.has_holders_beside(holder)
+        has_company = threads > 1 or arbiter.has_holders_beside(holder)
         # The name of a task that was submitted by hand says little of what it will allocate.
         is_uncertain = peak is None or (bool(holder.inputs) and not holder.always_ends)
-        if has_company and is_uncertain and all_bytes <= policy.CHEAP_CHECKSUM:
+        is_cheap = all_bytes <= policy.CHEAP_CHECKSUM
+        if is_uncertain and is_cheap and (has_company or arbiter.excess_of_views(holder) > 0):
             return True
         if peak is None:
             peak = policy.FIRST_GUESS * all_bytes if has_company or holder.inputs else 0
         needed = threads * (peak + sum(holder.inputs.values()))
-        return peak > 0 and needed > self._arbiter.pool.limit * policy.PRESSURE_SHARE
+        return peak > 0 and needed > arbiter.pool.limit * policy.PRESSURE_SHARE
 
     async def _attempt(
-        self, execute: Any, task: TaskState, holder: Holder, checksum: bool, stimulus_id: str
+        self,
+        execute: Any,
+        task: TaskState,
+        holder: Holder,
+        needs_checksum: Callable[[], bool],
+        stimulus_id: str,
     ) -> Any:
         worker, spec = self._worker, Patch.RUN_SPEC.get(task)
         try:
             if holder.inputs:
                 await self._bring_back(holder)
             loaded = await self._threads.call(spec.load) if type(spec) is UnloadedTask else spec
+            # The task may have been cancelled while it waited, and its inputs dropped.
+            data, actors = worker.data, worker.state.actors
+            if not all(dep.key in data or dep.key in actors for dep in task.dependencies):
+                return RescheduleEvent(key=task.key, stimulus_id=stimulus_id)
+            attempt = self._prepare(task, loaded, holder, needs_checksum())
         except Exception as error:
             drop_locals(error)
             holder.gave_up &= isinstance(error, MemoryError)
             return ExecuteFailureEvent.from_exception(
                 error, key=task.key, run_id=task.run_id, stimulus_id=stimulus_id
             )
-        # The task may have been cancelled while it waited, and its inputs dropped.
-        data, actors = worker.data, worker.state.actors
-        if not all(dep.key in data or dep.key in actors for dep in task.dependencies):
-            return RescheduleEvent(key=task.key, stimulus_id=stimulus_id)
-        if not self._rerun:
-            holder.no_rerun = "rerun is off"
-
-        # Any other executor may send the task to another process.
-        executor = worker.executors.get((task.annotations or {}).get("executor", "default"))
-        attempt = None
-        if loaded.is_coro or runs_in_a_thread(executor):
-            kind = AsyncAttempt if loaded.is_coro else Attempt
-            parts = holder, self._process, self._fuser.run, self._threads
-            loaded = attempt = kind(loaded, *parts, checksum=checksum)
+        if attempt:
+            loaded = attempt
+        token = withheld.set(holder.inputs if attempt else ())
         Patch.RUN_SPEC.set(loaded, task)
         try:
             return await execute(task.key, stimulus_id=stimulus_id)
         finally:
+            withheld.reset(token)
             if task.run_spec is loaded:
                 Patch.RUN_SPEC.set(spec, task)
             if attempt:
                 attempt.spec = None
+                attempt.take_inputs()
+
+    def _prepare(
+        self, task: TaskState, spec: Any, holder: Holder, checksum: bool
+    ) -> Attempt | None:
+        """None if the task's executor may send it to another process."""
+        if not self._rerun:
+            holder.no_rerun = "rerun is off"
+        executor = self._worker.executors.get((task.annotations or {}).get("executor", "default"))
+        if not (spec.is_coro or runs_in_a_thread(executor)):
+            return None
+        kind = AsyncAttempt if spec.is_coro else Attempt
+        parts = holder, self._process, self._fuser.run, self._threads
+        attempt = kind(spec, *parts, checksum=checksum)
+        attempt.keep({key: self._store[key] for key in holder.inputs})
+        if holder.inputs:
+            holder.recall = partial(self._recall, attempt, holder, asyncio.get_running_loop())
+            self._arbiter.ring()
+        return attempt
+
+    def _recall(self, attempt: Attempt, holder: Holder, loop: asyncio.AbstractEventLoop) -> None:
+        """From any thread: release a task that has no thread yet. It is then admitted anew."""
+        if attempt.take_inputs() is not None:
+            loop.call_soon_threadsafe(self._release, holder)
 
     async def _bring_back(self, holder: Holder) -> None:
         """Put the task's inputs on the device, one at a time, so that they never fill the host."""
@@ -238,5 +268,13 @@ class Executor:
             return await self._worker.actor_execute(**message)
 
     def _submit_for_actor(self, submit: Any, func: Any, /, *args: Any, **kwargs: Any) -> Any:
-        call = partial(func, *args, **kwargs)
-        return submit(contextvars.copy_context().run, self._threads.on_own_queue, call)
+        # A call that is queued behind another frees nothing until that has ended.
+        holder = current_holder() or Holder("an actor")
+        holder.may_free_anything = False
+        self._arbiter.ring()
+
+        def call() -> Any:
+            holder.may_free_anything = True
+            return self._threads.on_own_queue(partial(func, *args, **kwargs))
+
+        return submit(contextvars.copy_context().run, call)

@@ -11,6 +11,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+from dask.typing import Key
+from distributed import Worker
 
 from dask_devbuf._device.context import DeviceContext
 from dask_devbuf._device.kinds import HostDevice, SeparateDevice, create_device
@@ -83,6 +87,8 @@ class Process:
         self.surveys = Surveys(device)
         #: The task threads of all its workers.
         self.threads = 0
+        #: The holders of each worker's tasks, which may run on under the next plugin.
+        self.tasks: WeakKeyDictionary[Worker, dict[Key, Holder]] = WeakKeyDictionary()
         self._limits = (0, 0)
         self._reaper: asyncio.TimerHandle | None = None
         self._installed = RefCounted(self._install)
@@ -126,13 +132,14 @@ class Process:
 
     def _install(self, undo: ExitStack) -> None:
         device = self.device
+        # Tasks may be running, so the limit is never low while there is no arbiter.
+        device.pool.arbiter = self.arbiter
+        undo.callback(setattr, device.pool, "arbiter", None)
         device.set_limits(*self._limits)
         device.backend.install(device.pool.limit)
-        device.pool.arbiter = self.arbiter
         undo.callback(self._uninstall)
 
     def _uninstall(self) -> None:
-        self.device.pool.arbiter = None
         # Results that outlive the plugin still allocate here, with nothing to spill them.
         self.device.set_limits(self._whole, 0)
         self.device.backend.uninstall()

@@ -134,6 +134,11 @@ class Arbiter:
     def has_holders_beside(self, holder: Holder) -> bool:
         return any(other is not holder and other.is_task for other in list(self._holders))
 
+    def excess_of_views(self, task: Holder) -> int:
+        """The bytes that its inputs hold beyond their own size, being views of larger blocks."""
+        own_size = sum(map(self.pool.size_of, task.inputs.values()))
+        return max(0, held_by([task]) - task.account.held - own_size)
+
     # Events
 
     def ring(self) -> None:
@@ -154,7 +159,7 @@ class Arbiter:
 
     def add(self, holder: Holder) -> None:
         with self._lock:
-            self._holders[holder] = None
+            self._admit(holder)
 
     def remove(self, holder: Holder) -> None:
         """*holder* has let go, or no longer waits to start."""
@@ -179,9 +184,10 @@ class Arbiter:
                 return self._admit(task)
         return self._wait(start, seconds, f"{label(task)} has waited to start", rivals)
 
-    def _admit(self, task: Holder) -> Wait | None:
-        self._holders[task] = None
-        self._starts.pop(task, None)
+    def _admit(self, holder: Holder) -> Wait | None:
+        holder.unowned_before = self.pool.unowned_requests
+        self._holders[holder] = None
+        self._starts.pop(holder, None)
         return None
 
     def _rivals_of(self, task: Holder) -> list[Holder]:
@@ -231,7 +237,8 @@ class Arbiter:
     ) -> Iterator[Request[T]]:
         holder.gave_up = False
         self.pool.stats()  # Brings the accounts up to date.
-        holds = held_by([holder]) > 0 or holder.may_free_anything or self.pool.foreign > 0
+        holder.recount()
+        holds = held_by([holder]) > 0 or holder.may_free_anything or self._is_suspect(holder)
         request = Request(holder, nbytes, attempt, self._clock(), holds)
         with self._lock:
             self._line = tuple(sorted((*self._line, request), key=lambda each: not each.holds))
@@ -294,10 +301,12 @@ class Arbiter:
     def _judge(self, request: Request[Any]) -> Obstacle | None:
         """Why *request* is to end, or None if it should wait."""
         stats, holders = self.pool.stats(), self._holders
-        standoff = Standoff(stats, holders, self._line, foreign=self.pool.foreign > 0)
+        suspects = set(filter(self._is_suspect, holders))
+        standoff = Standoff(stats, holders, self._line, suspects=suspects)
         # A bell puts a verdict off but does not lift it, or a busy worker would never reach one.
         if request.failed and standoff.is_hopeless(request):
-            return self._spill_obstacle() if request.is_stuck else None
+            return self._judge_hopeless(request, standoff) if request.is_stuck else None
+        self._recall_for(request, standoff)
         contenders = [other for other in self._line if other.holds or other.has_turn]
         if standoff.is_deadlock(contenders):
             if not all(other.is_stuck for other in contenders):
@@ -307,6 +316,31 @@ class Arbiter:
             loser.ring()
         request.doomed_since = None
         return None
+
+    def _is_suspect(self, holder: Holder) -> bool:
+        """Whether it is a task that may hold memory through another library or another thread."""
+        pool = self.pool
+        has_helpers = pool.unowned.held > 0 and pool.unowned_requests > holder.unowned_before
+        return holder.is_task and (pool.foreign > 0 or has_helpers)
+
+    def _judge_hopeless(self, request: Request[Any], standoff: Standoff) -> Obstacle:
+        """It fails, unless it would fit once its inputs had been spilled and brought back."""
+        holder, obstacle = request.holder, self._spill_obstacle()
+        excess = self.excess_of_views(holder)
+        may_try = holder.no_rerun is None and not holder.had_empty_device
+        holder.fragmented = (
+            may_try and obstacle is NOTHING_TO_SPILL and standoff.fits_without(request, excess)
+        )
+        return GIVING_UP if holder.fragmented else obstacle
+
+    def _recall_for(self, request: Request[Any], standoff: Standoff) -> None:
+        """Take their inputs from tasks that wait for a thread, which *request* may be on."""
+        queued = {holder: recall for holder in self._holders if (recall := holder.recall)}
+        is_due = queued and request.holder.started and request.is_stuck
+        if is_due and standoff.is_kept_waiting_by(request, queued):
+            for holder, recall in queued.items():
+                request.outranks.add(holder.serial)
+                recall()
 
     def _lose(
         self, request: Request[Any], contenders: list[Request[Any]], is_fragmented: bool

@@ -13,7 +13,7 @@ from dask_devbuf._device.block import Account
 from dask_devbuf._device.pool import current_payer
 
 #: Sizes by address.
-Blocks = Mapping[int, int]
+Blocks = dict[int, int]
 
 MOST_NAMED = 8
 
@@ -41,6 +41,12 @@ class Holder:
     account: Account = field(default_factory=Account)
     #: The blocks that it keeps alive and did not allocate.
     blocks: list[Blocks] = field(default_factory=list)
+    #: Takes out of those the blocks of inputs that it has closed. For its own thread only.
+    recount: Callable[[], None] = lambda: None
+    #: The pool's count of unowned blocks when it was admitted. Its helper threads add to that.
+    unowned_before: int = 0
+    #: Set while it waits for a thread. Has it let go of its inputs, to be admitted again later.
+    recall: Callable[[], None] | None = None
 
     #: Finds out why it cannot run again; None if it can. Slow, and for its own thread only.
     check_rerun: Callable[[], str | None] = lambda: None
@@ -50,7 +56,7 @@ class Holder:
     started: bool = False
     #: Its last request was refused so that it would run again.
     gave_up: bool = False
-    #: It gave up with no rival, because the free bytes were not in one piece.
+    #: It gave up with no rival: the free bytes were not in one piece, or its inputs were views.
     fragmented: bool = False
     #: The most that it has held and asked for together in a deadlock.
     needed: int = 0
@@ -67,6 +73,7 @@ class Holder:
             inputs=self.inputs,
             expected=self.needed,
             always_ends=self.always_ends,
+            seceded=self.seceded,
             no_rerun=None,
             serial=self.serial,
             had_empty_device=self.had_empty_device or self.fragmented,

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import io
 import pickle
+import sys
 import zlib
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
 from types import BuiltinFunctionType, FunctionType, ModuleType
@@ -62,7 +64,7 @@ class InputWatch:
     def obstacle(self) -> str | None:
         """Why the task must not run again, or None if it may."""
         is_safe = self._has_checksum or _only_reads(self._spec)
-        if not (is_safe or all(map(_is_constant, self._inputs()))):
+        if not (is_safe or _are_constants(self._inputs())):
             return UNKNOWN
         for value, before in self._watched:
             if before is None:
@@ -121,12 +123,33 @@ def _is_handle(value: object) -> bool:
     return isinstance(value, _CODE) or package in _HANDLE_PACKAGES
 
 
-def _is_constant(value: object) -> bool:
-    if isinstance(value, partial):
-        value = (value.func, *value.args, *value.keywords.values())
-    if isinstance(value, tuple | frozenset):
-        return all(map(_is_constant, value))
-    return isinstance(value, _CONSTANTS) or type(value) is slice or _is_handle(value)
+def _captured(func: FunctionType) -> list[Any]:
+    """The values that were pickled with *func*. One that was imported by name has none."""
+    module = sys.modules.get(func.__globals__.get("__name__", ""))
+    if getattr(module, "__dict__", None) is func.__globals__:
+        return []
+    values = [value for name, value in func.__globals__.items() if not name.startswith("__")]
+    for cell in func.__closure__ or ():
+        with suppress(ValueError):  # The cell is empty.
+            values.append(cell.cell_contents)
+    return [*values, *(func.__defaults__ or ()), *(func.__kwdefaults__ or {}).values()]
+
+
+def _are_constants(values: list[Any]) -> bool:
+    pending, functions = list(values), set()
+    while pending:
+        value = pending.pop()
+        if isinstance(value, partial):
+            pending += [value.func, *value.args, *value.keywords.values()]
+        elif isinstance(value, tuple | frozenset):
+            pending += value
+        elif isinstance(value, FunctionType):
+            if value not in functions:
+                functions.add(value)
+                pending += _captured(value)
+        elif not (isinstance(value, _CONSTANTS) or type(value) is slice or _is_handle(value)):
+            return False
+    return True
 
 
 class _Sink(io.RawIOBase):
@@ -146,8 +169,11 @@ class _Pickler(pickle.Pickler):
         self._device = device
 
     def reducer_override(self, value: Any) -> Any:
-        if value is tuple:
+        if value is tuple or value is list:
             return NotImplemented
+        if isinstance(value, FunctionType):
+            # A list is filled after it is made, so a function may refer to itself.
+            return list, ((id(value),),), None, iter(_captured(value))
         if _is_handle(value):
             return tuple, ((id(value),),)
         if isinstance(value, BufferBase):

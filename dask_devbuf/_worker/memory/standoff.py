@@ -18,7 +18,7 @@ W = TypeVar("W", bound=Waiter)
 
 
 class Standoff:
-    """A snapshot. *foreign* says that other libraries hold memory, for whom is not known."""
+    """A snapshot. The *suspects* are tasks that may hold more than they are charged for."""
 
     def __init__(
         self,
@@ -26,23 +26,31 @@ class Standoff:
         holders: Collection[Holder],
         waiters: Sequence[Waiter],
         *,
-        foreign: bool,
+        suspects: Collection[Holder],
     ) -> None:
         self._stats = stats
         self._holders = holders
         self._waiting = {waiter.holder for waiter in waiters}
-        self._foreign = foreign
+        self._suspects = suspects
         self._held = min(held_by(holders), stats.in_use)
         #: The most that could be free if every holder let go.
         self._at_best = stats.limit - (stats.in_use - self._held)
 
     def is_hopeless(self, waiter: Waiter) -> bool:
         """Whether the request would fail even after everyone else had finished."""
-        needed = min(held_by([waiter.holder]), self._held) + waiter.nbytes
+        needed = self._needed(waiter)
         if needed > self._stats.limit:
             return True
         others = (holder for holder in self._holders if holder is not waiter.holder)
         return needed > self._at_best and not any(map(self._may_free_more, others))
+
+    def fits_without(self, waiter: Waiter, nbytes: int) -> bool:
+        """Whether the request could be met in the end if its holder held *nbytes* less."""
+        return self._needed(waiter) - nbytes <= self._at_best
+
+    def is_kept_waiting_by(self, waiter: Waiter, others: Collection[Holder]) -> bool:
+        """Whether the request fails for as long as *others*, and those who wait, hold on."""
+        return held_by({*self._waiting, *others}) + waiter.nbytes > self._at_best
 
     def is_fragmented(self, waiter: Waiter) -> bool:
         """Whether a stuck request has bytes enough, but not in one piece."""
@@ -53,9 +61,12 @@ class Standoff:
 
         That is certain only if each has failed to get or spill memory since the last change.
         """
-        if not contenders or any(
-            self._may_free_more(h) for h in self._holders if h not in self._waiting
-        ):
+        running = [holder for holder in self._holders if holder not in self._waiting]
+        if not contenders or any(holder in self._suspects for holder in running):
+            return False
+        # An actor's method may free what its actor keeps, but it may also never end.
+        has_actor = any(holder.may_free_anything for holder in running)
+        if has_actor and not self._a_rerun_settles(contenders):
             return False
         stuck_bytes = min(held_by(self._waiting), self._held)
 
@@ -74,7 +85,8 @@ class Standoff:
         staying = {holder for holder in self._waiting if holder.no_rerun is not None}
 
         def adds_to(holder: Holder, others: set[Holder]) -> bool:
-            return self._foreign or held_by(others | {holder}) > held_by(others - {holder})
+            adds = held_by(others | {holder}) > held_by(others - {holder})
+            return adds or holder in self._suspects
 
         def merit(waiter: Waiter) -> tuple[int, ...]:
             holder = waiter.holder
@@ -85,5 +97,12 @@ class Standoff:
 
         return max(contenders, key=merit)
 
+    def _a_rerun_settles(self, contenders: Sequence[Waiter]) -> bool:
+        each_fits = all(self.fits_without(waiter, 0) for waiter in contenders)
+        return each_fits and self.loser(contenders).holder.no_rerun is None
+
+    def _needed(self, waiter: Waiter) -> int:
+        return min(held_by([waiter.holder]), self._held) + waiter.nbytes
+
     def _may_free_more(self, holder: Holder) -> bool:
-        return holder.may_free_anything or (self._foreign and holder.is_task)
+        return holder.may_free_anything or holder in self._suspects

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import threading
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from collections.abc import Callable, Container, Iterable, Iterator, MutableMapping
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, cast
@@ -23,6 +23,8 @@ from dask_devbuf._worker.memory.tiers import Spilled, Tier
 
 #: True while a request for data is answered, which takes spilled results as they are.
 serving: ContextVar[bool] = ContextVar("serving", default=False)
+#: Inputs that Dask is given as None, because the plugin hands them to the task itself.
+withheld: ContextVar[Container[Key]] = ContextVar("withheld", default=())
 
 
 @dataclass(slots=True, eq=False)
@@ -94,6 +96,8 @@ class ResultStore(MutableMapping[Key, object]):
                 self.host[key] = value
 
     def __getitem__(self, key: Key) -> object:
+        if key in withheld.get():
+            return None
         if key in self._unseen:
             return self._look_into(key)
         if key not in self.entries:
@@ -226,6 +230,18 @@ class ResultStore(MutableMapping[Key, object]):
             return {}
         found = ((key, entries.get(key)) for key in keys)
         return {k: e.footprint.nbytes if e else 0 for k, e in found if e or k in unseen}
+
+    def recount(self, keys: Iterable[Key]) -> None:
+        """Forget the blocks of buffers among *keys* that a task has closed or consumed."""
+        for key in keys:
+            with self.lock:
+                entry, value = self.entries.get(key), self.peek(key)
+            if entry and entry.footprint.mutable:
+                now, blocks = Footprint.survey(value, self.device), entry.footprint.blocks
+                with self.lock:
+                    # In place, since every task that reads it has this dict.
+                    for ptr in blocks.keys() - (now.blocks if now else {}):
+                        del blocks[ptr]
 
     def pin(self, keys: Iterable[Key]) -> None:
         """Keep *keys* in the pool, and the store in place, until `unpin`."""

@@ -126,7 +126,8 @@ class Rig:
         return holder
 
     def allocate(self, holder, size):
-        token = current_payer.set(holder)
+        # What nobody holds was made by a task that has ended.
+        token = current_payer.set(holder or Holder("earlier work"))
         try:
             return self.pool.try_allocate(size * MiB)
         finally:

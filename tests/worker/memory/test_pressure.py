@@ -1,7 +1,9 @@
 """Tasks that compete for one worker's 64 MiB."""
 
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 
+import dask
 import numpy as np
 import pytest
 from distributed import Event, rejoin, secede, wait, worker_client
@@ -130,6 +132,27 @@ def test_a_method_of_an_actor_waits_for_a_task(client, holder):
     assert kept.result() is None
 
 
+def test_a_method_that_cannot_fit_does_not_wait_for_the_calls_behind_it(client):
+    actor = client.submit(Keeper, actor=True, pure=False).result()
+    held = actor.hold(1, holding := Event(), go := Event())
+    assert holding.wait(20)
+    calls = [actor.keep(40) for _ in range(3)]
+    assert eventually(lambda: on_agent(client, count_holders) == 4)
+    go.set()
+    assert held.result()
+    failed = 0
+    for call in calls:
+        try:
+            call.result(timeout=60)
+        except db.OutOfDeviceMemory:
+            failed += 1
+    assert failed == 2
+
+
+def count_holders(agent):
+    return len(agent.process.arbiter._holders)
+
+
 def test_a_task_does_not_wait_for_what_an_idle_actor_keeps(client):
     actor = client.submit(Keeper, actor=True, pure=False).result()
     actor.keep(48).result()
@@ -234,3 +257,53 @@ def test_an_input_that_another_task_has_brought_back_counts_as_held_by_its_reade
     assert eventually(lambda: small.key in on_device(client))
     go.set()
     assert client.gather([grower, both, alone]) == [10 * MiB, True, True]
+
+
+def test_a_task_waits_for_what_another_has_allocated_on_a_thread_of_its_own(client):
+    def hold_through_a_helper(holding, go):
+        with ThreadPoolExecutor(1) as helper, helper.submit(db.DeviceBuffer, 48 * MiB).result():
+            holding.set()
+            return go.wait(60)
+
+    holder = run(client, hold_through_a_helper, holding := Event(), go := Event())
+    assert holding.wait(20)
+    waiter = run(client, take, 32)
+    assert eventually(lambda: someone_waits(client))
+    assert not eventually(waiter.done, 2 * policy.LAST_CHANCE)
+    go.set()
+    assert client.gather([holder, waiter]) == [True, 32 * MiB]
+
+
+def test_an_input_that_a_task_has_closed_no_longer_counts_against_it(client):
+    def consume(buffer):
+        buffer.close()
+        return take(40)
+
+    buffer, other = run(client, db.DeviceBuffer, 26 * MiB), run(client, make, 0, 25)
+    wait([buffer, other])
+    assert run(client, consume, buffer).result() == 40 * MiB
+    assert run(client, matches, other, 0, 25).result()
+
+
+def test_a_small_view_as_an_input_does_not_keep_its_block_from_the_task(client):
+    wait(view := run(client, lambda: make(0, 40)[:128]))
+    found = run(client, lambda view: (take(30), matches(view, 0, 1 / 1024)), view)
+    assert found.result() == (30 * MiB, True)
+
+
+def test_a_task_that_waits_for_a_thread_gives_its_input_up_to_the_task_on_that_thread(client):
+    def grow(started, go):
+        started.set()
+        go.wait(60)
+        return take(40)
+
+    on_agent(client, lambda agent: agent.worker.executors.update(one=ThreadPoolExecutor(1)))
+    wait(source := run(client, make, 0, 30))
+    with dask.annotate(executor="one"):
+        grower = run(client, grow, started := Event(), go := Event())
+        assert started.wait(20)
+        reader = run(client, matches, source, 0, 30)
+    assert eventually(lambda: on_agent(client, lambda agent: bool(agent.store.pins)))
+    go.set()
+    assert (grower.result(timeout=60), reader.result(timeout=60)) == (40 * MiB, True)
+    on_agent(client, lambda agent: agent.worker.executors.pop("one").shutdown())

@@ -4,12 +4,13 @@ import logging
 
 import numpy as np
 import pytest
-from distributed import Event, get_worker, wait
+from distributed import Event, get_worker, secede, wait
 
 import dask_devbuf as db
+from dask_devbuf._worker.memory.holders import current_holder
 from tests.clusters import on_clusters
 from tests.probes import run, status
-from tests.support import BACKENDS, MiB, on_host
+from tests.support import BACKENDS, MiB, eventually, on_host
 from tests.tasks import make, take
 
 pytestmark = on_clusters(*BACKENDS, n_workers=1, threads_per_worker=2, pool_limit="64 MiB")
@@ -181,3 +182,70 @@ def test_a_task_whose_clean_up_changes_its_input_does_not_run_again(client):
     assert sorted(future.status for future in futures) == ["error", "finished"]
     firsts = [run(client, lambda source: on_host(source["chunk"])[0], each) for each in sources]
     assert client.gather(firsts) == [1, 1]
+
+
+def bump_in_a_closure(total):
+    return lambda source: total.append(1)
+
+
+def bump_in_a_default(total):
+    return lambda source, total=total: total.append(1)
+
+
+def bump_in_a_global(total):
+    return eval("lambda source: total.append(1)", {"total": total})
+
+
+@pytest.mark.parametrize("bump", [bump_in_a_closure, bump_in_a_default, bump_in_a_global])
+def test_what_a_function_was_pickled_with_counts_as_an_input(client, bump):
+    assert_one_fails(rivals(client, [0, 0], [bump([]), bump([])]), "it has changed an input")
+
+
+def test_a_function_that_refers_to_itself_and_reads_an_array_runs_again(client):
+    table = np.arange(3)
+
+    def read(source):
+        return table[0] if source else read(1)
+
+    assert sorted(client.gather(rivals(client, [0, 0], [read, read]))) == [1, 2]
+
+
+class Poller:
+    async def until(self, started, done):
+        await started.set()
+        return await done.wait(60)
+
+
+def test_an_open_call_of_an_actor_does_not_put_a_rerun_off(client):
+    actor = client.submit(Poller, actor=True, pure=False).result()
+    polling = actor.until(started := Event(), done := Event())
+    assert started.wait(20)
+    assert sorted(client.gather(rivals(client, [0, 0]))) == [1, 2]
+    done.set()
+    assert polling.result()
+
+
+def test_a_seceded_task_is_still_seceded_when_it_runs_again(client):
+    def secede_first(*args):
+        secede()
+        return deadlock(*args), current_holder().seceded
+
+    assert sorted(client.gather(rivals(client, [0, 0], func=secede_first))) == [
+        (1, True),
+        (2, True),
+    ]
+
+
+def test_a_task_that_secedes_after_the_plugin_is_replaced_is_noticed(client, options):
+    def secede_later(started, go):
+        started.set()
+        go.wait(60)
+        secede()
+        holder = current_holder()
+        return eventually(lambda: holder.seceded)
+
+    future = run(client, secede_later, started := Event(), go := Event())
+    assert started.wait(20)
+    options()
+    go.set()
+    assert future.result()
