@@ -28,6 +28,7 @@ from dask_devbuf._comm.skeleton import (
 from dask_devbuf._device.device import Device
 from dask_devbuf._device.layout import Layout, flat_bytes, gapless_layout
 from dask_devbuf._device.scheduler import current_device
+from dask_devbuf._device.thread import this_thread
 
 #: Users' pickles hold parcels, so every later release must read this version, and must
 #: keep `revive` where it is.
@@ -148,14 +149,22 @@ class Parcel:
             parts.append((layout, frame))
         return self._with(parts)
 
-    def unpack(self, device: Device) -> Any:
-        """The value, on the device. If that raises OutOfDeviceMemory, nothing is lost."""
-        arrays = [
+    def arrays(self, device: Device) -> list[Array]:
+        """The frames, as arrays on the device that no queue has work on."""
+        return [
             device.view(device.receive(frame), layout)
             if layout.nbytes
             else device.empty(layout.shape, layout.dtype)
             for layout, frame in zip(self.layouts, self.frames, strict=True)
         ]
+
+    def unpack(self, device: Device) -> Any:
+        """The value, on the device. If that raises OutOfDeviceMemory, nothing is lost."""
+        arrays = self.arrays(device)
+        if this_thread.queue is None and (queue := device.working_queue()):
+            # Nobody will wait for what a deserializer or the caller queues here, so the blocks do.
+            for block in filter(None, map(device.block, arrays)):
+                block.queues.add(queue)
         if self.skeleton is None:
             return arrays[0]
         extras = [memoryview(bytearray(e)) if e.readonly else e for e in self.extras]

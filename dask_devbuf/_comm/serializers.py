@@ -13,6 +13,7 @@ import sys
 import uuid
 from collections.abc import Sequence
 from contextlib import suppress
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -36,11 +37,14 @@ from dask_devbuf._device.device import Device
 from dask_devbuf._device.layout import c_strides
 from dask_devbuf._device.scheduler import current_device, device_of, worker_schedulers
 from dask_devbuf._device.storage import BufferBase, storage_of
-from dask_devbuf._device.thread import this_thread
+from dask_devbuf._device.thread import DeviceNeeded, Effort, this_thread
 
 Message = tuple[dict[str, Any], list[Any]]
 
 _REGISTRIES = (cuda_serialize, cuda_deserialize, dask_serialize, dask_deserialize)
+
+#: True while stored results are serialized, on which no work is pending.
+values_are_complete: ContextVar[bool] = ContextVar("values_are_complete", default=False)
 
 
 def _device_of(value: Any) -> Device:
@@ -49,9 +53,19 @@ def _device_of(value: Any) -> Device:
     return current_device(backend_of(value))
 
 
+def _finished(value: Any, device: Device) -> Parcel:
+    """*value* as a gapless parcel, once the work that is pending on it has ended."""
+    is_known = this_thread.queue or packing.get() or values_are_complete.get()
+    if not is_known and (queue := device.working_queue()):
+        # Another thread's task may have written to it, and its block does not say so.
+        # An event on the default stream orders the copy after the work of every queue.
+        queue.record()
+    return Parcel.pack(value, device).gapless(device)
+
+
 def _staged(value: Any) -> Parcel:
     device = _device_of(value)
-    return Parcel.pack(value, device).gapless(device).to_host(device).without_repeats()
+    return _finished(value, device).to_host(device).without_repeats()
 
 
 def _direct(value: Any) -> Parcel:
@@ -63,7 +77,7 @@ def _direct(value: Any) -> Parcel:
         raise NotImplementedError("this transfer is staged")
     if isinstance(value, BufferBase) and not storage_of(value).on_device:
         raise NotImplementedError("this buffer is staged")
-    return Parcel.pack(value, device).gapless(device).exported(device)
+    return _finished(value, device).exported(device)
 
 
 def _dump_parcel(parcel: Parcel) -> Message:
@@ -151,12 +165,18 @@ def _register_rmm() -> None:
     def dump_staged(buffer: Any) -> Message:
         return dump_direct(buffer)[0], [buffer.copy_to_host().data]
 
+    def load(header: dict[str, Any], frames: Sequence[Any]) -> Any:
+        # RMM allocates and copies without asking the pool, which would have raised this.
+        if this_thread.effort is Effort.FORBIDDEN and not isinstance(frames[0], kind):
+            raise DeviceNeeded
+        return cuda_types.as_rmm_buffer(frames[0])
+
     with suppress(ImportError):
         kind = cuda_types.rmm_buffer_type()
         cuda_serialize.register(kind, dump_direct)
         dask_serialize.register(kind, dump_staged)
         for registry in (cuda_deserialize, dask_deserialize):
-            registry.register(kind, lambda header, frames: cuda_types.as_rmm_buffer(frames[0]))
+            registry.register(kind, load)
 
 
 def register() -> None:

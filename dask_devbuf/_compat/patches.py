@@ -45,6 +45,10 @@ class Patch(Enum):
     # Choose the route of a transfer, on both sides.
     SEND = "Worker.handlers", "get_data"
     FETCH = "distributed.worker", "get_data_from_worker"
+    # In a task, Dask stores scattered data as it is. Wait for the work that is pending on it.
+    CLIENT_SCATTER = "Client", "scatter"
+    # In a task, Dask reads its worker's results on the loop. Keep it from the spilled ones.
+    CLIENT_GATHER = "Client", "_gather"
     # Receive frames straight into pooled memory.
     TCP_FRAMES = "distributed.comm.tcp", "host_array"
     UCX_HOST_FRAMES = _UCXX, "host_array"
@@ -86,7 +90,7 @@ class Patch(Enum):
     def replace(self, undo: ExitStack, value: object, root: Any = None) -> None:
         """Set it until *undo* closes."""
         owner = self.owner(root)
-        put(undo, owner if isinstance(owner, dict) else vars(owner), self.attribute, value)
+        put(undo, _entries_of(owner), self.attribute, value)
 
     def wrap(self, undo: ExitStack, wrapper: Callable[..., Any], root: Any = None) -> None:
         """Until *undo* closes, have each call go to ``wrapper(original, ...)``."""
@@ -116,6 +120,26 @@ def put(undo: ExitStack, mapping: dict[Any, Any], key: object, value: object) ->
 
     mapping[key] = value
     undo.callback(restore)
+
+
+class _ClassEntries:
+    """The attributes of a class as a mapping, since its own cannot be written to."""
+
+    def __init__(self, owner: type) -> None:
+        self.get = vars(owner).get
+        self._owner = owner
+
+    def __setitem__(self, name: str, value: object) -> None:
+        setattr(self._owner, name, value)
+
+    def __delitem__(self, name: str) -> None:
+        delattr(self._owner, name)
+
+
+def _entries_of(owner: Any) -> Any:
+    if isinstance(owner, type):
+        return _ClassEntries(owner)
+    return owner if isinstance(owner, dict) else vars(owner)
 
 
 def _read(owner: Any, name: str) -> Any:

@@ -275,6 +275,10 @@ class Executor:
 
         def call() -> Any:
             holder.may_free_anything = True
-            return self._threads.on_own_queue(partial(func, *args, **kwargs))
+            try:
+                return self._threads.on_own_queue(partial(func, *args, **kwargs))
+            except BaseException as error:
+                drop_locals(error)
+                raise
 
         return submit(contextvars.copy_context().run, call)

@@ -5,16 +5,22 @@ from __future__ import annotations
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 from dask.typing import Key
+from distributed import Client
 
 from dask_devbuf._backends import cuda_rules, cuda_types
 from dask_devbuf._comm.serializers import reduce_staged, register_cupy
 from dask_devbuf._compat.distributed import mean_shard_size, open_workers
 from dask_devbuf._compat.patches import Patch, put
-from dask_devbuf._device.thread import Effort
+from dask_devbuf._device.queue import wait_for_all
+from dask_devbuf._device.scheduler import current_device
+from dask_devbuf._device.thread import Effort, this_thread
 from dask_devbuf._worker.memory.holders import Holder, current_holder
+from dask_devbuf._worker.memory.loans import Loans
+from dask_devbuf._worker.memory.store import ResultStore
 from dask_devbuf._worker.process import RefCounted, off_loop
 from dask_devbuf._worker.transfer import landing, messages
 from dask_devbuf._worker.transfer.receive import Receiver
@@ -26,7 +32,23 @@ receivers: dict[str, Receiver] = {}
 async def _fetch(stock: Any, rpc: Any, keys: Collection[Key], worker: str, **options: Any) -> Any:
     if receiver := receivers.get(options.get("who") or ""):
         return await receiver.fetch(stock, rpc, keys, worker, **options)
-    return await stock(rpc, keys, worker, **options)
+    # The sender holds its memory until it hears that all has arrived, so that comes first.
+    with messages.taking_unloaded():
+        response = await stock(rpc, keys, worker, **options)
+    return await messages.load_all(response, _reader)
+
+
+def _gather(gather: Callable[..., Any], *args: Any, local_worker: Any = None, **kwargs: Any) -> Any:
+    if local_worker and isinstance(local_worker.data, ResultStore):
+        local_worker = SimpleNamespace(data=Loans(local_worker.data))
+    return gather(*args, local_worker=local_worker, **kwargs)
+
+
+def _scatter(scatter: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    # Work on the default stream needs no wait, since every queue follows it.
+    if this_thread.queue:
+        wait_for_all(current_device().pending_work())
+    return scatter(*args, **kwargs)
 
 
 class _Reader:
@@ -46,11 +68,14 @@ class _Reader:
             return await off_loop(func, effort=Effort.WAIT)
 
 
-_read_message = partial(messages.read_message, _Reader())
+_reader = _Reader()
+_read_message = partial(messages.read_message, _reader)
 
 
 def _patch_dask(undo: ExitStack) -> None:
     Patch.FETCH.wrap(undo, _fetch)
+    Patch.CLIENT_GATHER.wrap(undo, _gather, Client)
+    Patch.CLIENT_SCATTER.wrap(undo, _scatter, Client)
     Patch.TCP_FRAMES.wrap(undo, partial(landing.allocate_frame, True))
     Patch.TCP_MESSAGES.wrap(undo, _read_message)
     Patch.WEBSOCKET_MESSAGES.wrap(undo, _read_message)

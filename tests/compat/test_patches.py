@@ -5,13 +5,14 @@ import os
 import subprocess
 import sys
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import distributed.comm.tcp
 import distributed.utils_comm
 import distributed.worker
 import pytest
 from dask._task_spec import Task, TaskRef, fuse_linear_task_spec
-from distributed import Client, Scheduler, Worker, WorkerPlugin, get_worker
+from distributed import Client, Scheduler, Worker, WorkerPlugin, get_client, get_worker
 from distributed.core import Status
 from distributed.protocol import dumps, to_serialize
 from distributed.protocol.serialize import ToPickle
@@ -104,6 +105,33 @@ def test_a_method_of_an_actor_goes_through_the_handler_and_its_executor():
 
     assert with_workers(scenario) == 0
     assert (calls[0], len(calls)) == ("count", 2)
+
+
+def test_a_method_of_the_client_is_wrapped_for_every_client_and_then_restored():
+    calls, stock = [], Client.scatter
+
+    async def scenario(undo, client, one, other):
+        Patch.CLIENT_SCATTER.wrap(undo, recorder(calls), Client)
+        return await (await client.scatter(7))
+
+    assert (with_workers(scenario), len(calls), Client.scatter) == (7, 1, stock)
+
+
+def test_a_gather_in_a_task_is_told_of_the_worker_and_only_looks_into_its_data():
+    def gather(original, *args, local_worker=None, **kwargs):
+        if local_worker:
+            local_worker = SimpleNamespace(data={"asked": "lent"})
+        return original(*args, local_worker=local_worker, **kwargs)
+
+    def task():
+        client = get_client()
+        return client.gather(client.submit(abs, -1, key="asked", workers=[1]))
+
+    async def scenario(undo, client, one, other):
+        Patch.CLIENT_GATHER.wrap(undo, gather, Client)
+        return await client.submit(task, workers=[0])
+
+    assert with_workers(scenario) == "lent"
 
 
 def test_each_part_of_a_message_is_loaded_through_the_wrapped_names():

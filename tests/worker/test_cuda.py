@@ -6,9 +6,11 @@ import os
 import numpy as np
 import pytest
 from distributed import Client, LocalCluster, WorkerPlugin, get_worker, wait
+from distributed.protocol import deserialize, serialize
 
 import dask_devbuf as db
 import dask_devbuf.array as dba
+from dask_devbuf._device.thread import DeviceNeeded, Effort, thread_state
 from tests.backends.helpers import card_only
 from tests.clusters import cluster_client
 from tests.support import MiB, eventually, missing_for, total, values
@@ -96,6 +98,13 @@ def test_a_library_that_allocates_from_rmm_makes_results_spill(client):
     assert on_first(client, lambda: rmm.DeviceBuffer(size=24 * MiB).size).result() == 24 * MiB
     assert total(client, "spill", "to_host") >= 12 * MiB
     assert [on_first(client, ends, r).result() for r in results] == [(i, i) for i in range(5)]
+
+
+def test_an_rmm_buffer_that_arrives_staged_is_left_for_a_thread_to_load():
+    header, frames = serialize(rmm.DeviceBuffer.to_device(b"abc"), serializers=["dask"])
+    with thread_state(effort=Effort.FORBIDDEN), pytest.raises(DeviceNeeded):
+        deserialize(dict(header), frames)
+    assert deserialize(header, frames).tobytes() == b"abc"
 
 
 def test_where_takes_the_0d_numpy_arrays_that_xarray_gives_it(client):

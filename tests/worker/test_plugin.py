@@ -16,10 +16,11 @@ from distributed.core import Status
 
 import dask_devbuf as db
 from dask_devbuf._backends.simulated.engine import engine
+from dask_devbuf._comm.parcel import Parcel
 from dask_devbuf._compat.patches import Patch
-from dask_devbuf._device.scheduler import device_of
+from dask_devbuf._device.scheduler import current_device, device_of
 from dask_devbuf._device.thread import this_thread
-from dask_devbuf._worker import agent
+from dask_devbuf._worker import agent, hooks
 from tests.clusters import NO_DASHBOARD, ON_LOOPBACK, forking_workers, skip_unless_available
 from tests.probes import all_match, ask, cancel_everything, fill, on_device, run, status
 from tests.support import BACKENDS, DEVICES, MiB, eventually, on_host
@@ -120,6 +121,28 @@ def test_spilled_results_outlive_the_plugin(client, backend):
     assert client.gather(firsts) == list(range(12))
     client.cancel([*futures, *firsts])
     assert eventually(lambda: ask(client, everything_that_is_patched) == before)
+
+
+@pytest.mark.parametrize("backend", DEVICES)
+def test_data_that_is_arriving_when_the_plugin_goes_is_loaded_for_its_reader(client, backend):
+    async def arrive(dask_worker):
+        # It would fill the pool, so it waits on the host.
+        device = current_device()
+        data = {"late": Parcel.pack(make(3, 15), device).to_host(device)}
+        await hooks.receivers[dask_worker.address].settle_scattered(data)
+        was_left_packed = type(data["late"]) is Parcel
+        await dask_worker.plugin_remove("devbuf")
+        dask_worker.data.update(data)
+        del data
+        return was_left_packed, on_host(dask_worker.data.pop("late"))[0]
+
+    before = ask(client, everything_that_is_patched)
+    client.register_plugin(plugin(backend))
+    try:
+        assert ask(client, arrive) == (True, 3)
+        assert eventually(lambda: ask(client, everything_that_is_patched) == before)
+    finally:
+        client.register_plugin(plugin(backend))
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

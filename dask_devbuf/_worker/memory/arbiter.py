@@ -318,10 +318,10 @@ class Arbiter:
         return None
 
     def _is_suspect(self, holder: Holder) -> bool:
-        """Whether it is a task that may hold memory through another library or another thread."""
+        """Whether it is a task that may hold memory for which it is not charged."""
         pool = self.pool
         has_helpers = pool.unowned.held > 0 and pool.unowned_requests > holder.unowned_before
-        return holder.is_task and (pool.foreign > 0 or has_helpers)
+        return holder.is_task and (pool.foreign > 0 or has_helpers or holder.has_borrowed)
 
     def _judge_hopeless(self, request: Request[Any], standoff: Standoff) -> Obstacle:
         """It fails, unless it would fit once its inputs had been spilled and brought back."""

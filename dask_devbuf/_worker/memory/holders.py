@@ -36,6 +36,8 @@ class Holder:
     seceded: bool = False
     #: It may free memory that it did not allocate, as an actor's method may.
     may_free_anything: bool = False
+    #: It has gathered stored results, and nobody knows for how long it keeps them.
+    has_borrowed: bool = False
 
     #: What it has allocated.
     account: Account = field(default_factory=Account)

@@ -13,6 +13,7 @@ from dask_devbuf._comm.find import block_behind, part_bytes
 from dask_devbuf._comm.parcel import Parcel
 from dask_devbuf._comm.serializers import serialized
 from dask_devbuf._device.kinds import HostDevice, SeparateDevice
+from dask_devbuf._device.thread import Effort
 from dask_devbuf._worker.memory import policy
 from dask_devbuf._worker.memory.footprint import Footprint
 from dask_devbuf._worker.process import Process, off_loop
@@ -35,7 +36,9 @@ class Link(ABC):
         self._arbiter = process.arbiter
 
     @abstractmethod
-    async def work(self, nbytes: float, func: Callable[..., T], *args: Any) -> T:
+    async def work(
+        self, nbytes: float, func: Callable[..., T], *args: Any, effort: Effort = Effort.FREE_ONLY
+    ) -> T:
         """Call *func*, which copies about *nbytes* at most, where it cannot hold the loop up."""
 
     @abstractmethod
@@ -79,8 +82,12 @@ class Link(ABC):
 class HostLink(Link):
     needs_device_frames = False
 
-    async def work(self, nbytes: float, func: Callable[..., T], *args: Any) -> T:
-        return await off_loop(func, *args) if nbytes >= OFFLOAD_FROM else func(*args)
+    async def work(
+        self, nbytes: float, func: Callable[..., T], *args: Any, effort: Effort = Effort.FREE_ONLY
+    ) -> T:
+        if nbytes < OFFLOAD_FROM:
+            return func(*args)
+        return await off_loop(func, *args, effort=effort)
 
     def is_worth_packing(self, parts: list[Any]) -> bool:
         device = self.device
@@ -118,9 +125,15 @@ class HostLink(Link):
 class DeviceLink(Link):
     needs_device_frames = True
 
-    async def work(self, nbytes: float, func: Callable[..., T], *args: Any) -> T:
+    def __init__(self, process: Process) -> None:
+        super().__init__(process)
+        self._unpacking = self.device.add_queue("unpack")
+
+    async def work(
+        self, nbytes: float, func: Callable[..., T], *args: Any, effort: Effort = Effort.FREE_ONLY
+    ) -> T:
         # Even the smallest copy waits for a stream, and that for whatever is ahead of it.
-        return await off_loop(func, *args)
+        return await off_loop(func, *args, effort=effort)
 
     def is_worth_packing(self, parts: list[Any]) -> bool:
         return bool(parts)
@@ -153,8 +166,14 @@ class DeviceLink(Link):
         if not (needed := self.bytes_to_upload(parcel)) or self._has_room(needed):
             # Dask would hang on an error here. The task that needs the value will meet it.
             with suppress(Exception):
-                return parcel.unpack(self.device)
+                return self._unpack(parcel)
         return parcel.to_host(self.device)
+
+    def _unpack(self, parcel: Parcel) -> object:
+        """A stored result must be complete, and any but a bare array's deserializer may compute."""
+        if parcel.skeleton is None:
+            return parcel.arrays(self.device)[0]
+        return self.device.run(self._unpacking, parcel.unpack, self.device)
 
     def _has_room(self, nbytes: int) -> bool:
         stats = self.device.pool.stats()

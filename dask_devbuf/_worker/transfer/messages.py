@@ -149,15 +149,18 @@ async def _finish(message: Any, reader: Reader) -> Any:
         await reader.settle(fields["data"])
     elif _caller_takes_unloaded.get() and fields.get("status") == "OK":
         return message
-    if not _has_unloaded(message):
-        return message
     try:
-        return await reader.load(lambda: _loaded(message))
+        return await load_all(message, reader)
     except Exception as error:
         if not fields.get("reply"):
             raise
         # Raising would only close the connection, so have a handler give the caller the error.
         return {"op": FAIL, "reply": True, "error": error}
+
+
+async def load_all(message: Any, reader: Reader) -> Any:
+    """*message* with none of its parts unloaded."""
+    return await reader.load(lambda: _loaded(message)) if _has_unloaded(message) else message
 
 
 def fail(error: Exception) -> None:

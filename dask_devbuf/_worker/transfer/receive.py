@@ -5,7 +5,9 @@ from __future__ import annotations
 import asyncio
 import math
 import time
+import weakref
 from collections.abc import Collection
+from contextlib import suppress
 from typing import Any
 
 from dask.typing import Key
@@ -144,10 +146,28 @@ class Receiver:
             keys.append(key)
         if keys:
             await self._link.work(cost, self._settle, data, keys)
+        for key in keys:
+            if type(data[key]) is Parcel:
+                self._keep_store_for(data[key])
+
+    def _keep_store_for(self, parcel: Parcel) -> None:
+        """Were the plugin to go before Dask had stored *parcel*, a task would get it as it is."""
+        loop, store = asyncio.get_running_loop(), self._store
+
+        def release() -> None:
+            with suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(store.unpin, ())
+
+        store.pin(())
+        weakref.finalize(parcel, release)
 
     async def settle_scattered(self, data: dict[Key, Any]) -> None:
-        with self.process.holding(Holder("scattered data")):
-            await self.settle(data)
+        self._store.pin(())
+        try:
+            with self.process.holding(Holder("scattered data")):
+                await self.settle(data)
+        finally:
+            self._store.unpin(())
 
     def _settle(self, data: dict[Key, Any], keys: list[Key]) -> None:
         device = self._link.device

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Collection, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from dask.typing import Key
@@ -13,12 +13,14 @@ from distributed import Worker
 from distributed.comm import Comm
 from distributed.protocol import to_serialize
 from distributed.protocol.serialize import Serialized, serialize_and_split
+from distributed.sizeof import safe_sizeof
 
 from dask_devbuf._comm.find import GLANCE, find_parts, part_bytes
 from dask_devbuf._comm.parcel import MOST_SMALL_FRAMES, Parcel
-from dask_devbuf._comm.serializers import serialized
+from dask_devbuf._comm.serializers import serialized, values_are_complete
 from dask_devbuf._device.layout import gapless_layout
-from dask_devbuf._worker.failures import clean_up_after_transfer
+from dask_devbuf._device.thread import Effort
+from dask_devbuf._worker.failures import clean_up_after_transfer, drop_locals
 from dask_devbuf._worker.memory.disk import SpillFile
 from dask_devbuf._worker.memory.footprint import Footprint
 from dask_devbuf._worker.memory.holders import Holder
@@ -29,6 +31,10 @@ from dask_devbuf._worker.transfer.landing import complete_frames
 from dask_devbuf._worker.transfer.links import Link
 
 Values = dict[Key, Any]
+
+
+class _GaveUp(Exception):
+    """A serializer has given way in a deadlock, so the receiver is to ask again."""
 
 
 class Sender:
@@ -63,17 +69,22 @@ class Sender:
             wanted, serializers = serializers[-1] if is_peer else None, wire.HOST_FAMILIES
         else:
             serializers = self._link.families_for_others(serializers)
-        holder = Holder(f"a transfer to {who or 'a client'}")
+        # A user's serializer may allocate. It can run again, but more room would not help it.
+        holder = Holder(f"a transfer to {who or 'a client'}", no_rerun=None, had_empty_device=True)
         reply: Any = Reply(comm, self._link, self._store, holder, wanted)
-        token = serving.set(True)
+        was_serving, were_complete = serving.set(True), values_are_complete.set(True)
         try:
             with self._process.holding(holder):
                 answer = await self._worker.get_data(reply, keys, who, serializers)
+        except _GaveUp as error:
+            drop_locals(error)
+            return {"status": "busy"}
         except BaseException as error:
             clean_up_after_transfer(error)
             raise
         finally:
-            serving.reset(token)
+            serving.reset(was_serving)
+            values_are_complete.reset(were_complete)
         self._traffic.count(reply.moved, time.perf_counter() - reply.start)
         return answer
 
@@ -128,12 +139,22 @@ class Reply:
             if is_slow:
                 self.moved["staged"] += footprint.nbytes
             if type(values[key]) is Parcel or (is_slow and not self._is_in_process):
-                routed[key] = await off_loop(self._plain, values[key], footprint, serializers)
+                args = values[key], footprint, serializers
+                routed[key] = await off_loop(self._plain, *args, effort=Effort.WAIT)
         return routed
 
+    @contextmanager
+    def _leaving_errors_to_dask(self) -> Iterator[None]:
+        """Dask's own attempt will fail too, and it reports that to the receiver."""
+        try:
+            yield
+        except Exception as error:
+            drop_locals(error)
+            if self._holder.gave_up:
+                raise _GaveUp from None
+
     def _plain(self, value: Any, footprint: Footprint, serializers: Sequence[str] | None) -> Any:
-        # On an error Dask's own attempt will fail too, and it reports that to the receiver.
-        with suppress(Exception):
+        with self._leaving_errors_to_dask():
             if type(value) is Parcel:
                 value = self._link.spilled_for_others(value)
             elif footprint.parts > MOST_SMALL_FRAMES and "pickle" in (serializers or ["pickle"]):
@@ -156,7 +177,7 @@ class Reply:
             return {key: to_serialize(value) for key, value in ours.items()}
         if not ours:
             return routed
-        parcels = await self._link.work(cost, self._pack, ours)
+        parcels = await self._link.work(cost, self._pack, ours, effort=Effort.WAIT)
         offer = [frame for parcel in parcels.values() for frame in wire.offer_of(parcel, direct)]
         total = sum(nbytes for nbytes, _ in offer)
         ask = self._link.needs_device_frames and any(kind == wire.DEVICE for _, kind in offer)
@@ -192,17 +213,25 @@ class Reply:
                     self.moved["direct"] += sum(part_bytes(part, device) for part in parts)
                 else:
                     ours[key] = value
-                    arrays = filter(device.is_array, parts)
-                    cost += sum(a.nbytes for a in arrays if gapless_layout(a) is None)
+                    cost += self._bytes_to_copy(value, parts)
             elif footprint and footprint.parts:
                 ours[key], cost = value, math.inf
         return ours, cost
 
+    def _bytes_to_copy(self, value: Any, parts: list[Any]) -> int:
+        """Packing copies the arrays that have gaps, and whatever is not an array."""
+        device = self._device
+        arrays = filter(device.is_array, parts)
+        with_gaps = sum(array.nbytes for array in arrays if gapless_layout(array) is None)
+        if parts[0] is value:
+            return with_gaps
+        rest = safe_sizeof(value) - sum(part_bytes(part, device) for part in parts)
+        return with_gaps + max(0, rest)
+
     def _pack(self, values: Values) -> dict[Key, Parcel]:
         parcels = {}
         for key, value in values.items():
-            # On an error Dask's own attempt will fail too, and it reports that to the receiver.
-            with suppress(Exception):
+            with self._leaving_errors_to_dask():
                 parcels[key] = Parcel.pack(value, self._device).gapless(self._device)
         return parcels
 

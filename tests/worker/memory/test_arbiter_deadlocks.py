@@ -179,12 +179,22 @@ def test_a_task_gives_up_for_an_actor_call(rig):
     assert losers(rig, 4, task, call) == [task]
 
 
-def test_there_is_no_deadlock_while_an_actor_call_runs(rig):
-    call = rig.actor_call()
+def test_a_running_actor_call_does_not_put_off_a_rerun(rig):
+    rig.actor_call()
     older, younger = rig.task(holding=4), rig.task(holding=4)
-    assert not losers(rig, 4, older, younger)
+    assert losers(rig, 4, older, younger) == [younger]
+
+
+def test_a_running_actor_call_puts_off_a_failure(rig):
+    call, tasks = rig.actor_call(), [rig.task(holding=4), rig.task(holding=4)]
+    for task in tasks:
+        task.no_rerun = "rerun is off"
+    older, younger = (rig.ask(task, 4) for task in tasks)
+    rig.wait(LAST_CHANCE)
+    assert (older.is_waiting, younger.is_waiting) == (True, True)
     rig.end(call)
-    assert younger.gave_up
+    rig.wait(LAST_CHANCE)
+    assert "rerun is off" in younger.error
 
 
 def test_one_of_two_deadlocked_actor_calls_fails(rig):

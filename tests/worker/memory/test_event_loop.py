@@ -12,6 +12,7 @@ import dask_devbuf as db
 from dask_devbuf._comm.parcel import MOST_SMALL_FRAMES, Parcel
 from dask_devbuf._device.device import Device
 from dask_devbuf._worker.memory.spiller import Spiller
+from dask_devbuf._worker.transfer.send import Reply
 from tests.backends import stand_in
 from tests.backends.stand_in import calls
 from tests.clusters import cluster_client, on_clusters
@@ -112,6 +113,14 @@ def test_a_result_of_very_many_buffers_moves_in_a_few_frames_and_off_the_loop(cl
     assert check_tiny(source.result())
     assert watched(client, Parcel, "unpack") == [False]
     assert True not in watched(client, Device, "download")
+
+
+def test_a_value_with_much_beside_its_array_is_packed_off_the_loop(client):
+    source = run(client, lambda: {"array": make(1), "text": "x" * 8 * MiB}, on=0)
+    wait(source)
+    client.run(watch, Reply, "_pack")
+    assert run(client, lambda value: len(value["text"]), source, on=1).result() == 8 * MiB
+    assert watched(client, Reply, "_pack") == [False]
 
 
 def chunk(nbytes, step):

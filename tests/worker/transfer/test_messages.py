@@ -9,10 +9,14 @@ from distributed import Event, Variable, get_client, wait
 from distributed.protocol import dask_deserialize, dask_serialize
 
 import dask_devbuf as db
+from dask_devbuf._device.scheduler import current_device
+from dask_devbuf._worker.memory import policy
+from dask_devbuf._worker.memory.spiller import Spiller
 from tests.clusters import on_clusters
-from tests.probes import ask, in_use, on_agent, run, someone_waits
+from tests.probes import ask, in_use, on_agent, on_device, run, someone_waits
 from tests.support import BACKENDS, DEVICES, MiB, eventually
-from tests.tasks import hold, make, matches, pattern
+from tests.tasks import hold, make, matches, pattern, take
+from tests.worker.memory.test_event_loop import watch, watched
 
 OPTIONS = {"threads_per_worker": 2, "pool_limit": "16 MiB"}
 pytestmark = on_clusters(*BACKENDS, **OPTIONS)
@@ -94,3 +98,187 @@ def test_a_registered_serializer_spills_its_type(client):
     wait(source := run(client, beside_an_array, on=0))
     assert on_agent(client, lambda agent: agent.spiller.spill_one())
     assert run(client, is_moved_by_its_own, source, on=0).result()
+
+
+class Computed:
+    """Its deserializer queues work that reads the array which has arrived."""
+
+    def __init__(self, array):
+        device = current_device()
+        self.array = array + 1
+        self.ended = device.current_queue().record()
+        self.source_is_fenced = device.current_queue() in device.block(array).queues
+
+    def __reduce__(self):
+        return Computed, (self.array,)
+
+    def is_complete(self):
+        # To ask the device would give it the chance to catch up.
+        return self.ended.queue.passed >= self.ended.ticket
+
+
+@on_devices
+def test_a_result_is_stored_once_the_work_of_its_deserializer_has_ended(client):
+    source = run(client, lambda: Computed(make(1)), on=0)
+    assert run(client, Computed.is_complete, source, on=1).result()
+
+
+@on_devices
+def test_memory_in_a_message_is_not_reused_before_the_work_of_its_deserializer_has_ended(client):
+    def gather():
+        return run(get_client(), lambda: Computed(make(1)), on=1).result().source_is_fenced
+
+    assert run(client, gather, on=0).result()
+    assert ask(client, lambda value: value.source_is_fenced, Computed(make(1)))
+
+
+def changed_in_place(times):
+    """An array from another worker, with work pending that its block does not know of."""
+    array = run(get_client(), make, 0, on=1).result()
+    current_device().block(array).queues.clear()
+    for _ in range(times):
+        array += 1
+    return array
+
+
+@on_devices
+def test_what_a_task_scatters_is_complete(client):
+    def scatter():
+        return matches(get_client().scatter(changed_in_place(50), hash=False).result(), 50)
+
+    assert run(client, scatter, on=0).result()
+
+
+class Checker:
+    def matches(self, array, seed):
+        return matches(array, seed)
+
+
+@on_devices
+def test_what_a_task_passes_to_an_actor_is_complete(client):
+    def call(actor):
+        return actor.matches(changed_in_place(50), 50).result()
+
+    assert run(client, call, run(client, Checker, actor=True, on=1), on=0).result()
+
+
+class Copied:
+    """Its serializer needs as much device memory again as it holds."""
+
+    def __init__(self, array):
+        self.array = array
+
+    def __reduce__(self):
+        return Copied, (self.array.copy(),)
+
+
+def copied(seed, mib):
+    return Copied(make(seed, mib))
+
+
+def read_by_a_peer(client, source):
+    return run(client, lambda value: matches(value.array, 1, 5), source, on=1).result(timeout=20)
+
+
+def read_by_a_client(client, source):
+    return matches(source.result(timeout=20).array, 1, 5)
+
+
+@on_devices
+@pytest.mark.parametrize("read", [read_by_a_peer, read_by_a_client])
+def test_a_serializer_that_allocates_makes_other_results_spill_off_the_loop(client, read):
+    wait(source := run(client, copied, 1, 5, on=0))
+    wait(other := run(client, make, 2, 7, on=0))
+    client.run(watch, Spiller, "spill_one")
+    assert read(client, source)
+    assert (on_device(client), other.status) == ({source.key}, "finished")
+    assert set(watched(client, Spiller, "spill_one")) == {False}
+
+
+@on_devices
+@pytest.mark.parametrize("read", [read_by_a_peer, read_by_a_client])
+def test_a_serializer_waits_while_a_task_holds_its_room(client, read):
+    wait(source := run(client, copied, 1, 5, on=0))
+    holder = run(client, hold, 7, holding := Event(), go := Event(), on=0)
+    assert holding.wait(60)
+    with ThreadPoolExecutor(1) as threads:
+        reading = threads.submit(read, client, source)
+        assert eventually(lambda: someone_waits(client))
+        go.set()
+        assert reading.result()
+    wait(holder)
+
+
+@on_devices
+@pytest.mark.parametrize("read", [read_by_a_peer, read_by_a_client])
+def test_a_serializer_gives_way_to_a_task_that_needs_the_room_of_its_value(client, read):
+    def grow(holding, go):
+        with db.DeviceBuffer(7 * MiB):
+            holding.set()
+            assert go.wait(60)
+            return take(6)
+
+    wait(source := run(client, copied, 1, 5, on=0))
+    task = run(client, grow, holding := Event(), go := Event(), on=0)
+    assert holding.wait(60)
+    with ThreadPoolExecutor(1) as threads:
+        reading = threads.submit(read, client, source)
+        assert eventually(lambda: someone_waits(client))
+        go.set()
+        assert (task.result(timeout=60), reading.result()) == (6 * MiB, True)
+
+
+@on_devices
+def test_a_serializer_that_can_never_have_room_is_an_error_for_the_client(client):
+    with pytest.raises(TypeError, match="Could not serialize"):
+        run(client, copied, 1, 9, on=0).result(timeout=20)
+
+
+@on_devices
+def test_a_sender_lets_go_while_the_task_that_reads_from_it_waits_for_room(client, release):
+    def sending(dask_worker):
+        return dask_worker.transfer_outgoing_count
+
+    wait(source := run(client, make, 4, on=1))
+    (variable := Variable()).set(source)
+    reader = run(client, lambda: matches(variable.get().result(), 4), on=0)
+    assert eventually(lambda: someone_waits(client))
+    assert eventually(lambda: not ask(client, sending, on=1))
+    release()
+    assert reader.result(timeout=60)
+    variable.delete()
+
+
+def gathered(variable):
+    return get_client().gather(variable.get())
+
+
+@on_devices
+def test_a_task_that_gathers_a_spilled_result_of_its_own_worker_waits_for_room(client):
+    wait(source := run(client, make, 4, on=0))
+    (variable := Variable()).set(source)
+    holder = run(client, hold, 16, holding := Event(), go := Event(), on=0)
+    assert holding.wait(60)
+    reader = run(client, lambda: matches(gathered(variable), 4), on=0)
+    assert eventually(lambda: someone_waits(client))
+    go.set()
+    assert client.gather([holder, reader]) == [True, True]
+    variable.delete()
+
+
+def test_a_task_waits_for_one_that_has_gathered_a_result_of_their_worker(client):
+    def borrow(holding, go):
+        array = gathered(variable)
+        holding.set()
+        return go.wait(60) and matches(array, 4, 8)
+
+    wait(source := run(client, make, 4, 8, on=0))
+    (variable := Variable()).set(source)
+    borrower = run(client, borrow, holding := Event(), go := Event(), on=0)
+    assert holding.wait(60)
+    waiter = run(client, take, 12, on=0)
+    assert eventually(lambda: someone_waits(client))
+    assert not eventually(waiter.done, 2 * policy.LAST_CHANCE)
+    go.set()
+    assert client.gather([borrower, waiter]) == [True, 12 * MiB]
+    variable.delete()
