@@ -45,11 +45,16 @@ def _is_suspended(frame: FrameType) -> bool:
 
 def clean_up_after_transfer(error: BaseException) -> None:
     """Dask's log keeps the *error*, and a broken comm keeps its frames in a cycle."""
-    global _collection_due
     drop_locals(error)
     # The socket's own error leads, through its callers' frames, to the stream's buffer.
     if (real_error := getattr(error.__cause__, "real_error", None)) is not None:
         real_error.__traceback__ = None
+    collect_soon()
+
+
+def collect_soon() -> None:
+    """For the event loop only."""
+    global _collection_due
     loop = asyncio.get_running_loop()
     if loop.time() >= _collection_due:
         _collection_due = loop.time() + COLLECT_AFTER

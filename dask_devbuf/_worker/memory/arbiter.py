@@ -134,6 +134,13 @@ class Arbiter:
     def has_holders_beside(self, holder: Holder) -> bool:
         return any(other is not holder and other.is_task for other in list(self._holders))
 
+    def is_outranked(self, serial: int) -> bool:
+        """Whether that holder gave up for a request which still waits.
+
+        Were it back at once, it could meet the same deadlock and give up again without end.
+        """
+        return any(serial in request.outranks for request in self._line)
+
     def excess_of_views(self, task: Holder) -> int:
         """The bytes that its inputs hold beyond their own size, being views of larger blocks."""
         own_size = sum(map(self.pool.size_of, task.inputs.values()))
@@ -192,9 +199,7 @@ class Arbiter:
 
     def _rivals_of(self, task: Holder) -> list[Holder]:
         """Those who keep *task* from starting now."""
-        # Were it back at once, it could meet the same deadlock and give up again without end.
-        gave_way = any(task.serial in request.outranks for request in self._line)
-        if gave_way and not self._only_seceded_tasks_hold():
+        if self.is_outranked(task.serial) and not self._only_seceded_tasks_hold():
             return list(self._holders)
         if task.inputs and not self._may_pass(self._line, task, sum(task.inputs.values())):
             return list(self._holders)

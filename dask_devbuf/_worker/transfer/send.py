@@ -20,7 +20,7 @@ from dask_devbuf._comm.parcel import MOST_SMALL_FRAMES, Parcel
 from dask_devbuf._comm.serializers import serialized, values_are_complete
 from dask_devbuf._device.layout import gapless_layout
 from dask_devbuf._device.thread import Effort
-from dask_devbuf._worker.failures import clean_up_after_transfer, drop_locals
+from dask_devbuf._worker.failures import clean_up_after_transfer, collect_soon, drop_locals
 from dask_devbuf._worker.memory.disk import SpillFile
 from dask_devbuf._worker.memory.footprint import Footprint
 from dask_devbuf._worker.memory.holders import Holder
@@ -53,6 +53,8 @@ class Sender:
         self._link = link
         self._store = store
         self._traffic = traffic
+        #: The serial of the transfer that last gave way with each key, while that matters.
+        self._gave_way: dict[Key, int] = {}
 
     async def get_data(
         self,
@@ -62,6 +64,8 @@ class Sender:
         serializers: Sequence[str] | None = None,
     ) -> Any:
         """Dask's handler of this name, with the data routed."""
+        if self._gave_way and self._is_giving_way(keys):
+            return {"status": "busy"}
         wanted = None
         if serializers and serializers[-1] in (wire.DIRECT, wire.STAGED):
             # A worker with another backend would take our arrays for its own kind.
@@ -78,6 +82,7 @@ class Sender:
                 answer = await self._worker.get_data(reply, keys, who, serializers)
         except _GaveUp as error:
             drop_locals(error)
+            self._gave_way.update(dict.fromkeys(keys, holder.serial))
             return {"status": "busy"}
         except BaseException as error:
             clean_up_after_transfer(error)
@@ -85,8 +90,16 @@ class Sender:
         finally:
             serving.reset(was_serving)
             values_are_complete.reset(were_complete)
+        if reply.has_left_an_error:
+            # Dask's handling of it leaves the value in a reference cycle.
+            collect_soon()
         self._traffic.count(reply.moved, time.perf_counter() - reply.start)
         return answer
+
+    def _is_giving_way(self, keys: Collection[Key]) -> bool:
+        is_outranked = self._process.arbiter.is_outranked
+        self._gave_way = {k: serial for k, serial in self._gave_way.items() if is_outranked(serial)}
+        return not self._gave_way.keys().isdisjoint(keys)
 
 
 class Reply:
@@ -97,6 +110,7 @@ class Reply:
     ) -> None:
         self.moved = {"direct": 0, "staged": 0}
         self.start = time.perf_counter()
+        self.has_left_an_error = False
         self._comm = comm
         self._link = link
         self._device = link.device
@@ -152,6 +166,7 @@ class Reply:
             drop_locals(error)
             if self._holder.gave_up:
                 raise _GaveUp from None
+            self.has_left_an_error = True
 
     def _plain(self, value: Any, footprint: Footprint, serializers: Sequence[str] | None) -> Any:
         with self._leaving_errors_to_dask():

@@ -209,23 +209,41 @@ def test_a_serializer_waits_while_a_task_holds_its_room(client, read):
     wait(holder)
 
 
-@on_devices
-@pytest.mark.parametrize("read", [read_by_a_peer, read_by_a_client])
-def test_a_serializer_gives_way_to_a_task_that_needs_the_room_of_its_value(client, read):
-    def grow(holding, go):
-        with db.DeviceBuffer(7 * MiB):
-            holding.set()
-            assert go.wait(60)
-            return take(6)
+def grow(held, more, holding, go):
+    with db.DeviceBuffer(held * MiB):
+        holding.set()
+        assert go.wait(60)
+        return take(more)
 
-    wait(source := run(client, copied, 1, 5, on=0))
-    task = run(client, grow, holding := Event(), go := Event(), on=0)
+
+def read_while_a_task_grows(client, read, held, more):
+    """The task's future, once the reader that it has deadlocked with has the right value."""
+    task = run(client, grow, held, more, holding := Event(), go := Event(), on=0)
     assert holding.wait(60)
     with ThreadPoolExecutor(1) as threads:
-        reading = threads.submit(read, client, source)
+        reading = threads.submit(read)
         assert eventually(lambda: someone_waits(client))
         go.set()
-        assert (task.result(timeout=60), reading.result()) == (6 * MiB, True)
+        assert reading.result()
+    return task
+
+
+@on_devices
+def test_a_serializer_gives_way_to_a_task_that_needs_the_room_of_its_transfer(client):
+    def read():
+        return matches(client.gather(sources)[0].array, 1, 4)
+
+    wait(sources := [run(client, copied, 1, 4, on=0), run(client, make, 2, 2, on=0)])
+    assert read_while_a_task_grows(client, read, 7, 4).result() == 4 * MiB
+
+
+@on_devices
+@pytest.mark.parametrize("read", [read_by_a_peer, read_by_a_client])
+def test_a_serializer_that_gives_way_in_vain_does_not_keep_the_task_from_failing(client, read):
+    # To spill the value takes the same room as to send it.
+    wait(source := run(client, copied, 1, 5, on=0))
+    task = read_while_a_task_grows(client, lambda: read(client, source), 7, 6)
+    assert isinstance(task.exception(), db.OutOfDeviceMemory)
 
 
 @on_devices
