@@ -265,7 +265,10 @@ class Executor:
     async def _call_actor(self, **message: Any) -> Any:
         name = f"a method of actor {message.get('actor')!r}"
         with self._process.holding(Holder(name, may_free_anything=True)):
-            return await self._worker.actor_execute(**message)
+            answer = await self._worker.actor_execute(**message)
+        if answer["status"] == "error":
+            drop_locals(answer["exception"].data)
+        return answer
 
     def _submit_for_actor(self, submit: Any, func: Any, /, *args: Any, **kwargs: Any) -> Any:
         # A call that is queued behind another frees nothing until that has ended.
@@ -275,10 +278,6 @@ class Executor:
 
         def call() -> Any:
             holder.may_free_anything = True
-            try:
-                return self._threads.on_own_queue(partial(func, *args, **kwargs))
-            except BaseException as error:
-                drop_locals(error)
-                raise
+            return self._threads.on_own_queue(partial(func, *args, **kwargs))
 
         return submit(contextvars.copy_context().run, call)

@@ -181,8 +181,10 @@ def test_results_that_people_expect_to_be_exact_are(rig, dtype):
     tens, twos = (np.array([base**i for i in range(11)], dtype) for base in (10, 2))
     assert_identical(rig.run(lambda n: 10**n, n), tens)
     assert_identical(rig.run(lambda n: 2**n, n), twos)
-    assert_identical(rig.run(np.log10, tens), n)
-    assert_identical(rig.run(np.log2, twos), n)
+    for base, log, first in (10, np.log10, 0), (2, np.log2, np.finfo(dtype).minexp):
+        exponents = np.arange(first, int(log(np.finfo(dtype).max / 2)) + 1)
+        powers = np.array([float(base ** int(exponent)) for exponent in exponents], dtype)
+        assert_identical(rig.run(log, powers), exponents.astype(dtype))
     assert_identical(rig.run(lambda n: n**5, n), np.arange(11.0).astype(dtype) ** 5)
     assert_identical(rig.run(np.hypot, 3 * n, 4 * n), 5 * n)
     assert_identical(rig.run(lambda n: np.cos(n * 0) * np.exp(n * 0), n), np.ones_like(n))

@@ -21,6 +21,7 @@ from dask_devbuf._kernels.program import Routine, routine
 
 _HALF_PI = Fraction(Decimal("1.570796326794896619231321691639751442098584699687552910487472"))
 _LOG_2 = Fraction(Decimal("0.693147180559945309417232121458176568075500134360255254120680"))
+_LOG_10 = Fraction(Decimal("2.302585092994045684017991454684364207601101488628772976033328"))
 #: Adding this to a small double rounds it to an integer, which the sum's lowest bits then hold.
 _ROUNDER = 1.5 * 2**52
 _SIGN_BIT = -(2**63)
@@ -268,8 +269,8 @@ _FUNCTIONS: dict[tuple[str, str], tuple[Callable[..., Attempt], int]] = {
     ("sinh", "d"): (_sinh, 1),
     ("tanh", "d"): (_tanh, 1),
     **{("log", code): (_log, 1) for code in "fd"},
-    # glibc's is quick, but misses 2 at 100.
-    ("log10", "f"): (functools.partial(_log, log_of_base=Fraction(math.log(10))), 1),
+    # glibc's is quick, but misses the whole number at some powers of ten.
+    **{("log10", code): (functools.partial(_log, log_of_base=_LOG_10), 1) for code in "fd"},
     **{("pow", code): (_pow, 2) for code in "fd"},
     **{("fmod", code): (_fmod, 2) for code in "fd"},
 }

@@ -14,6 +14,7 @@ from distributed import Worker
 from dask_devbuf._comm.parcel import MOST_SMALL_FRAMES, Parcel
 from dask_devbuf._device.pool import Obstacle
 from dask_devbuf._device.thread import Effort, thread_state
+from dask_devbuf._errors import OutOfDeviceMemory
 from dask_devbuf._worker.memory.disk import SpillFile, write_parcel
 from dask_devbuf._worker.memory.footprint import Footprint
 from dask_devbuf._worker.memory.holders import Blocks
@@ -124,10 +125,15 @@ class Spiller:
                 return False
             entry, value = store.entries[key], store.peek(key)
             uses = entry.uses
+        in_use = store.device.pool.stats().in_use
         try:
             spilled, nbytes = store.tier.spill(value, self)
         except DiskError:
             raise
+        except OutOfDeviceMemory:
+            # To try again with no more room would look like progress, and never end.
+            entry.too_full_at = in_use
+            return True
         except Exception as error:
             with store.lock:
                 if store.entries.get(key) is entry:
@@ -144,9 +150,11 @@ class Spiller:
         return True
 
     def _frees(self, key: Key, pinned: list[Blocks]) -> bool:
-        blocks = self._store.entries[key].footprint.blocks
-        is_free = (all(ptr not in others for others in pinned) for ptr in blocks)
-        return key not in self._store.pins and any(is_free)
+        store, entry = self._store, self._store.entries[key]
+        if entry.too_full_at is not None and store.device.pool.stats().in_use >= entry.too_full_at:
+            return False
+        is_free = (all(ptr not in others for others in pinned) for ptr in entry.footprint.blocks)
+        return key not in store.pins and any(is_free)
 
     # Where a tier puts a result.
 

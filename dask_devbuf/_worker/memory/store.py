@@ -33,6 +33,8 @@ class Entry:
     is_spilled: bool = False
     #: Goes up when someone gets the value who may write to it.
     uses: int = 0
+    #: The bytes in use when its serializer last found no room to spill it.
+    too_full_at: int | None = None
 
 
 class ResultStore(MutableMapping[Key, object]):

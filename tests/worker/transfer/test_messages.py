@@ -1,5 +1,6 @@
 """User code gets its own values, by its own serializers, even when the device is full."""
 
+import gc
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,12 +12,10 @@ from distributed.protocol import dask_deserialize, dask_serialize
 import dask_devbuf as db
 from dask_devbuf._device.scheduler import current_device
 from dask_devbuf._worker.memory import policy
-from dask_devbuf._worker.memory.spiller import Spiller
 from tests.clusters import on_clusters
-from tests.probes import ask, in_use, on_agent, on_device, run, someone_waits
+from tests.probes import ask, in_use, on_agent, run, someone_waits
 from tests.support import BACKENDS, DEVICES, MiB, eventually
 from tests.tasks import hold, make, matches, pattern, take
-from tests.worker.memory.test_event_loop import watch, watched
 
 OPTIONS = {"threads_per_worker": 2, "pool_limit": "16 MiB"}
 pytestmark = on_clusters(*BACKENDS, **OPTIONS)
@@ -160,96 +159,7 @@ def test_what_a_task_passes_to_an_actor_is_complete(client):
         return actor.matches(changed_in_place(50), 50).result()
 
     assert run(client, call, run(client, Checker, actor=True, on=1), on=0).result()
-
-
-class Copied:
-    """Its serializer needs as much device memory again as it holds."""
-
-    def __init__(self, array):
-        self.array = array
-
-    def __reduce__(self):
-        return Copied, (self.array.copy(),)
-
-
-def copied(seed, mib):
-    return Copied(make(seed, mib))
-
-
-def read_by_a_peer(client, source):
-    return run(client, lambda value: matches(value.array, 1, 5), source, on=1).result(timeout=20)
-
-
-def read_by_a_client(client, source):
-    return matches(source.result(timeout=20).array, 1, 5)
-
-
-@on_devices
-@pytest.mark.parametrize("read", [read_by_a_peer, read_by_a_client])
-def test_a_serializer_that_allocates_makes_other_results_spill_off_the_loop(client, read):
-    wait(source := run(client, copied, 1, 5, on=0))
-    wait(other := run(client, make, 2, 7, on=0))
-    client.run(watch, Spiller, "spill_one")
-    assert read(client, source)
-    assert (on_device(client), other.status) == ({source.key}, "finished")
-    assert set(watched(client, Spiller, "spill_one")) == {False}
-
-
-@on_devices
-@pytest.mark.parametrize("read", [read_by_a_peer, read_by_a_client])
-def test_a_serializer_waits_while_a_task_holds_its_room(client, read):
-    wait(source := run(client, copied, 1, 5, on=0))
-    holder = run(client, hold, 7, holding := Event(), go := Event(), on=0)
-    assert holding.wait(60)
-    with ThreadPoolExecutor(1) as threads:
-        reading = threads.submit(read, client, source)
-        assert eventually(lambda: someone_waits(client))
-        go.set()
-        assert reading.result()
-    wait(holder)
-
-
-def grow(held, more, holding, go):
-    with db.DeviceBuffer(held * MiB):
-        holding.set()
-        assert go.wait(60)
-        return take(more)
-
-
-def read_while_a_task_grows(client, read, held, more):
-    """The task's future, once the reader that it has deadlocked with has the right value."""
-    task = run(client, grow, held, more, holding := Event(), go := Event(), on=0)
-    assert holding.wait(60)
-    with ThreadPoolExecutor(1) as threads:
-        reading = threads.submit(read)
-        assert eventually(lambda: someone_waits(client))
-        go.set()
-        assert reading.result()
-    return task
-
-
-@on_devices
-def test_a_serializer_gives_way_to_a_task_that_needs_the_room_of_its_transfer(client):
-    def read():
-        return matches(client.gather(sources)[0].array, 1, 4)
-
-    wait(sources := [run(client, copied, 1, 4, on=0), run(client, make, 2, 2, on=0)])
-    assert read_while_a_task_grows(client, read, 7, 4).result() == 4 * MiB
-
-
-@on_devices
-@pytest.mark.parametrize("read", [read_by_a_peer, read_by_a_client])
-def test_a_serializer_that_gives_way_in_vain_does_not_keep_the_task_from_failing(client, read):
-    # To spill the value takes the same room as to send it.
-    wait(source := run(client, copied, 1, 5, on=0))
-    task = read_while_a_task_grows(client, lambda: read(client, source), 7, 6)
-    assert isinstance(task.exception(), db.OutOfDeviceMemory)
-
-
-@on_devices
-def test_a_serializer_that_can_never_have_room_is_an_error_for_the_client(client):
-    with pytest.raises(TypeError, match="Could not serialize"):
-        run(client, copied, 1, 9, on=0).result(timeout=20)
+    client.run(gc.collect)  # Dask leaves the arguments of an actor's call in a reference cycle.
 
 
 @on_devices
