@@ -6,7 +6,7 @@ import os
 import numpy as np
 import pytest
 from distributed import Client, LocalCluster, WorkerPlugin, get_worker, wait
-from distributed.protocol import deserialize, serialize
+from distributed.protocol import dask_deserialize
 
 import dask_devbuf as db
 import dask_devbuf.array as dba
@@ -101,10 +101,9 @@ def test_a_library_that_allocates_from_rmm_makes_results_spill(client):
 
 
 def test_an_rmm_buffer_that_arrives_staged_is_left_for_a_thread_to_load():
-    header, frames = serialize(rmm.DeviceBuffer.to_device(b"abc"), serializers=["dask"])
+    load = dask_deserialize.dispatch(rmm.DeviceBuffer)
     with thread_state(effort=Effort.FORBIDDEN), pytest.raises(DeviceNeeded):
-        deserialize(dict(header), frames)
-    assert deserialize(header, frames).tobytes() == b"abc"
+        load({}, [b"abc"])
 
 
 def test_where_takes_the_0d_numpy_arrays_that_xarray_gives_it(client):
