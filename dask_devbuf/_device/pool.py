@@ -92,8 +92,7 @@ current_payer: ContextVar[Payer | None] = ContextVar("current_payer", default=No
 class Arbiter(Protocol):
     """Decides who gets memory when there is too little."""
 
-    @property
-    def has_waiters(self) -> bool: ...
+    has_waiters: bool
 
     def serve(self, nbytes: int, attempt: Callable[[], T | None]) -> T:
         """Make room and call *attempt* until it gives something, or raise OutOfDeviceMemory."""

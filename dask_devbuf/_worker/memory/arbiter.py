@@ -122,11 +122,7 @@ class Arbiter:
         self._line: tuple[Request[Any], ...] = ()
         self._starts: dict[Holder, _Start] = {}
         self._progress_at = -math.inf
-        pool.returns.notify = self._note_progress
-
-    @property
-    def has_waiters(self) -> bool:
-        return bool(self._line)
+        self.has_waiters = False
 
     def is_holding(self, holder: Holder | None) -> bool:
         return holder in self._holders
@@ -155,8 +151,12 @@ class Arbiter:
 
     def _note_progress(self) -> None:
         self._progress_at = self._clock()
-        if self._line:
-            self.ring()
+        self.ring()
+
+    def _listen(self) -> None:
+        """Hear of freed blocks only while someone waits. Needs the lock."""
+        self.has_waiters = bool(self._line)
+        self.pool.returns.notify = self._note_progress if self._line or self._starts else None
 
     def reconsider(self) -> None:
         """Have everyone look again, also the tasks that wait to start."""
@@ -175,6 +175,7 @@ class Arbiter:
                 self._progress_at = self._clock()
             self._holders.pop(holder, None)
             self._starts.pop(holder, None)
+            self._listen()
         if self._line or self._starts:
             self.reconsider()
 
@@ -186,6 +187,7 @@ class Arbiter:
             if not (task.inputs or task.expected) or not (rivals := self._rivals_of(task)):
                 return self._admit(task)
             start = self._starts.setdefault(task, _Start(wake, self._clock()))
+            self._listen()
             # Its rivals may be waiting for it, so in the end it starts regardless.
             if (seconds := self._time_left(start.since)) <= 0:
                 return self._admit(task)
@@ -247,6 +249,7 @@ class Arbiter:
         request = Request(holder, nbytes, attempt, self._clock(), holds)
         with self._lock:
             self._line = tuple(sorted((*self._line, request), key=lambda each: not each.holds))
+            self._listen()
         try:
             if holds:
                 self.reconsider()  # It may have been the last holder that had not seceded.
@@ -254,6 +257,7 @@ class Arbiter:
         finally:
             with self._lock:
                 self._line = tuple(other for other in self._line if other is not request)
+                self._listen()
             self.reconsider()
 
     def step(self, request: Request[T]) -> T | Wait:
