@@ -11,10 +11,10 @@ from distributed.protocol.cuda import cuda_serialize
 from numpy.typing import NDArray
 
 from dask_devbuf._backends.discovery import create_backend
-from dask_devbuf._backends.hostmem import BYTE, address
+from dask_devbuf._backends.hostmem import BYTE, address, host_owner
 from dask_devbuf._backends.protocol import Array
 from dask_devbuf._device import copies
-from dask_devbuf._device.block import Block
+from dask_devbuf._device.block import Block, block_of
 from dask_devbuf._device.context import DeviceContext
 from dask_devbuf._device.device import Device, submitted
 from dask_devbuf._device.layout import flat_bytes
@@ -44,6 +44,10 @@ class HostDevice(Device):
     def is_array(self, value: object) -> bool:
         # Dask's own serializer is better at subclasses and objects.
         return type(value) is np.ndarray and not value.dtype.hasobject
+
+    def block(self, array: Array) -> Block | None:
+        # Every result is asked this, and NumPy is slow to give an address.
+        return block_of(host_owner(array))
 
     def is_resident(self, array: Array) -> bool:
         return self.owns(self.block(array))
