@@ -276,8 +276,11 @@ class Executor:
         holder.may_free_anything = False
         self._arbiter.ring()
 
+        # The thread's work item can end up in a cycle with an error, and must not keep the actor.
+        slot = [partial(func, *args, **kwargs)]
+
         def call() -> Any:
             holder.may_free_anything = True
-            return self._threads.on_own_queue(partial(func, *args, **kwargs))
+            return self._threads.on_own_queue(slot.pop())
 
         return submit(contextvars.copy_context().run, call)
