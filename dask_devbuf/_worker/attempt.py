@@ -78,14 +78,16 @@ class Attempt:
             holder.gave_up = holder.gave_up and was_refused and watch.obstacle() is None
             drop_locals(error)
             data.clear()
-            if holder.gave_up:
-                raise Reschedule from None
-            raise
+            if not holder.gave_up:
+                raise
+        else:
+            holder.gave_up = False
+            self._finish(result, queue)
+            return result
         finally:
             watch.close()
-        holder.gave_up = False
-        self._finish(result, queue)
-        return result
+        # Out here it has no context. Even an emptied frame keeps its closure, and the arrays in it.
+        raise Reschedule
 
     def _finish(self, result: object, idle: Queue | None) -> None:
         """Wait for work on *result* that is on other queues, and note what it holds."""

@@ -1,5 +1,6 @@
 """Two tasks that each fit alone, and that each hold what the other needs."""
 
+import gc
 import logging
 
 import numpy as np
@@ -56,6 +57,30 @@ def assert_one_fails(futures, reason):
     with pytest.raises(db.OutOfDeviceMemory, match=rf"wait for each other.*{reason}.*threads"):
         failed.result()
     assert finished.result() == 1
+
+
+def deadlock_in_a_closure(change, source, mine, other):
+    held = db.DeviceBuffer(28 * MiB)
+
+    def grow():
+        mine.set()
+        assert other.wait(60)
+        return take(28) + held.nbytes
+
+    return grow()
+
+
+def test_what_a_closure_held_is_freed_with_no_collection_when_its_task_gives_up(client):
+    def full_collections():
+        return gc.get_stats()[-1]["collections"]
+
+    client.run(gc.disable)
+    try:
+        before = client.run(full_collections)
+        assert client.gather(rivals(client, [0, 1], func=deadlock_in_a_closure)) == [56 * MiB] * 2
+        assert client.run(full_collections) == before
+    finally:
+        client.run(gc.enable)
 
 
 def nested_array():
