@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import traceback
 
 import numpy as np
 import pytest
@@ -81,6 +82,25 @@ def test_what_a_closure_held_is_freed_with_no_collection_when_its_task_gives_up(
         assert client.run(full_collections) == before
     finally:
         client.run(gc.enable)
+
+
+def test_what_a_closure_held_is_freed_when_its_task_fails(client):
+    def fail():
+        held = db.DeviceBuffer(40 * MiB)
+
+        def inner():
+            raise ValueError(held.nbytes)
+
+        try:
+            inner()
+        except ValueError as error:
+            raise KeyError("outer") from error
+
+    wait(failed := run(client, fail))
+    assert run(client, take, 40).result() == 40 * MiB
+    error = failed.exception()
+    assert traceback.extract_tb(failed.traceback())[-1].name == "fail"
+    assert traceback.extract_tb(error.__cause__.__traceback__)[-1].name == "inner"
 
 
 def nested_array():
