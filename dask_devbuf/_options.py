@@ -27,6 +27,7 @@ DEFAULTS = {
     "route": "auto",
     "spill": True,
     "fuse": True,
+    "host-fallback": True,
     "rerun": True,
     "wait-limit": "10 minutes",
 }
@@ -58,6 +59,7 @@ class Options:
     route: str
     spill: bool
     fuse: Fuse
+    host_fallback: bool
     rerun: bool
     #: Seconds, or ``None`` to wait for ever.
     wait_limit: float | None
@@ -71,9 +73,10 @@ class Options:
             pool_limit=_limit("pool_limit", values.get("pool_limit", "auto"), SMALLEST_POOL),
             staging_limit=_limit("staging_limit", values.get("staging_limit", "auto"), 0),
             route=choose("route", values.get("route", "auto"), ROUTES),
-            spill=_SWITCH[choose("spill", values.get("spill", True), tuple(_SWITCH))],
+            spill=_switch("spill", values),
             fuse=_FUSE[choose("fuse", values.get("fuse", True), tuple(_FUSE))],
-            rerun=_SWITCH[choose("rerun", values.get("rerun", True), tuple(_SWITCH))],
+            host_fallback=_switch("host_fallback", values),
+            rerun=_switch("rerun", values),
             wait_limit=_seconds("wait_limit", values.get("wait_limit", DEFAULTS["wait-limit"])),
         )
 
@@ -99,6 +102,10 @@ def choose(option: str, value: object, choices: tuple[str, ...]) -> str:
     if word not in choices:
         raise ValueError(f"{option}={value!r} is not one of {', '.join(choices)}")
     return word
+
+
+def _switch(option: str, values: Mapping[str, Any]) -> bool:
+    return _SWITCH[choose(option, values.get(option, True), tuple(_SWITCH))]
 
 
 def _limit(option: str, value: object, least: int) -> int | float | None:

@@ -39,6 +39,7 @@ FAMILIES = (
     Family("send_seconds_total", ("send_seconds",), "route", "Time spent in those transfers"),
     Family("spill_bytes_total", ("spill",), "direction", "Results moved out of the pool, and back"),
     Family("fallbacks_total", ("fallbacks",), None, "Direct fetches that were staged instead"),
+    Family("host_steps_total", ("host_steps",), "step", "Refused steps that ran on the host"),
     Family("reruns_total", ("reruns",), "prefix", "Tasks run again after a deadlock over memory"),
     Family("kernel_tasks_total", ("kernels", "tasks"), None, "Tasks that ran a compiled kernel"),
     Family("kernels_compiled_total", ("kernels", "compiled"), None, "Kernels that were compiled"),

@@ -30,6 +30,10 @@ _HEADINGS = (
 )
 _KERNEL_HEADINGS = ("worker", "tasks with a kernel", "compiled", "compile time")
 _REASON_HEADINGS = ("a step ran unfused because of", "tasks")
+_COUNTED = {
+    "host_steps": "steps that the device refused, and that ran on the host",
+    "reruns": "tasks that ran again after a deadlock over memory",
+}
 MOST_REASONS_SHOWN = 10
 MOST_PREFIXES_SHOWN = 5
 _TABLE = "border-collapse: collapse; font-variant-numeric: tabular-nums; margin-top: 1em"
@@ -77,12 +81,12 @@ class _Table(NamedTuple):
         return f"<tr>{''.join(inner)}</tr>"
 
 
-def _rerun_note(reruns: Counter[str]) -> str:
-    ranked = sorted(reruns.items(), key=lambda item: (-item[1], item[0]))
+def _ranking(counts: Counter[str]) -> str:
+    ranked = sorted(counts.items(), key=lambda item: (-item[1], item[0]))
     parts = [f"{prefix} ({count:,})" for prefix, count in ranked[:MOST_PREFIXES_SHOWN]]
     if hidden := ranked[MOST_PREFIXES_SHOWN:]:
         parts.append(f"and {len(hidden)} more: see to_dict()")
-    return f"tasks that ran again after a deadlock over memory: {', '.join(parts)}"
+    return ", ".join(parts)
 
 
 class Report:
@@ -121,9 +125,10 @@ class Report:
         notes = sorted({f"{status['route']}: {status['route_reason']}" for status in statuses})
         if fallbacks := sum(status["fallbacks"] for status in statuses):
             notes.append(f"{fallbacks} direct transfers fell back to the staged route")
-        counts = (Counter[str](status.get("reruns", {})) for status in statuses)
-        if reruns := sum(counts, Counter[str]()):
-            notes.append(_rerun_note(reruns))
+        for field, meaning in _COUNTED.items():
+            counts = (Counter[str](status.get(field, {})) for status in statuses)
+            if total := sum(counts, Counter[str]()):
+                notes.append(f"{meaning}: {_ranking(total)}")
         notes += [f"{address} {why}" for address, why in self._absent.items()]
         return notes or ["the cluster has no workers"]
 

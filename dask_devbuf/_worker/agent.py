@@ -13,7 +13,7 @@ from distributed.system import MEMORY_LIMIT
 
 from dask_devbuf._accounting import MemAlloc
 from dask_devbuf._compat import ucxx
-from dask_devbuf._compat.distributed import put_metric
+from dask_devbuf._compat.distributed import is_starting, put_metric
 from dask_devbuf._compat.patches import Patch, put
 from dask_devbuf._device.context import DeviceContext
 from dask_devbuf._device.device import Device
@@ -109,6 +109,9 @@ class Agent:
         put_metric(undo, worker, HEARTBEAT, self._heartbeat)
         for extend in extensions:
             extend(self)
+        if not is_starting(worker):
+            # A client learns from the heartbeat which type its arrays' chunks will have.
+            await worker.heartbeat()
 
     def _start_executor(self, host_memory: int) -> None:
         worker, undo, device = self.worker, self.undo, self.device
@@ -192,5 +195,6 @@ class Agent:
                 "to_device": self.store.restored_bytes,
             },
             "kernels": self.fuser.tally.figures(),
+            "host_steps": self.fuser.host_steps(),
             "reruns": dict(self.executor.reruns),
         }

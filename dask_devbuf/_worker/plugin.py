@@ -39,6 +39,9 @@ class DevbufPlugin(WorkerPlugin):
     fuse
         Whether the known steps of a task run as compiled kernels. True by default. False leaves
         every task as Dask made it, and ``"always"`` also compiles chunks too small to gain.
+    host_fallback
+        Whether a library's step that the device refuses runs on the host. True by default.
+        False makes that an error.
     rerun
         Whether a task that is deadlocked over memory, and has changed nothing, may run again.
         True by default. False makes that an error.
@@ -58,6 +61,7 @@ class DevbufPlugin(WorkerPlugin):
         route: str | None = None,
         spill: bool | None = None,
         fuse: Fuse | None = None,
+        host_fallback: bool | None = None,
         rerun: bool | None = None,
         wait_limit: Duration | None = None,
     ) -> None:
@@ -68,6 +72,7 @@ class DevbufPlugin(WorkerPlugin):
             "route": route,
             "spill": spill,
             "fuse": fuse,
+            "host_fallback": host_fallback,
             "rerun": rerun,
             "wait_limit": wait_limit,
         }

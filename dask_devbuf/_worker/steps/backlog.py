@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
 
 from dask_devbuf._kernels import tally
 from dask_devbuf._kernels.errors import CannotFuse
@@ -15,7 +17,8 @@ from dask_devbuf._worker.steps.footprint import Footprint
 class Backlog:
     """The calls keep their operands, so that they can be made after all if there is no kernel."""
 
-    def __init__(self, footprint: Footprint) -> None:
+    def __init__(self, footprint: Footprint, make: Callable[[Call], Any]) -> None:
+        self._make = make
         self._footprint = footprint
         self.calls: list[Call] = []
         #: That of all the calls.
@@ -43,7 +46,7 @@ class Backlog:
                 call.result.value = None
         for call in calls:
             if not compiled:
-                self._footprint.store(call.result, call())
+                self._footprint.store(call.result, self._make(call))
             for slot in call.operands:
                 slot.pins -= 1
                 slot.drop_if_unused()

@@ -49,6 +49,21 @@ class Call:
     def __call__(self) -> Any:
         return self.func(*[slot.value for slot in self.args], **self.keywords())
 
+    def replace(self, position: int) -> Slot:
+        """Give an argument a slot of its own, since other calls may take the present one."""
+        old, new = self.args[position], Slot()
+        old.uses, new.uses = old.uses - 1, 1
+        old.drop_if_unused()
+        self.args[position] = new
+        self.operands = (*self.args, *self.kwargs.values())
+        return new
+
+    def release(self) -> None:
+        """Call this once it has been made or put off."""
+        for slot in self.operands:
+            slot.uses -= 1
+            slot.drop_if_unused()
+
 
 def _is_plain_task(node: object) -> TypeGuard[Task]:
     return isinstance(node, Task) and type(node).__call__ is Task.__call__
@@ -104,15 +119,21 @@ def _reuses_temporary(task: Task) -> bool:
     )
 
 
-def flatten(task: Task, data: Mapping[Any, Any]) -> tuple[list[Call], Slot]:
+class Calls(list[Call]):
+    #: Whether an operator stays one call with its operands, where that saves NumPy a temporary.
+    keeps_temporaries = True
+
+
+def flatten(task: Task, data: Mapping[Any, Any], *, on_host: bool) -> tuple[list[Call], Slot]:
     """The calls of *task*, given the *data* of its dependencies, and the slot of its result."""
-    calls: list[Call] = []
+    calls = Calls()
+    calls.keeps_temporaries = on_host
     result = _visit(task, {key: Slot(data[key]) for key in task.dependencies}, calls)
     result.uses += 1
     return calls, result
 
 
-def _visit(node: Any, slots: Mapping[Any, Slot], calls: list[Call]) -> Slot:
+def _visit(node: Any, slots: Mapping[Any, Slot], calls: Calls) -> Slot:
     if isinstance(node, TaskRef):
         return slots[node.key]
     if not isinstance(node, GraphNode):
@@ -121,7 +142,7 @@ def _visit(node: Any, slots: Mapping[Any, Slot], calls: list[Call]) -> Slot:
         return slots[node.target]
     if type(node) is DataNode:
         return Slot(node.value)
-    if not _is_plain_task(node) or _reuses_temporary(node):
+    if not _is_plain_task(node) or (calls.keeps_temporaries and _reuses_temporary(node)):
         keys = list(node.dependencies)
         calls.append(Call(_as_unknown_step(node, keys), [slots[key] for key in keys], {}))
     elif _is_subgraph(node):
@@ -144,7 +165,7 @@ def _as_unknown_step(node: Any, keys: list[Any]) -> Callable[..., Any]:
     return call
 
 
-def _visit_subgraph(task: Task, slots: Mapping[Any, Slot], calls: list[Call]) -> Slot:
+def _visit_subgraph(task: Task, slots: Mapping[Any, Slot], calls: Calls) -> Slot:
     graph, result_key, keys, *arguments = task.args
     inner = {key: _visit(arg, slots, calls) for key, arg in zip(keys, arguments, strict=True)}
     for key in _in_dasks_order(graph, inner.keys()):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
@@ -13,7 +13,10 @@ from dask_devbuf._kernels.host.target import HostTarget
 from dask_devbuf._kernels.launch import Runner
 from dask_devbuf._kernels.tally import Tally, note_unfused
 from dask_devbuf._options import Fuse, Options
-from dask_devbuf._worker.steps import known
+from dask_devbuf._worker.steps import grouped, known
+from dask_devbuf._compat import flox
+from dask_devbuf._backends.discovery import backend_of
+from dask_devbuf._worker.steps.fallback import Fallback
 from dask_devbuf._worker.steps.calls import contents, flatten, name_of
 from dask_devbuf._worker.steps.reductions.merges import first_array
 from dask_devbuf._worker.steps.results import IDLE_SECONDS, HostResults
@@ -23,15 +26,33 @@ from dask_devbuf._worker.steps.run import SMALL_CHUNKS, Policy, Run, note_unknow
 class Fuser:
     """One for each worker. Thread-safe."""
 
-    def __init__(self, runners: Iterable[Runner], fuse: Fuse) -> None:
+    def __init__(self, runners: Iterable[Runner], fuse: Fuse, fallback: Fallback | None) -> None:
         self.tally = Tally()
         self._enabled = bool(fuse)
-        self._policy = Policy({r.target.array_type: r for r in runners}, fuse == "always")
+        by_type = {runner.target.array_type: runner for runner in runners}
+        self._policy = Policy(by_type, fuse == "always", fallback)
+
+    def host_steps(self) -> dict[str, int]:
+        return self._policy.fallback.counts() if self._policy.fallback else {}
 
     def run(self, task: Any, data: Mapping[Any, Any]) -> Any:
+        outer, flox.running.aggregate = flox.running.aggregate, self._aggregate
+        flox.hook_if_imported()
+        try:
+            return self.tally.count(self._run, task, data)
+        finally:
+            flox.running.aggregate = outer
+
+    def _run(self, task: Any, data: Mapping[Any, Any]) -> Any:
         if self._enabled and isinstance(task, Task):
-            return self.tally.count(self._fused, task, data)
-        return self.tally.count(task, data)
+            return self._fused(task, data)
+        return self._policy.run_unfused(task, data)
+
+    def _aggregate(self, stock: Callable[..., Any], labels: Any, array: Any, **options: Any) -> Any:
+        gains = self._enabled and self._policy.has_large_array([array])
+        if (gains or backend_of(array)) and grouped.can_aggregate(labels, array, options):
+            return grouped.aggregate(lambda task: self._run(task, {}), labels, array, options)
+        return stock(labels, array, **options)
 
     def _fused(self, task: Any, data: Mapping[Any, Any]) -> Any:
         steps, given = [], list(data.values())
@@ -41,8 +62,8 @@ class Fuser:
             elif self._may_compile(name := name_of(each), data):
                 if each is task and self._is_lone_small_reduction(name, task, data):
                     note_unfused(SMALL_CHUNKS)
-                    return task(data)
-                calls, result = flatten(task, data)
+                    return self._policy.run_unfused(task, data)
+                calls, result = flatten(task, data, on_host=not self._policy.fallback)
                 return Run(self._policy, calls).execute(result)
             else:
                 steps.append((name, each))
@@ -51,7 +72,7 @@ class Fuser:
             for name, step in steps:
                 if any(isinstance(arg, TaskRef | Alias | DataNode) for arg in step.args):
                     note_unknown(name, step.func, step.kwargs)
-        return task(data)
+        return self._policy.run_unfused(task, data)
 
     def _is_lone_small_reduction(
         self, name: str | None, task: Task, data: Mapping[Any, Any]
@@ -76,5 +97,7 @@ def start_fuser(undo: ExitStack, options: Options, device: Runner, results: Host
     trimming.start()
     undo.callback(results.pool.trim)
     undo.callback(trimming.stop)
+    is_apart = device.target.array_type is not HostTarget.array_type
+    fallback = Fallback(allowed=options.host_fallback) if is_apart else None
     # Where the device's arrays are NumPy's, the second runner takes the first one's place.
-    return Fuser([device, Runner(HostTarget(), results.empty)], options.fuse)
+    return Fuser([device, Runner(HostTarget(), results.empty)], options.fuse, fallback)

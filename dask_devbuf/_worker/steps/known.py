@@ -26,6 +26,8 @@ UFUNC = "a ufunc of NumPy's"
 SUBGRAPH = "dask._task_spec._execute_subgraph"
 APPLY = "dask.utils.apply"
 LIST = "dask._task_spec._identity_cast"
+SETITEM = "dask.array.slicing.setitem"
+STORE = "dask.array.core.load_store_chunk"
 CONCATENATE = "dask.array.core._concatenate2"
 ENFORCE_DTYPE = "dask.array.core._enforce_dtype"
 TRANSPOSE = "numpy.transpose"
@@ -77,6 +79,8 @@ MERGES = {MERGED_FOLD} | _names(
     "dask.array.reductions", "mean_combine mean_agg moment_combine moment_agg"
 )
 COMPILED = ELEMENTWISE | REDUCTIONS | MERGES
+#: Their arrays may be on the host and on the device.
+MIXES = ELEMENTWISE | {EINSUM, TENSORDOT}
 #: These take more than arrays and numbers: lists, axes, or a function that could do anything.
 TAKE_OBJECTS = frozenset({COARSEN, POSITION, *MERGES})
 #: A further positional argument would be an array to write to, or the like.
@@ -183,7 +187,7 @@ def name_of_step(func: Any, count: int, kwargs: dict[str, Any]) -> str | None:
 
 def label(func: Any, kwargs: dict[str, Any]) -> str:
     """A step's name for people."""
-    func, kwargs = unwrapped(func, kwargs)
+    func, kwargs = unwrapped(func.first if type(func) is Compose else func, kwargs)
     return str(funcname(kwargs.get("enforce_dtype_function", func)))
 
 

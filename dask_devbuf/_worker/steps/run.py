@@ -11,13 +11,18 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from dask.task_spec import Task
+
+from dask_devbuf._backends.discovery import backend_of
+from dask_devbuf._device.scheduler import current_device
 from dask_devbuf._kernels import tally
 from dask_devbuf._kernels.errors import CannotFuse
 from dask_devbuf._kernels.launch import Runner
 from dask_devbuf._kernels.tracer import Value
-from dask_devbuf._worker.steps import known, tracing
+from dask_devbuf._worker.steps import known, operands, tracing
 from dask_devbuf._worker.steps.backlog import Backlog
-from dask_devbuf._worker.steps.calls import Call, Slot
+from dask_devbuf._worker.steps.calls import Call, Slot, flatten
+from dask_devbuf._worker.steps.fallback import Fallback, Step
 from dask_devbuf._worker.steps.footprint import Footprint, nbytes
 from dask_devbuf._worker.steps.tracing import NothingToCompile
 
@@ -32,6 +37,24 @@ class Policy(NamedTuple):
     runners: Mapping[type, Runner]
     #: Whether chunks that are too small to gain are compiled for too.
     always: bool
+    #: None where the device's arrays are NumPy's, so that no step refuses them.
+    fallback: Fallback | None
+
+    def make(self, call: Call) -> Any:
+        """The result of *call*, on real arrays."""
+        if self.fallback is None:
+            return call()
+        args = [slot.value for slot in call.args]
+        return self.fallback.make(Step(call.func, args, call.keywords()))
+
+    def run_unfused(self, task: Any, data: Mapping[Any, Any]) -> Any:
+        if self.fallback is None or not isinstance(task, Task):
+            return task(data)
+        calls, result = flatten(task, data, on_host=False)
+        for call in calls:
+            call.result.value = self.make(call)
+            call.release()
+        return result.value
 
     def gains(self, array_type: type, size: int) -> bool:
         return size >= (1 if self.always else self.runners[array_type].target.smallest_gain)
@@ -45,22 +68,25 @@ def note_unknown(name: str | None, func: Any, kwargs: dict[str, Any]) -> None:
         tally.note_unfused(f"unknown step {known.label(func, kwargs)}")
 
 
+def _sample_of(value: Any) -> Any:
+    """*value*, or if it is waiting, an array of the type and dtype that it will have."""
+    return value.trace.target.sample(value.dtype) if type(value) is Value else value
+
+
 class Run:
     def __init__(self, policy: Policy, calls: Sequence[Call]) -> None:
         self._policy = policy
         self._calls = calls
         given = (slot.value for call in calls for slot in call.operands)
         self._footprint = Footprint(policy.runners, given)
-        self._backlog = Backlog(self._footprint)
+        self._backlog = Backlog(self._footprint, policy.make)
         self._saw_small = self._saw_large = self._saw_merge = False
 
     def execute(self, result: Slot) -> Any:
         for call in self._calls:
             if not self._fuse(call):
-                self._footprint.store(call.result, call())
-            for slot in call.operands:
-                slot.uses -= 1
-                slot.drop_if_unused()
+                self._footprint.store(call.result, self._policy.make(call))
+            call.release()
             self._backlog.forget_if_done()
         self._backlog.flush()
         if self._saw_small and not self._saw_large:
@@ -69,6 +95,8 @@ class Run:
 
     def _fuse(self, call: Call) -> bool:
         """Take care of *call*; or else get it ready to be made as it is, and give False."""
+        if self._policy.fallback and call.name in known.MIXES:
+            self._upload_operands(call)
         takes_waiting = any(type(slot.value) is Value for slot in call.operands)
         try:
             if call.name in known.COMPILED:
@@ -97,6 +125,17 @@ class Run:
         if is_unknown and self._policy.has_large_array(slot.value for slot in call.args):
             note_unknown(call.name, call.func, call.keywords())
         return False
+
+    def _upload_operands(self, call: Call) -> None:
+        """Where host arrays meet device arrays, put them in reach of the kernel."""
+        arrays = [_sample_of(slot.value) for slot in call.args]
+        backend = next(filter(None, map(backend_of, arrays)), None)
+        positions = [i for i, x in enumerate(arrays) if operands.can_upload(x) and x.ndim]
+        for position in positions if backend else ():
+            if type(call.args[position].value) is Value:
+                self._backlog.flush()
+            array = operands.upload(call.args[position].value, current_device(backend))
+            self._footprint.store(call.replace(position), array)
 
     def _is_foreign(self, slot: Slot) -> bool:
         return type(slot.value) not in self._policy.runners and tracing.is_array(slot.value)

@@ -7,7 +7,7 @@
   {{- $_ := set $env (printf "DASK_DEVBUF__%s" (snakecase $option | upper)) $value }}
 {{- end }}
 {{- /* An image from before one of these options refuses its variable, so a default goes unsaid. */}}
-{{- range $name, $default := dict "FUSE" "true" "RERUN" "true" "WAIT_LIMIT" "10 minutes" }}
+{{- range $name, $default := dict "FUSE" "true" "HOST_FALLBACK" "true" "RERUN" "true" "WAIT_LIMIT" "10 minutes" }}
   {{- $variable := print "DASK_DEVBUF__" $name }}
   {{- if eq (toString (get $env $variable)) $default }}
     {{- $_ := unset $env $variable }}

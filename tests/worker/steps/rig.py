@@ -11,6 +11,7 @@ from dask.task_spec import Task, TaskRef
 from dask_devbuf._device.scheduler import device_of
 from dask_devbuf._kernels.host.target import HostTarget
 from dask_devbuf._kernels.launch import Runner
+from dask_devbuf._worker.steps.fallback import Fallback
 from dask_devbuf._worker.steps.fuser import Fuser
 
 
@@ -18,7 +19,8 @@ def make_fuser(fuse="always", scheduler=None):
     runners = [Runner(HostTarget(), np.empty)]
     if scheduler:
         runners.insert(0, Runner(device_of(scheduler).backend.kernels, device_of(scheduler).empty))
-    return Fuser(runners, fuse)
+    is_apart = runners[0].target.array_type is not np.ndarray
+    return Fuser(runners, fuse, Fallback(allowed=True) if is_apart else None)
 
 
 @contextmanager

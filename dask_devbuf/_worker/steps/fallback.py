@@ -1,0 +1,151 @@
+"""Makes a library's step work on device chunks as it does on NumPy's.
+
+The step is tried as it is, then with its host operands uploaded, and last on the host. A step
+with any of the user's code in it is made once, as it is.
+"""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dask_devbuf._backends.array_proxy import map_nested
+from dask_devbuf._backends.discovery import backend_of
+from dask_devbuf._device.device import Device
+from dask_devbuf._worker.failures import drop_locals
+from dask_devbuf._worker.steps import known, operands
+from dask_devbuf._worker.steps.authors import Author, author_of
+
+logger = logging.getLogger(__name__)
+
+#: How array libraries turn down an argument. A lack of memory or a CUDA error is none of these.
+REFUSALS = (TypeError, ValueError, AttributeError, LookupError, NotImplementedError)
+ADVICE = (
+    "dask-devbuf gave this function device arrays, which follow CuPy's rules. If it needs NumPy "
+    "arrays, call it on dask_devbuf.array.to_host(x), or on x.devbuf.to_host() in xarray. If it "
+    "mixes in NumPy arrays, convert those with numpy.asarray(values, like=chunk)."
+)
+
+
+class Step(NamedTuple):
+    func: Callable[..., Any]
+    args: list[Any]
+    kwargs: dict[str, Any]
+
+    def make(self) -> Any:
+        return self.func(*self.args, **self.kwargs)
+
+
+def is_refusal(error: BaseException) -> bool:
+    # Numba's errors have no built-in base, and it is what numbagg and flox compile with.
+    return isinstance(error, REFUSALS) or type(error).__module__.startswith("numba.")
+
+
+class Fallback:
+    """One for each worker. Thread-safe."""
+
+    def __init__(self, *, allowed: bool) -> None:
+        self._allowed = allowed
+        self._lock = threading.Lock()
+        self._counts: Counter[str] = Counter()
+
+    def counts(self) -> dict[str, int]:
+        """The report's ``host_steps``."""
+        with self._lock:
+            return dict(self._counts)
+
+    def make(self, step: Step) -> Any:
+        name = known.full_name(step.func)
+        if name == known.STORE:
+            return _for_store(step).make()
+        if name == known.SETITEM and (device := operands.device_among(step.args)):
+            return self._assign(step, device)
+        try:
+            return step.make()
+        except Exception as error:
+            if not is_refusal(error) or not (device := operands.device_among(step)):
+                raise
+            if (author := author_of(step)) is Author.USER:
+                _advise(error)
+                raise
+            is_mixed = any(map(operands.can_upload, operands.all_operands(step)))
+            if author is Author.DEVICE_LIBRARY and not is_mixed:
+                raise
+            reason = _summary(error)
+        # Out here, the error no longer keeps the temporaries of the first try.
+        if is_mixed:
+            try:
+                return operands.uploaded(step, device).make()
+            except Exception as error:
+                if not is_refusal(error) or author is Author.DEVICE_LIBRARY:
+                    raise
+                reason = _summary(error)
+        return self._on_host(step, device, reason)
+
+    def _assign(self, step: Step, device: Device) -> Any:
+        """Dask marks the indices of other chunks with a value that it looks for only on the host.
+
+        CuPy would take that mark for a position, and wrap it round.
+        """
+        target, value, indices = step.args
+        step = step._replace(args=[target, value, indices := operands.downloaded(indices)])
+        if np.ndim(value) and any(map(_has_repeats, indices, target.shape)):
+            return self._on_host(step, device, "a device writes to a repeated index in any order")
+        try:
+            return step.func(*operands.uploaded([target, value], device), list(indices))
+        except REFUSALS as error:
+            reason = _summary(error)
+        return self._on_host(step, device, reason)
+
+    def _on_host(self, step: Step, device: Device, reason: str) -> Any:
+        # This comes first in any case: if NumPy raises too, that error is the real one.
+        result = operands.downloaded(step).make()
+        name = known.label(step.func, step.kwargs)
+        if not self._allowed:
+            raise TypeError(
+                f"the device refused the step {name} ({reason}), and host_fallback is off: "
+                "turn it on, or call dask_devbuf.array.to_host before this step"
+            )
+        with self._lock:
+            self._counts[name] += 1
+            is_first = self._counts[name] == 1
+        if is_first:
+            logger.warning("The step %s runs on the host. The device said: %s", name, reason)
+        return map_nested(lambda part: _returned(part, device), result)
+
+
+def _returned(part: Any, device: Device) -> Any:
+    values = np.asarray(part) if isinstance(part, np.generic) else part
+    return device.upload(values) if operands.can_upload(values) else part
+
+
+def _for_store(step: Step) -> Step:
+    chunk, target, *others = step.args
+    if not backend_of(chunk) or backend_of(target):
+        return step
+    return step._replace(args=[operands.download_pinned(chunk), target, *others])
+
+
+def _has_repeats(index: object, length: int) -> bool:
+    if not isinstance(index, np.ndarray) or index.dtype == bool:
+        return False
+    inside = index[index < length]
+    return len(np.unique(inside)) < len(inside)
+
+
+def _summary(error: Exception) -> str:
+    drop_locals(error)
+    first_line = str(error).partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}"
+
+
+def _advise(error: Exception) -> None:
+    # Not add_note, which an exception that refuses to have attributes set would fail.
+    notes = vars(error).setdefault("__notes__", [])
+    if ADVICE not in notes:
+        notes.append(ADVICE)

@@ -1,0 +1,84 @@
+"""Moves the arrays among a step's arguments, or in its result, to the device or the host."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from tlz.functoolz import Compose
+
+from dask_devbuf._backends.array_proxy import map_nested
+from dask_devbuf._backends.cuda_rules import has_kernels
+from dask_devbuf._backends.discovery import backend_of
+from dask_devbuf._backends.protocol import Array
+from dask_devbuf._device.device import Device
+from dask_devbuf._device.layout import Layout, repeated_like, without_repeats
+from dask_devbuf._device.scheduler import current_device
+
+
+def map_operands(change: Callable[[Any], Any], value: Any) -> Any:
+    """Apply *change* inside lists, tuples and dicts, and to what a partial has bound."""
+
+    def visit(leaf: Any) -> Any:
+        if type(leaf) is partial:
+            func, args, keywords = map_nested(visit, (leaf.func, leaf.args, leaf.keywords))
+            return partial(func, *args, **keywords)
+        if type(leaf) is Compose:
+            return Compose([visit(func) for func in reversed((leaf.first, *leaf.funcs))])
+        return change(leaf)
+
+    return map_nested(visit, value)
+
+
+def all_operands(value: Any) -> list[Any]:
+    found: list[Any] = []
+
+    def note(leaf: Any) -> Any:
+        found.append(leaf)
+        return leaf
+
+    map_operands(note, value)
+    return found
+
+
+def device_among(value: Any) -> Device | None:
+    """The device of the first array in *value* that is not in the host's memory."""
+    backend = next(filter(None, map(backend_of, all_operands(value))), None)
+    return current_device(backend) if backend else None
+
+
+def can_upload(value: object) -> bool:
+    """Masked arrays, and dates, strings and objects, are of more use on the host."""
+    is_plain = isinstance(value, np.ndarray) and type(value) in (np.ndarray, np.memmap)
+    return is_plain and has_kernels(value.dtype)  # type: ignore[attr-defined]
+
+
+def upload(values: NDArray[Any], device: Device) -> Array:
+    """A broadcast, such as a chunk of ``zeros_like``, goes at its real size."""
+    if not values.size:
+        return device.upload(values)
+    array = device.upload(without_repeats(values))
+    if array.shape == values.shape:
+        return array
+    return device.view(array, repeated_like(Layout(array.shape, array.dtype), values))
+
+
+def uploaded(value: Any, device: Device) -> Any:
+    return map_operands(lambda leaf: upload(leaf, device) if can_upload(leaf) else leaf, value)
+
+
+def downloaded(value: Any) -> Any:
+    return map_operands(lambda leaf: download(leaf) if backend_of(leaf) else leaf, value)
+
+
+def download(array: Array) -> NDArray[Any]:
+    return current_device(backend_of(array)).to_numpy(array)
+
+
+def download_pinned(array: Array) -> NDArray[Any]:
+    """For a copy that is only read, and soon dropped."""
+    layout, data = current_device(backend_of(array)).download(array)
+    return layout.on_host(data)
