@@ -52,6 +52,11 @@ def cuda_problem() -> str | None:
     return None
 
 
+def can_run(backend: str | None) -> bool:
+    """Whether this process can make the arrays of *backend*."""
+    return backend != "cuda" or cuda_problem() is None
+
+
 def resolve_backend(name: str) -> str:
     """The backend that *name* means on this machine."""
     if name not in ("auto", "cuda"):

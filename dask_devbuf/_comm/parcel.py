@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from distributed.utils import ensure_memoryview
 
+from dask_devbuf._backends.discovery import can_run
 from dask_devbuf._backends.hostmem import BYTE
 from dask_devbuf._backends.protocol import Array
 from dask_devbuf._comm.buffer import aligned
@@ -171,8 +172,11 @@ class Parcel:
         return Unpickler(self.skeleton, device, arrays, extras).load()
 
     def deliver(self) -> Any:
-        """The value, on whichever device serves its backend in this thread."""
-        return self.unpack(current_device(self.backend))
+        """The value, on whichever device serves its backend in this thread.
+
+        Where there is no GPU, CuPy's arrays become NumPy's.
+        """
+        return self.unpack(current_device(self.backend if can_run(self.backend) else "host"))
 
     def describe(self) -> tuple[Any, ...]:
         """All but the frames, in plain types."""

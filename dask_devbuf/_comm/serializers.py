@@ -14,21 +14,26 @@ import uuid
 from collections.abc import Sequence
 from contextlib import suppress
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import numpy as np
 from dask.sizeof import sizeof
 from dask.tokenize import normalize_token
+from dask.utils import typename
 from distributed.protocol.cuda import cuda_deserialize, cuda_serialize
 from distributed.protocol.serialize import (
     Serialized,
     dask_deserialize,
+    dask_dumps,
+    dask_loads,
     dask_serialize,
     register_generic,
+    register_serialization_family,
 )
 
 from dask_devbuf._backends import cuda_types
-from dask_devbuf._backends.discovery import backend_of
+from dask_devbuf._backends.discovery import backend_of, can_run
 from dask_devbuf._backends.simulated import SimulatedArray
 from dask_devbuf._comm.buffer import CommunicationBuffer
 from dask_devbuf._comm.parcel import FORMAT_VERSION, Parcel, packing
@@ -116,7 +121,8 @@ def serialized(parcel: Parcel, family: str, *, deliver: bool = False) -> Seriali
         kind = current_device(parcel.backend).backend.array_type
         header, frames = _dump_array(parcel.without_repeats())
     outer = {"serializer": family, "type-serialized": pickle.dumps(kind), "sub-header": header}
-    return Serialized({**outer, "compression": (False,) * len(frames)}, frames)
+    outer |= {"type": typename(kind), "compression": (False,) * len(frames)}
+    return Serialized(outer, frames)
 
 
 def reduce_staged(value: Any) -> Any:
@@ -129,12 +135,21 @@ def _tokenize_array(array: Any) -> object:
     return ("device array", array.shape, str(array.dtype), uuid.uuid4().hex if array.size else "")
 
 
-def _register_array(kind: type, backend: str) -> None:
-    def load(header: dict[str, Any], frames: Sequence[Any]) -> Any:
-        dtype = pickle.loads(header["dtype"]) if "dtype" in header else np.dtype(header["typestr"])
-        layout = (tuple(header["shape"]), dtype, tuple(header["strides"]))
-        return Parcel.assemble((FORMAT_VERSION, backend, None, [layout]), frames).deliver()
+def _load_array(backend: str, header: dict[str, Any], frames: Sequence[Any]) -> Any:
+    dtype = pickle.loads(header["dtype"]) if "dtype" in header else np.dtype(header["typestr"])
+    layout = (tuple(header["shape"]), dtype, tuple(header["strides"]))
+    return Parcel.assemble((FORMAT_VERSION, backend, None, [layout]), frames).deliver()
 
+
+def _load_without_cupy(header: dict[str, Any], frames: Sequence[Any]) -> Any:
+    """Dask imports a value's type to find its deserializer, and a client may lack CuPy."""
+    if header.get("type") == "cupy.ndarray" and not can_run("cuda"):
+        return _load_array("cuda", header["sub-header"], frames)
+    return dask_loads(header, frames)
+
+
+def _register_array(kind: type, backend: str) -> None:
+    load = partial(_load_array, backend)
     cuda_serialize.register(kind, lambda array: _dump_array(_direct(array)))
     dask_serialize.register(kind, lambda array: _dump_array(_staged(array)))
     cuda_deserialize.register(kind, load)
@@ -180,6 +195,7 @@ def _register_rmm() -> None:
 
 
 def register() -> None:
+    register_serialization_family("dask", dask_dumps, _load_without_cupy)
     for kind in (DeviceBuffer, CommunicationBuffer):
         cuda_serialize.register(kind, lambda buffer: _dump_buffer(_direct(buffer)))
         dask_serialize.register(kind, lambda buffer: _dump_buffer(_staged(buffer)))
@@ -191,7 +207,6 @@ def register() -> None:
 
     _register_array(SimulatedArray, "simulated")
     normalize_token.register(SimulatedArray, _tokenize_array)
-    copyreg.pickle(SimulatedArray, reduce_staged)
     sizeof.register(SimulatedArray, lambda array: array.nbytes)
     for registry in _REGISTRIES:
         registry.register_lazy("cupy", register_cupy)

@@ -75,6 +75,11 @@ def is_closing(worker: Worker) -> bool:
     return worker.status in (Status.closing, Status.closed)
 
 
+def has_workers() -> bool:
+    """Whether this is a worker's process, and not only a scheduler's or a client's."""
+    return any(worker.status != Status.closed for worker in Worker._instances)
+
+
 def open_workers() -> list[Worker]:
     """Those of this process that can be sent data."""
     states = Status.running, Status.paused, Status.closing_gracefully

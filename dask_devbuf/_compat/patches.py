@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from enum import Enum
@@ -69,6 +70,23 @@ class Patch(Enum):
     CUPY_PICKLES = "copyreg", "dispatch_table"
     # Take the 0-d NumPy arrays of xarray's fillna and rolling.
     CUPY_WHERE = "cupy", "where"
+    # Send the device arrays of a graph in a form that the scheduler loads with no GPU.
+    CLIENT_GRAPHS = "Client", "_graph_to_futures"
+    # Reduce the groups of a device chunk, which each of flox's engines refuses.
+    FLOX_AGGREGATE = "flox.aggregations", "generic_aggregate"
+    # Work out a meta or a dtype with NumPy where the device refuses a step.
+    COMPUTE_META = "dask.array.utils", "compute_meta"
+    META_FROM_ARRAY = "dask.array.utils", "meta_from_array"
+    INFER_DTYPE = "dask.array.core", "apply_infer_dtype"
+    # Upload the host arrays that are joined to device arrays.
+    CONCATENATE = "dask.array.core", "concatenate"
+    STACK = "dask.array.core", "stack"
+    # Download the chunks for numpy.asarray, and so for xarray's values and plots.
+    TO_NUMPY = "Array", "__array__"
+    # Give tasks on the threaded and the synchronous scheduler the host fallback.
+    LOCAL_TASKS = "dask.local", "execute_task"
+    # Accept NumPy weights for an image on the device.
+    IMAGE_WEIGHTS = "dask_image.dispatch._utils", "check_arraytypes_compatible"
 
     def __init__(self, path: str, attribute: str) -> None:
         self.path = path
@@ -104,6 +122,15 @@ class Patch(Enum):
         self.replace(undo, call, root)
         # If another plugin has wrapped ours since, ours stays in place and passes calls on.
         undo.callback(target.__setitem__, 0, original)
+
+    def wrap_everywhere(self, undo: ExitStack, wrapper: Callable[..., Any]) -> None:
+        """Like `wrap`, and also where other modules of its library have imported the name."""
+        original, package = self.get(), self.path.partition(".")[0]
+        self.wrap(undo, wrapper)
+        for name, module in list(sys.modules.items()):
+            names = vars(module) if module and name.partition(".")[0] == package else {}
+            if names.get(self.attribute) is original:
+                put(undo, names, self.attribute, self.get())
 
 
 def put(undo: ExitStack, mapping: dict[Any, Any], key: object, value: object) -> None:

@@ -12,12 +12,13 @@ from dask.typing import Key
 from distributed import Client
 
 from dask_devbuf._backends import cuda_rules, cuda_types
-from dask_devbuf._comm.serializers import reduce_staged, register_cupy
+from dask_devbuf._comm.serializers import register_cupy
 from dask_devbuf._compat.distributed import mean_shard_size, open_workers
 from dask_devbuf._compat.patches import Patch, put
 from dask_devbuf._device.queue import wait_for_all
 from dask_devbuf._device.scheduler import current_device
 from dask_devbuf._device.thread import Effort, this_thread
+from dask_devbuf._worker import graphs
 from dask_devbuf._worker.memory.holders import Holder, current_holder
 from dask_devbuf._worker.memory.loans import Loans
 from dask_devbuf._worker.memory.store import ResultStore
@@ -82,6 +83,7 @@ def _patch_dask(undo: ExitStack) -> None:
     Patch.SERIALIZED_PARTS.wrap(undo, messages.load_part)
     Patch.PICKLED_PARTS.wrap(undo, messages.load_part)
     Patch.P2P_SHARD_SIZE.wrap(undo, mean_shard_size)
+    graphs.patch_graphs(undo)
 
 
 def _patch_ucx(undo: ExitStack) -> None:
@@ -97,7 +99,7 @@ def _where(where: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 def _patch_cupy(undo: ExitStack) -> None:
     register_cupy()
-    put(undo, Patch.CUPY_PICKLES.get(), cuda_types.cupy_array_type(), reduce_staged)
+    put(undo, Patch.CUPY_PICKLES.get(), cuda_types.cupy_array_type(), graphs.reduce_array)
     Patch.CUPY_WHERE.wrap(undo, _where)
 
 

@@ -17,7 +17,7 @@ from dask_devbuf._backends.protocol import Array
 from dask_devbuf._device.device import Device
 from dask_devbuf._device.layout import device_dtype
 from dask_devbuf._device.scheduler import current_device
-from dask_devbuf.array._meta import placeholder
+from dask_devbuf.array._meta import device_meta
 
 #: A half-open range on each axis.
 Box = tuple[tuple[int, int], ...]
@@ -118,7 +118,7 @@ def make_array(
     inputs: Sequence[Any] = (),
 ) -> da.Array:
     graph = HighLevelGraph.from_collections(name, tasks, dependencies=inputs)
-    return da.Array(graph, name, chunks, meta=placeholder(len(chunks), dtype))
+    return da.Array(graph, name, chunks, meta=device_meta(len(chunks), dtype))
 
 
 def checked(result: Any, shape: tuple[int, ...]) -> Array:

@@ -19,7 +19,7 @@ from dask_devbuf._device.layout import device_dtype
 from dask_devbuf.array import _frames
 from dask_devbuf.array._chunks import Box, Chunks, Graph, chunk_boxes, make_array, on_host, pooled
 from dask_devbuf.array._exchange import exchange
-from dask_devbuf.array._meta import placeholder
+from dask_devbuf.array._meta import device_meta
 from dask_devbuf.array._placement import current_client
 from dask_devbuf.array._sources import file_reader, is_hdf5
 
@@ -35,7 +35,7 @@ def asarray(x: Any, chunks: Any = "auto") -> da.Array:
     if type(x).__module__.startswith("xarray"):
         x = x.data
     if isinstance(x, da.Array):
-        meta = placeholder(x.ndim, device_dtype(x.dtype))
+        meta = device_meta(x.ndim, device_dtype(x.dtype))
         return _with_chunks(x.map_blocks(pooled, meta=meta, token="asarray"), chunks)
     if isinstance(x, str | os.PathLike):
         raise TypeError(f"expected an array, got the path {x!r}: open it first")

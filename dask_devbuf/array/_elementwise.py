@@ -19,7 +19,7 @@ from dask_devbuf.array._chunks import Chunks, infer_dtype, require_known_chunks
 from dask_devbuf.array._convert import as_dask, asarray
 from dask_devbuf.array._exchange import exchange
 from dask_devbuf.array._fused import FusedPass
-from dask_devbuf.array._meta import placeholder
+from dask_devbuf.array._meta import device_meta
 from dask_devbuf.array._partials import REDUCTIONS, Partials, finish
 
 #: Partial results may be as large as chunks, and then a task combines only this many.
@@ -84,7 +84,7 @@ def elementwise(
     work = FusedPass(func, scalars, dtype, partials.fold, axes, partials.dtype)
     result = _merged(work, inputs, chunks, f"elementwise-{reduce}")
     if partials.extra_shape:
-        meta = placeholder(result.ndim - 1, final)
+        meta = device_meta(result.ndim - 1, final)
         result = result.map_blocks(finish, reduce, final, drop_axis=result.ndim - 1, meta=meta)
     elif reduce.endswith("mean"):
         result = result / count
@@ -107,7 +107,7 @@ def _blockwise(work: FusedPass, inputs: list[da.Array], chunks: Chunks) -> da.Ar
         (*axes, *extra),
         *(item for x in inputs for item in (x, axes[len(axes) - x.ndim :])),
         token=_label(work),
-        meta=placeholder(len(axes) + len(extra), work.total),
+        meta=device_meta(len(axes) + len(extra), work.total),
         align_arrays=False,
         adjust_chunks={i: (1,) * len(c) if i in work.axes else c for i, c in enumerate(chunks)},
         new_axes=extra,
@@ -134,7 +134,7 @@ def _merged(work: FusedPass, inputs: list[da.Array], chunks: Chunks, name: str) 
         dtype=work.total,
         split_every=min(max(shrinkage, LEAST_FAN_IN), FAN_IN),
         name=name,
-        meta=placeholder(partial.ndim - len(axes), work.total),
+        meta=device_meta(partial.ndim - len(axes), work.total),
     )
     return result
 

@@ -1,92 +1,71 @@
-"""The ``meta`` of our arrays, which needs no GPU and knows no backend.
-
-Dask makes new chunks ``like=meta``. With a NumPy meta those would be host arrays among
-device arrays; with a CuPy meta the client and the scheduler would need GPUs.
-"""
+"""The ``meta`` of our arrays: the chunks' own type, or NumPy's if this process cannot make one."""
 
 from __future__ import annotations
 
+import time
 from typing import Any
+from weakref import WeakKeyDictionary
 
-import dask.array as da
 import numpy as np
-from dask.array.dispatch import empty_lookup, to_numpy_dispatch
-from distributed import Client, get_worker
-from numpy.typing import NDArray
+from distributed import Client
 
-from dask_devbuf._backends.array_proxy import WrappedArray, leaves, map_nested, unwrap
-from dask_devbuf._backends.discovery import backend_of
-from dask_devbuf._backends.simulated import SimulatedArray
-from dask_devbuf._compat.local_scheduler import in_local_task
+from dask_devbuf._backends.discovery import can_run
+from dask_devbuf._device.context import DeviceContext
 from dask_devbuf._device.scheduler import current_device
+from dask_devbuf._device.thread import this_thread
+from dask_devbuf._options import Options
+from dask_devbuf._worker.agent import HEARTBEAT
+from dask_devbuf._worker.graphs import HostCopy
+from dask_devbuf.array._adapters import adapt_libraries
+from dask_devbuf.array._placement import current_client
+
+#: For this many seconds, the scheduler is not asked again.
+ANSWER_SECONDS = 1.0
+
+_answers: WeakKeyDictionary[Client, tuple[str, float]] = WeakKeyDictionary()
 
 
-class Placeholder(WrappedArray):
-    """Acts as a NumPy array while a graph is built. In a task, it gives device arrays."""
+class Placeholder(HostCopy):
+    """What the meta in a pickle of format 1 loads as."""
 
-    __array_priority__ = 10
+    def __new__(cls) -> Placeholder:
+        return np.empty(0).view(cls).copy()
 
-    def __init__(self, data: NDArray[Any]) -> None:
-        self._data = data
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
-        return np.array(self._data, dtype, copy=copy)
-
-    def __cupy_get_ndarray__(self) -> Any:
-        """CuPy's hook for operands of other types."""
-        return _land(self._data, "cuda")
-
-    def __dask_tokenize__(self) -> object:
-        return "devbuf placeholder", self.shape, self.dtype.str, self._data.tobytes()
-
-    def __bool__(self) -> bool:
-        return bool(self._data)
-
-    def _call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        operands = leaves((args, kwargs))
-        if any(isinstance(operand, da.Array) for operand in operands):
-            return NotImplemented
-        if backend := next(filter(None, map(backend_of, operands)), None):
-            args, kwargs = map_nested(
-                lambda x: _land(unwrap(x), backend) if isinstance(x, Placeholder) else x,
-                (args, kwargs),
-            )
-            return func(*args, **kwargs)
-        return map_nested(_place, func(*unwrap(args), **unwrap(kwargs)))
+    def __setstate__(self, state: Any) -> None:
+        super().__setstate__(state[1]["_data"].__reduce__()[2])
 
 
-def _land(values: NDArray[Any], backend: str | None) -> Any:
-    return values if values.dtype.kind in "OUS" else current_device(backend).from_numpy(values)
+def device_meta(ndim: int, dtype: np.dtype[Any]) -> Any:
+    values = np.zeros((0,) * ndim, dtype)
+    backend = chunk_backend()
+    if backend == "host" or not can_run(backend):
+        return values
+    meta = current_device(backend).from_numpy(values)
+    adapt_libraries(type(meta))
+    return meta
 
 
-def _place(result: Any) -> Any:
-    if not isinstance(result, np.ndarray | np.generic):
-        return result
-    values = np.asarray(result)
-    try:
-        get_worker()
-    except ValueError:
-        # Outside a task, Dask asks for at most one element, to work out a meta.
-        if (values.size <= 1 or _has_client()) and not in_local_task():
-            return Placeholder(values)
-    return _land(values, None)
+def chunk_backend() -> str:
+    """The backend on which a graph that is built here and now would be computed."""
+    if this_thread.scheduler:
+        return this_thread.scheduler.context.backend
+    client = current_client()
+    if client and (backend := _backend_of_cluster(client)):
+        return backend
+    configured = Options.load().backend
+    return DeviceContext().backend if configured == "auto" else configured
 
 
-def _has_client() -> bool:
-    try:
-        Client.current()
-    except ValueError:
-        return False
-    return True
-
-
-def placeholder(ndim: int, dtype: np.dtype[Any]) -> Placeholder:
-    return Placeholder(np.zeros((0,) * ndim, dtype))
-
-
-da.register_chunk_type(Placeholder)
-empty_lookup.register(Placeholder, lambda *args, **kwargs: _place(np.empty(*args, **kwargs)))
-empty_lookup.register(
-    SimulatedArray, lambda *args, **kwargs: _land(np.empty(*args, **kwargs), "simulated")
-)
-to_numpy_dispatch.register(Placeholder, np.asarray)
+def _backend_of_cluster(client: Client) -> str | None:
+    """None if no worker has the plugin."""
+    known, asked = _answers.get(client, (None, 0.0))
+    if known and time.monotonic() - asked < ANSWER_SECONDS:
+        return known
+    workers = client.scheduler_info()["workers"].values()
+    beats = filter(None, (worker["metrics"].get(HEARTBEAT) for worker in workers))
+    if not (backends := {beat["backend"] for beat in beats}):
+        return None
+    # Steps that are chosen for NumPy are the only ones that run on any worker.
+    backend: str = backends.pop() if len(backends) == 1 else "host"
+    _answers[client] = backend, time.monotonic()
+    return backend

@@ -19,6 +19,8 @@ plugin:
   spill: true
   # true runs the steps that it knows as compiled kernels. Also false, or always for tests.
   fuse: true
+  # true runs a library's step on the host if the device refuses it. false makes that an error.
+  hostFallback: true
   # true lets a task that is deadlocked over memory, and has changed nothing, run again.
   rerun: true
   # How long a request for memory waits while nothing is freed and no task ends.

@@ -9,15 +9,15 @@ from typing import Any
 from dask.task_spec import Alias, DataNode, Task, TaskRef
 from tornado.ioloop import PeriodicCallback
 
+from dask_devbuf._backends.discovery import backend_of
+from dask_devbuf._compat import flox
 from dask_devbuf._kernels.host.target import HostTarget
 from dask_devbuf._kernels.launch import Runner
 from dask_devbuf._kernels.tally import Tally, note_unfused
 from dask_devbuf._options import Fuse, Options
 from dask_devbuf._worker.steps import grouped, known
-from dask_devbuf._compat import flox
-from dask_devbuf._backends.discovery import backend_of
-from dask_devbuf._worker.steps.fallback import Fallback
 from dask_devbuf._worker.steps.calls import contents, flatten, name_of
+from dask_devbuf._worker.steps.fallback import Fallback
 from dask_devbuf._worker.steps.reductions.merges import first_array
 from dask_devbuf._worker.steps.results import IDLE_SECONDS, HostResults
 from dask_devbuf._worker.steps.run import SMALL_CHUNKS, Policy, Run, note_unknown

@@ -1,0 +1,86 @@
+"""Carries the device arrays in a graph, such as metas, past a scheduler that has no GPU."""
+
+from __future__ import annotations
+
+import copyreg
+from collections.abc import Callable
+from contextlib import ExitStack
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+from distributed import Client
+from numpy.typing import NDArray
+
+from dask_devbuf._backends.array_proxy import map_nested
+from dask_devbuf._backends.discovery import backend_of, can_run
+from dask_devbuf._backends.simulated import SimulatedArray
+from dask_devbuf._comm.serializers import reduce_staged
+from dask_devbuf._compat.distributed import has_workers
+from dask_devbuf._compat.patches import Patch
+from dask_devbuf._device.scheduler import current_device, worker_schedulers
+
+_sending_graph: ContextVar[bool] = ContextVar("sending_graph", default=False)
+
+
+class HostCopy(np.ndarray[Any, Any]):
+    """A device array as the scheduler holds it. What is computed from it is plain NumPy."""
+
+    #: None for that of the worker.
+    backend: str | None = None
+
+    def __array_finalize__(self, source: object) -> None:
+        self.backend = getattr(source, "backend", None)
+
+    def __array_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        return func(*_plain(args), **_plain(dict(kwargs)))
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: Any, *args: Any, **kwargs: Any) -> Any:
+        return getattr(ufunc, method)(*_plain(args), **_plain(kwargs))
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return arrive, (np.asarray(self), self.backend)
+
+
+def _plain(value: Any) -> Any:
+    return map_nested(lambda x: np.asarray(x) if isinstance(x, HostCopy) else x, value)
+
+
+def arrive(values: NDArray[Any], backend: str | None) -> Any:
+    """On a worker, *values* on the device. Pickles name this function."""
+    if not has_workers():
+        copy = values.view(HostCopy)
+        copy.backend = backend
+        return copy
+    # A meta stands for the chunks, whichever backend the client took them to have.
+    if (worker_schedulers and values.size <= 1) or not can_run(backend):
+        backend = None
+    return current_device(backend).from_numpy(values)
+
+
+def reduce_array(array: Any) -> Any:
+    """How a device array is pickled."""
+    backend = backend_of(array)
+    if _sending_graph.get():
+        if not array.size:
+            return arrive, (np.empty(array.shape, array.dtype), backend)
+        return arrive, (current_device(backend).to_numpy(array), backend)
+    # Off a worker, only what may be a meta is taken from CuPy, so that it loads without CuPy.
+    is_ours = worker_schedulers or backend != "cuda" or array.size <= 1
+    return reduce_staged(array) if is_ours else array.__reduce__()
+
+
+def _send_graph(send: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    token = _sending_graph.set(True)
+    try:
+        return send(*args, **kwargs)
+    finally:
+        _sending_graph.reset(token)
+
+
+def patch_graphs(undo: ExitStack) -> None:
+    """CuPy's arrays take part once `reduce_array` is registered for them."""
+    Patch.CLIENT_GRAPHS.wrap(undo, _send_graph, Client)
+
+
+copyreg.pickle(SimulatedArray, reduce_array)

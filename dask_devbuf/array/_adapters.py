@@ -1,0 +1,145 @@
+"""Has Dask and dask-image build, for device metas, every graph that they build for NumPy's.
+
+A process that never makes a device meta has none of these patches. They are never undone, and
+they leave alone a call that has no device array in it.
+"""
+
+from __future__ import annotations
+
+import copyreg
+import functools
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from importlib.util import find_spec
+from typing import Any
+
+import dask.array as da
+import numpy as np
+
+from dask_devbuf._backends.array_proxy import leaves, map_nested
+from dask_devbuf._backends.discovery import backend_of
+from dask_devbuf._compat.patches import Patch
+from dask_devbuf._device.scheduler import current_device
+from dask_devbuf._options import Options
+from dask_devbuf._worker import graphs
+from dask_devbuf._worker.steps import operands
+from dask_devbuf._worker.steps.fallback import Fallback, is_refusal
+from dask_devbuf._worker.steps.fuser import Fuser
+
+
+def adapt_libraries(array_type: type) -> None:
+    """Call this whenever a meta of *array_type* has been made."""
+    _patch()
+    # A worker that shares this process takes its own entry away when it closes.
+    copyreg.dispatch_table.setdefault(array_type, graphs.reduce_array)
+
+
+@functools.cache
+def _patch() -> None:
+    lasting = ExitStack()
+    graphs.patch_graphs(lasting)
+    Patch.COMPUTE_META.wrap_everywhere(lasting, _compute_meta)
+    Patch.META_FROM_ARRAY.wrap_everywhere(lasting, _or_with_host_metas)
+    Patch.INFER_DTYPE.wrap_everywhere(lasting, _or_with_host_metas)
+    Patch.CONCATENATE.wrap_everywhere(lasting, _join)
+    Patch.STACK.wrap_everywhere(lasting, _join)
+    Patch.TO_NUMPY.wrap(lasting, _to_numpy, da.Array)
+    Patch.LOCAL_TASKS.wrap(lasting, _execute_locally)
+    if find_spec("dask_image"):
+        Patch.IMAGE_WEIGHTS.wrap_everywhere(lasting, _check_weights)
+
+
+def _meta_of(value: Any) -> Any:
+    return value._meta if isinstance(value, da.Array) else value
+
+
+def _backend_among(values: Any) -> str | None:
+    return next(filter(None, (backend_of(_meta_of(leaf)) for leaf in leaves(values))), None)
+
+
+def _on_host(value: Any) -> Any:
+    """*value*, with NumPy arrays for device arrays, and for Dask arrays their metas."""
+    return operands.downloaded(map_nested(_meta_of, value))
+
+
+def _or_with_host_metas(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    try:
+        return stock(*args, **kwargs)
+    except Exception as error:
+        if not (is_refusal(error) and _backend_among((args, kwargs))):
+            raise
+    return stock(*_on_host(args), **_on_host(kwargs))
+
+
+def _compute_meta(
+    stock: Callable[..., Any], func: Any, dtype: Any, /, *args: Any, **kw: Any
+) -> Any:
+    """Where the device refuses a step, its result still comes back to the device."""
+    if not (backend := _backend_among((args, kw))):
+        return stock(func, dtype, *args, **kw)
+    try:
+        if (meta := stock(func, dtype, *args, **kw)) is not None:
+            return meta
+    except Exception as error:
+        if not is_refusal(error):
+            raise
+    meta = stock(operands.downloaded(func), dtype, *_on_host(args), **_on_host(kw))
+    if meta is None and dtype is not None:
+        meta = np.empty(0, dtype)
+    return operands.uploaded(meta, current_device(backend))
+
+
+def _join(stock: Callable[..., Any], seq: Iterable[Any], *args: Any, **kwargs: Any) -> Any:
+    """Joining moves no chunk, so each member must have the chunks of the result."""
+    members = list(seq)
+    if backend := _backend_among(members):
+        members = [da.asarray(x, allow_unknown_chunksizes=True) for x in members]
+        if all(backend_of(x._meta) or operands.can_upload(x._meta) for x in members):
+            members = [_with_device_chunks(x, backend) for x in members]
+        else:
+            members = [_with_host_chunks(x) for x in members]
+    return stock(members, *args, **kwargs)
+
+
+def _upload(chunk: Any) -> Any:
+    return operands.uploaded(np.asarray(chunk) if np.isscalar(chunk) else chunk, current_device())
+
+
+def _with_device_chunks(x: da.Array, backend: str) -> Any:
+    if backend_of(x._meta):
+        return x
+    meta = current_device(backend).from_numpy(x._meta)
+    return x.map_blocks(_upload, meta=meta, token="asarray")
+
+
+def _with_host_chunks(x: da.Array) -> Any:
+    if not backend_of(x._meta):
+        return x
+    meta = np.empty((0,) * x.ndim, x.dtype)
+    return x.map_blocks(operands.downloaded, meta=meta, token="to_host")
+
+
+def _to_numpy(stock: Callable[..., Any], x: da.Array, *args: Any, **kwargs: Any) -> Any:
+    return stock(_with_host_chunks(x), *args, **kwargs)
+
+
+def _check_weights(stock: Callable[..., Any], image: Any, *weights: Any) -> None:
+    if not (_backend_among(image) and all(map(operands.can_upload, weights))):
+        stock(image, *weights)
+
+
+@functools.cache
+def _local_fuser(allowed: bool) -> Fuser:
+    return Fuser([], False, Fallback(allowed=allowed))
+
+
+def _execute_locally(
+    stock: Callable[..., Any], key: Any, payload: Any, dumps: Any, loads: Any, *others: Any
+) -> Any:
+    """Dask's threaded and synchronous schedulers get the fallback, though no kernels."""
+
+    def load(payload: Any) -> tuple[Any, Any]:
+        task, data = loads(payload)
+        return functools.partial(_local_fuser(Options.load().host_fallback).run, task), data
+
+    return stock(key, payload, dumps, load, *others)
