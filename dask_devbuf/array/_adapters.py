@@ -72,18 +72,18 @@ def _or_with_host_metas(stock: Callable[..., Any], *args: Any, **kwargs: Any) ->
 
 
 def _compute_meta(
-    stock: Callable[..., Any], func: Any, dtype: Any, /, *args: Any, **kw: Any
+    stock: Callable[..., Any], func: Any, dtype: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
     """Where the device refuses a step, its result still comes back to the device."""
-    if not (backend := _backend_among((args, kw))):
-        return stock(func, dtype, *args, **kw)
+    if not (backend := _backend_among((args, kwargs))):
+        return stock(func, dtype, *args, **kwargs)
     try:
-        if (meta := stock(func, dtype, *args, **kw)) is not None:
+        if (meta := stock(func, dtype, *args, **kwargs)) is not None:
             return meta
     except Exception as error:
         if not is_refusal(error):
             raise
-    meta = stock(operands.downloaded(func), dtype, *_on_host(args), **_on_host(kw))
+    meta = stock(operands.downloaded(func), dtype, *_on_host(args), **_on_host(kwargs))
     if meta is None and dtype is not None:
         meta = np.empty(0, dtype)
     return operands.uploaded(meta, current_device(backend))

@@ -274,7 +274,7 @@ ndfourier.fourier_gaussian(image, 1)
 STORES = """
 x.to_zarr(path); zarr.open_array(path)[:]
 x.to_hdf5(path, "x"); h5py.File(path)["x"][:]
-target = zarr.create_array(path, shape=x.shape, chunks=(4, 4), dtype="f8"); x.store(target); target[:]
+z = zarr.create_array(path, shape=x.shape, chunks=(4, 4), dtype="f8"); x.store(z); z[:]
 da.to_npy_stack(path, x); da.from_npy_stack(path)
 ds.to_zarr(path, consolidated=False); xr.open_zarr(path, consolidated=False)
 t.to_zarr(path, encoding={"t": PACKED}, consolidated=False); xr.open_zarr(path, consolidated=False)
