@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import operator
 from collections.abc import Callable
 from contextlib import ExitStack
 from enum import Enum
@@ -92,8 +93,18 @@ class Patch(Enum):
         owner = self.owner(root)
         put(undo, _entries_of(owner), self.attribute, value)
 
-    def wrap(self, undo: ExitStack, wrapper: Callable[..., Any], root: Any = None) -> None:
-        """Until *undo* closes, have each call go to ``wrapper(original, ...)``."""
+    def wrap(
+        self,
+        undo: ExitStack,
+        wrapper: Callable[..., Any],
+        root: Any = None,
+        *,
+        defer: Callable[..., object] = operator.call,
+    ) -> None:
+        """Until *undo* closes, have each call go to ``wrapper(original, ...)``.
+
+        Whoever has looked the name up by then reaches *wrapper* until *defer* makes its call.
+        """
         original = self.get(root)
         target = [functools.partial(wrapper, original)]
 
@@ -103,7 +114,7 @@ class Patch(Enum):
 
         self.replace(undo, call, root)
         # If another plugin has wrapped ours since, ours stays in place and passes calls on.
-        undo.callback(target.__setitem__, 0, original)
+        undo.callback(defer, target.__setitem__, 0, original)
 
 
 def put(undo: ExitStack, mapping: dict[Any, Any], key: object, value: object) -> None:

@@ -61,7 +61,10 @@ class Executor:
         self._holders = process.tasks.setdefault(worker, {})
 
     def attach(self, undo: ExitStack) -> None:
-        Patch.EXECUTE.wrap(undo, self._execute, self._worker)
+        # Dask looks this up one turn of the loop before it calls it. If the plugin is replaced
+        # in between, the task would otherwise run under neither.
+        next_turn = asyncio.get_running_loop().call_soon
+        Patch.EXECUTE.wrap(undo, self._execute, self._worker, defer=next_turn)
         Patch.ACTOR_CALLS.replace(undo, self._call_actor, self._worker)
         Patch.ACTOR_THREAD.wrap(undo, self._submit_for_actor, self._worker)
 

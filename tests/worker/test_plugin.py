@@ -164,6 +164,28 @@ def test_tasks_go_on_while_the_plugin_is_replaced(client):
     assert all(client.gather(checks))
 
 
+def has_a_scheduler():
+    return this_thread.scheduler is not None
+
+
+def test_a_task_that_starts_just_as_the_plugin_is_replaced_runs_under_a_plugin(client):
+    def replace_before_the_next_task(replacement, dask_worker):
+        def start(*args, **kwargs):
+            del dask_worker._start_async_instruction
+            dask_worker.replacing = asyncio.create_task(dask_worker.plugin_add(replacement))
+            dask_worker._start_async_instruction(*args, **kwargs)
+
+        dask_worker._start_async_instruction = start
+
+    async def finish_replacing(dask_worker):
+        return await vars(dask_worker).pop("replacing")
+
+    client.register_plugin(plugin())
+    client.run(replace_before_the_next_task, plugin())
+    assert run(client, has_a_scheduler).result()
+    assert ask(client, finish_replacing) == {"status": "OK"}
+
+
 def test_the_metrics_that_a_heartbeat_is_reading_are_not_changed(client):
     async def interleave(replacement, dask_worker):
         unchanged = []
