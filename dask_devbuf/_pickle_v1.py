@@ -8,6 +8,7 @@ that mean the same; so must every public name. tests/test_format_1.py holds each
 ``_comm.parcel``       ``revive``
 ``_comm.skeleton``     ``_array``, ``_device_buffer``, ``_communication_buffer``
 ``_device.pool``       ``PoolStats``
+``_worker.graphs``     ``arrive``
 ``array._batches``     ``_fold_blocks``
 ``array._chunks``      ``on_host``, ``pooled``
 ``array._convert``     ``_read``

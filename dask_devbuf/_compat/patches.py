@@ -84,6 +84,8 @@ class Patch(Enum):
     STACK = "dask.array.core", "stack"
     # Download the chunks for numpy.asarray, and so for xarray's values and plots.
     TO_NUMPY = "Array", "__array__"
+    # Check the arguments of a random choice with NumPy. Dask expects a package like it.
+    RANDOM_CHOICE = "dask.array.random", "_choice_validate_params"
     # Give tasks on the threaded and the synchronous scheduler the host fallback.
     LOCAL_TASKS = "dask.local", "execute_task"
     # Accept NumPy weights for an image on the device.

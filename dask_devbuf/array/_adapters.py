@@ -13,8 +13,9 @@ from contextlib import ExitStack
 from importlib.util import find_spec
 from typing import Any
 
-import dask.array as da
 import numpy as np
+from dask.array.core import Array as DaskArray
+from dask.array.core import asarray
 
 from dask_devbuf._backends.array_proxy import leaves, map_nested
 from dask_devbuf._backends.discovery import backend_of
@@ -43,14 +44,14 @@ def _patch() -> None:
     Patch.INFER_DTYPE.wrap_everywhere(lasting, _or_with_host_metas)
     Patch.CONCATENATE.wrap_everywhere(lasting, _join)
     Patch.STACK.wrap_everywhere(lasting, _join)
-    Patch.TO_NUMPY.wrap(lasting, _to_numpy, da.Array)
+    Patch.TO_NUMPY.wrap(lasting, _to_numpy, DaskArray)
     Patch.LOCAL_TASKS.wrap(lasting, _execute_locally)
     if find_spec("dask_image"):
         Patch.IMAGE_WEIGHTS.wrap_everywhere(lasting, _check_weights)
 
 
 def _meta_of(value: Any) -> Any:
-    return value._meta if isinstance(value, da.Array) else value
+    return value._meta if isinstance(value, DaskArray) else value
 
 
 def _backend_among(values: Any) -> str | None:
@@ -93,7 +94,7 @@ def _join(stock: Callable[..., Any], seq: Iterable[Any], *args: Any, **kwargs: A
     """Joining moves no chunk, so each member must have the chunks of the result."""
     members = list(seq)
     if backend := _backend_among(members):
-        members = [da.asarray(x, allow_unknown_chunksizes=True) for x in members]
+        members = [asarray(x, allow_unknown_chunksizes=True) for x in members]
         if all(backend_of(x._meta) or operands.can_upload(x._meta) for x in members):
             members = [_with_device_chunks(x, backend) for x in members]
         else:
@@ -105,21 +106,21 @@ def _upload(chunk: Any) -> Any:
     return operands.uploaded(np.asarray(chunk) if np.isscalar(chunk) else chunk, current_device())
 
 
-def _with_device_chunks(x: da.Array, backend: str) -> Any:
+def _with_device_chunks(x: DaskArray, backend: str) -> Any:
     if backend_of(x._meta):
         return x
     meta = current_device(backend).from_numpy(x._meta)
     return x.map_blocks(_upload, meta=meta, token="asarray")
 
 
-def _with_host_chunks(x: da.Array) -> Any:
+def _with_host_chunks(x: DaskArray) -> Any:
     if not backend_of(x._meta):
         return x
     meta = np.empty((0,) * x.ndim, x.dtype)
     return x.map_blocks(operands.downloaded, meta=meta, token="to_host")
 
 
-def _to_numpy(stock: Callable[..., Any], x: da.Array, *args: Any, **kwargs: Any) -> Any:
+def _to_numpy(stock: Callable[..., Any], x: DaskArray, *args: Any, **kwargs: Any) -> Any:
     return stock(_with_host_chunks(x), *args, **kwargs)
 
 

@@ -11,8 +11,8 @@ import math
 from collections import defaultdict
 from typing import Any
 
-import dask.array as da
 import numpy as np
+from dask.array.core import Array as DaskArray
 from dask.base import tokenize
 from dask.blockwise import Blockwise
 from dask.task_spec import List, Task, TaskRef
@@ -35,7 +35,9 @@ TASKS_PER_THREAD = 2
 Block = list[Any]
 
 
-def batched(label: str, work: FusedPass, inputs: list[da.Array], chunks: Chunks) -> da.Array | None:
+def batched(
+    label: str, work: FusedPass, inputs: list[DaskArray], chunks: Chunks
+) -> DaskArray | None:
     """A vector of partial results; None if no blocks can share a task."""
     origins = [_untransposed(x) for x in inputs]
     mirrored = len({name for name, _ in origins}) < len(set(origins))
@@ -68,7 +70,7 @@ def batched(label: str, work: FusedPass, inputs: list[da.Array], chunks: Chunks)
     return make_array(name, tasks, lengths, work.total, inputs)
 
 
-def _untransposed(x: da.Array) -> tuple[str, tuple[int, ...]]:
+def _untransposed(x: DaskArray) -> tuple[str, tuple[int, ...]]:
     """The name of the array that *x* is a transpose of, and the order of its axes in *x*."""
     layer = x.dask.layers[x.name]
     if isinstance(layer, Blockwise) and getattr(layer.task, "func", None) is np.transpose:

@@ -7,8 +7,9 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import dask.array as da
 import numpy as np
+from dask.array.core import Array as DaskArray
+from dask.array.core import normalize_chunks
 from dask.highlevelgraph import HighLevelGraph
 from numpy.typing import NDArray
 
@@ -50,12 +51,47 @@ def on_host(chunk: Any) -> NDArray[Any]:
     return np.asarray(chunk)
 
 
-def require_known_chunks(x: da.Array, operation: str) -> None:
+def require_known_chunks(x: DaskArray, operation: str) -> None:
     if any(math.isnan(length) for length in x.shape):
         raise ValueError(
             f"{operation} needs known chunk sizes, but the shape is {x.shape}: "
             "call .compute_chunk_sizes() first"
         )
+
+
+def check_dtype(found: np.dtype[Any], declared: np.dtype[Any]) -> None:
+    """Raise if a chunk cannot be cast to its array's dtype without a change of its values.
+
+    Dask often declares float32 for what NumPy makes float64, so such rounding is let pass.
+    """
+    is_rounding = found.kind == declared.kind and found.kind in "fc"
+    if not (is_rounding or np.can_cast(found, declared)):
+        raise TypeError(
+            f"an array declares the dtype {declared}, but gives a chunk of {found}, as a reader "
+            "that unpacks its values may: declare the true dtype, with "
+            f"dask.array.from_array(x).astype({found.name!r})"
+        )
+
+
+def chunks_for_store(
+    chunks: Any, shape: tuple[int, ...], dtype: np.dtype[Any], stored: Any
+) -> Chunks:
+    """*chunks* in full. Those that are automatic are multiples of the store's own, *stored*.
+
+    Otherwise a stored chunk is read several times, and writes into the same layout collide.
+    """
+    found: Chunks = normalize_chunks(chunks, shape, dtype=dtype, previous_chunks=stored)
+    if not isinstance(stored, tuple) or not all(isinstance(unit, int) for unit in stored):
+        return found
+    if isinstance(chunks, dict):
+        chunks = [chunks.get(axis) for axis in range(len(shape))]
+    wishes = chunks if isinstance(chunks, tuple | list) else [chunks] * len(shape)
+    whole: list[Any] = list(found)
+    for axis, (wish, unit) in enumerate(zip(wishes, stored, strict=False)):
+        if isinstance(wish, str) and len(found[axis]) > 1:
+            whole[axis] = max(found[axis][0] // unit, 1) * unit
+    found = normalize_chunks(tuple(whole), shape)
+    return found
 
 
 def edges(lengths: Sequence[int]) -> list[int]:
@@ -116,9 +152,9 @@ def make_array(
     chunks: Chunks,
     dtype: np.dtype[Any],
     inputs: Sequence[Any] = (),
-) -> da.Array:
+) -> DaskArray:
     graph = HighLevelGraph.from_collections(name, tasks, dependencies=inputs)
-    return da.Array(graph, name, chunks, meta=device_meta(len(chunks), dtype))
+    return DaskArray(graph, name, chunks, meta=device_meta(len(chunks), dtype))
 
 
 def checked(result: Any, shape: tuple[int, ...]) -> Array:

@@ -6,9 +6,8 @@ import os
 import uuid
 from typing import Any
 
-import dask.array as da
 import numpy as np
-from dask.array.core import normalize_chunks
+from dask.array.core import Array as DaskArray
 from dask.base import tokenize
 from dask.task_spec import DataNode, Task, TaskRef
 from distributed import Client
@@ -17,26 +16,43 @@ from dask_devbuf._backends.discovery import backend_of
 from dask_devbuf._backends.protocol import Array
 from dask_devbuf._device.layout import device_dtype
 from dask_devbuf.array import _frames
-from dask_devbuf.array._chunks import Box, Chunks, Graph, chunk_boxes, make_array, on_host, pooled
+from dask_devbuf.array._chunks import (
+    Box,
+    Chunks,
+    Graph,
+    check_dtype,
+    chunk_boxes,
+    chunks_for_store,
+    make_array,
+    on_host,
+    pooled,
+)
 from dask_devbuf.array._exchange import exchange
+from dask_devbuf.array._labels import is_labelled
 from dask_devbuf.array._meta import device_meta
 from dask_devbuf.array._placement import current_client
+from dask_devbuf.array._planned import as_plain, is_dask_array, keeps_kind, map_chunks
 from dask_devbuf.array._sources import file_reader, is_hdf5
 
 
-def asarray(x: Any, chunks: Any = "auto") -> da.Array:
+@keeps_kind
+def asarray(x: Any, chunks: Any = "auto") -> DaskArray:
     """A Dask array whose chunks are in the workers' pools.
 
     *x* is a NumPy array, a memory map, a Zarr or HDF5 array, a Dask array, or a Dask
     DataFrame or Series of numbers. With ``chunks="auto"`` a Dask collection keeps its chunks.
     """
+    return upload(x, chunks)
+
+
+def upload(x: Any, chunks: Any = "auto") -> Any:
     if _frames.is_dask_frame(x):
         return _with_chunks(_frames.from_frame(x), chunks)
-    if type(x).__module__.startswith("xarray"):
+    if is_labelled(x):
         x = x.data
-    if isinstance(x, da.Array):
+    if is_dask_array(x):
         meta = device_meta(x.ndim, device_dtype(x.dtype))
-        return _with_chunks(x.map_blocks(pooled, meta=meta, token="asarray"), chunks)
+        return _with_chunks(map_chunks(pooled, x, meta, "asarray"), chunks)
     if isinstance(x, str | os.PathLike):
         raise TypeError(f"expected an array, got the path {x!r}: open it first")
     if isinstance(x, np.ma.MaskedArray):
@@ -47,9 +63,8 @@ def asarray(x: Any, chunks: Any = "auto") -> da.Array:
         x = np.asarray(x)
 
     dtype = device_dtype(x.dtype)
-    chunks = normalize_chunks(
-        chunks, x.shape, dtype=dtype, previous_chunks=getattr(x, "chunks", None)
-    )
+    stored = getattr(x, "shards", None) or getattr(x, "chunks", None)
+    chunks = chunks_for_store(chunks, x.shape, dtype, stored)
     reader, client = file_reader(x), current_client()
     if reader and (client is None or all(client.run(reader.file.is_here).values())):
         return _from_store(reader, chunks, dtype)
@@ -60,12 +75,14 @@ def asarray(x: Any, chunks: Any = "auto") -> da.Array:
     return _from_store(x, chunks, dtype)
 
 
-def as_dask(x: Any) -> da.Array:
+def as_dask(x: Any) -> DaskArray:
     """*x* if it is a Dask array, whose chunks the operations upload themselves."""
-    return x if isinstance(x, da.Array) else asarray(x)
+    plain: DaskArray = as_plain(x if is_dask_array(x) else upload(x))
+    return plain
 
 
-def rechunk(x: Any, chunks: Any = "auto") -> da.Array:
+@keeps_kind
+def rechunk(x: Any, chunks: Any = "auto") -> DaskArray:
     """The same values in other chunks. *chunks* is anything that Dask's ``rechunk`` takes.
 
     Pieces that change worker travel once, packed by destination, and never through disk.
@@ -73,18 +90,19 @@ def rechunk(x: Any, chunks: Any = "auto") -> da.Array:
     return exchange(as_dask(x), chunks)
 
 
-def to_host(x: Any) -> da.Array:
+def to_host(x: Any) -> DaskArray:
     """The same array with NumPy chunks."""
-    if not isinstance(x, da.Array):
+    if not is_dask_array(x):
         raise TypeError(f"expected a Dask array, got {type(x).__name__}")
     meta = np.empty((0,) * x.ndim, x.dtype)
-    result: da.Array = x.map_blocks(on_host, meta=meta, token="to_host")
+    result: DaskArray = map_chunks(on_host, x, meta, "to_host")
     return result
 
 
-def _with_chunks(x: da.Array, chunks: Any) -> da.Array:
+def _with_chunks(x: Any, chunks: Any) -> Any:
     if isinstance(chunks, str) and chunks == "auto":
         return x
+    x = as_plain(x)
     return exchange(x.compute_chunk_sizes() if np.isnan(x.size) else x, chunks)
 
 
@@ -92,21 +110,25 @@ def _index(box: Box) -> tuple[Any, ...]:
     return tuple(slice(*bounds) for bounds in box)
 
 
-def _read(store: Any, box: Box) -> Array:
-    return pooled(store[_index(box)])
+def _read(store: Any, box: Box, dtype: np.dtype[Any] | None = None) -> Array:
+    chunk = pooled(store[_index(box)])
+    if dtype is None or chunk.dtype == dtype:
+        return chunk
+    check_dtype(chunk.dtype, dtype)
+    return pooled(chunk.astype(dtype))
 
 
-def _from_store(store: Any, chunks: Chunks, dtype: np.dtype[Any]) -> da.Array:
+def _from_store(store: Any, chunks: Chunks, dtype: np.dtype[Any]) -> DaskArray:
     # What a file holds can change while its name stays the same.
     name = f"asarray-{uuid.uuid4().hex}"
     tasks: Graph = {}
     for index, box in chunk_boxes(chunks):
         key = (name, *index)
-        tasks[key] = Task(key, _read, store, box, _data_producer=True)
+        tasks[key] = Task(key, _read, store, box, dtype, _data_producer=True)
     return make_array(name, tasks, chunks, dtype)
 
 
-def _from_memory(x: Any, chunks: Chunks, dtype: np.dtype[Any]) -> da.Array:
+def _from_memory(x: Any, chunks: Chunks, dtype: np.dtype[Any]) -> DaskArray:
     # Dask would tokenize a CuPy array by pickling it, which copies all of it, more than once.
     name = f"asarray-{uuid.uuid4().hex if backend_of(x) else tokenize(x, chunks)}"
     tasks: Graph = {}
@@ -117,7 +139,7 @@ def _from_memory(x: Any, chunks: Chunks, dtype: np.dtype[Any]) -> da.Array:
     return make_array(name, tasks, chunks, dtype)
 
 
-def _scatter(client: Client, x: Any, chunks: Chunks, dtype: np.dtype[Any]) -> da.Array:
+def _scatter(client: Client, x: Any, chunks: Chunks, dtype: np.dtype[Any]) -> DaskArray:
     """Send, one by one, the chunks of a file that the workers cannot open."""
     name = f"asarray-{uuid.uuid4().hex}"
     workers = sorted(client.nthreads()) or [None]

@@ -6,26 +6,31 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import dask.array as da
 import numpy as np
+from dask.array.blockwise import blockwise
+from dask.array.core import Array as DaskArray
 from dask.array.core import normalize_chunks
 from dask.utils import funcname
 from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.typing import DTypeLike
 
+from dask_devbuf._compat.arrays import reduction
 from dask_devbuf._device.layout import device_dtype
 from dask_devbuf.array._batches import FAN_IN, batched
 from dask_devbuf.array._chunks import Chunks, infer_dtype, require_known_chunks
-from dask_devbuf.array._convert import as_dask, asarray
+from dask_devbuf.array._convert import as_dask, upload
 from dask_devbuf.array._exchange import exchange
 from dask_devbuf.array._fused import FusedPass
+from dask_devbuf.array._labels import without_labels
 from dask_devbuf.array._meta import device_meta
 from dask_devbuf.array._partials import REDUCTIONS, Partials, finish
+from dask_devbuf.array._planned import as_plain, keeps_kind
 
 #: Partial results may be as large as chunks, and then a task combines only this many.
 LEAST_FAN_IN = 4
 
 
+@keeps_kind
 def elementwise(
     func: Callable[..., Any],
     *arrays: Any,
@@ -33,7 +38,7 @@ def elementwise(
     reduce: str | None = None,
     axis: int | Sequence[int] | None = None,
     keepdims: bool = False,
-) -> da.Array:
+) -> DaskArray:
     """``func(*arrays)`` in one pass over each chunk, with no chunk-sized temporaries.
 
     Parameters
@@ -42,7 +47,7 @@ def elementwise(
         Maps elements to elements with NumPy's operators and ufuncs. It may be given any tile,
         or a stand-in that records it, and may change its arguments.
     arrays
-        Arrays, which are broadcast and aligned, and scalars.
+        Arrays, which are broadcast and aligned, and scalars. xarray's go by dimension name.
     dtype
         What to cast the result of *func* to. By default *func* is tried on a NumPy sample.
     reduce, axis, keepdims
@@ -57,9 +62,9 @@ def elementwise(
     scalars = {i: value for i, value in enumerate(arrays) if np.isscalar(value)}
     if len(scalars) == len(arrays):
         raise TypeError("elementwise needs at least one array")
-    inputs = [x for x in arrays if not np.isscalar(x)]
+    inputs = [as_plain(x) for x in without_labels(arrays) if not np.isscalar(x)]
     # Beside a Dask array, NumPy arrays are cut to its chunks below.
-    chunked = any(isinstance(x, da.Array) for x in inputs)
+    chunked = any(isinstance(x, DaskArray) for x in inputs)
     inputs = [x if chunked and isinstance(x, np.ndarray) else as_dask(x) for x in inputs]
     for x in inputs:
         require_known_chunks(x, "elementwise")
@@ -90,7 +95,7 @@ def elementwise(
         result = result / count
     if keepdims and axes:
         result = result[tuple(None if i in axes else slice(None) for i in everything)]
-    reduced: da.Array = result.astype(final)
+    reduced: DaskArray = result.astype(final)
     return reduced
 
 
@@ -98,11 +103,11 @@ def _label(work: FusedPass) -> str:
     return f"elementwise-{funcname(work.func)}"
 
 
-def _blockwise(work: FusedPass, inputs: list[da.Array], chunks: Chunks) -> da.Array:
+def _blockwise(work: FusedPass, inputs: list[DaskArray], chunks: Chunks) -> DaskArray:
     """The result of *work* for each block."""
     axes = tuple(range(len(chunks)))
     extra = dict(enumerate(work.partials.extra_shape, len(axes)))
-    result: da.Array = da.blockwise(
+    result: DaskArray = blockwise(
         work,
         (*axes, *extra),
         *(item for x in inputs for item in (x, axes[len(axes) - x.ndim :])),
@@ -115,7 +120,7 @@ def _blockwise(work: FusedPass, inputs: list[da.Array], chunks: Chunks) -> da.Ar
     return result
 
 
-def _merged(work: FusedPass, inputs: list[da.Array], chunks: Chunks, name: str) -> da.Array:
+def _merged(work: FusedPass, inputs: list[DaskArray], chunks: Chunks, name: str) -> DaskArray:
     """The partial results of *work*, merged over its axes, which are dropped."""
     if not work.axes:
         return _blockwise(work, inputs, chunks)
@@ -126,7 +131,7 @@ def _merged(work: FusedPass, inputs: list[da.Array], chunks: Chunks, name: str) 
         partial = _blockwise(work, inputs, chunks)
     shrinkage = math.prod(max(chunks[i], default=1) for i in work.axes)
     # Not partial.min(), which mistakes the shape of an empty chunk.
-    result: da.Array = da.reduction(
+    result: DaskArray = reduction(
         partial,
         work.reduce,
         work.reduce,
@@ -141,7 +146,7 @@ def _merged(work: FusedPass, inputs: list[da.Array], chunks: Chunks, name: str) 
 
 def _common_chunks(inputs: list[Any], shape: tuple[int, ...], axes: Sequence[int]) -> Chunks:
     """On each axis, the chunks of the largest Dask array that spans it."""
-    chunked = [x for x in inputs if isinstance(x, da.Array)]
+    chunked = [x for x in inputs if isinstance(x, DaskArray)]
     chunks: list[Any] = []
     for axis, length in enumerate(shape):
         back = axis - len(shape)
@@ -155,7 +160,7 @@ def _common_chunks(inputs: list[Any], shape: tuple[int, ...], axes: Sequence[int
     return found
 
 
-def _aligned(x: Any, chunks: Chunks) -> da.Array:
+def _aligned(x: Any, chunks: Chunks) -> DaskArray:
     own = zip(x.shape, chunks[len(chunks) - x.ndim :], strict=True)
     wanted = tuple(lengths if length == sum(lengths) else (1,) for length, lengths in own)
-    return exchange(x, wanted) if isinstance(x, da.Array) else asarray(x, wanted)
+    return exchange(x, wanted) if isinstance(x, DaskArray) else upload(x, wanted)

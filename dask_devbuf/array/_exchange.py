@@ -14,7 +14,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import dask.array as da
+from dask.array.core import Array as DaskArray
 from dask.array.core import normalize_chunks
 from dask.base import tokenize
 from dask.task_spec import Task, TaskRef
@@ -65,7 +65,7 @@ Index = tuple[int, ...]
 Source = tuple[Key, Box | None]
 
 
-def exchange(x: da.Array, chunks: Any) -> da.Array:
+def exchange(x: DaskArray, chunks: Any) -> DaskArray:
     require_known_chunks(x, "rechunk")
     chunks = _normalize(x, chunks)
     if chunks == x.chunks:
@@ -82,7 +82,7 @@ def exchange(x: da.Array, chunks: Any) -> da.Array:
     return _Plan(x, chunks, workers, places).build()
 
 
-def _normalize(x: da.Array, chunks: Any) -> Chunks:
+def _normalize(x: DaskArray, chunks: Any) -> Chunks:
     if isinstance(chunks, dict):
         by_axis = {normalize_axis_index(axis, x.ndim): value for axis, value in chunks.items()}
         chunks = [by_axis.get(axis) for axis in range(x.ndim)]
@@ -126,7 +126,7 @@ def _regions(cuts: list[list[int]], box: Box, count: int) -> list[Box]:
 
 class _Plan:
     def __init__(
-        self, x: da.Array, chunks: Chunks, workers: Workers, places: dict[Index, list[int]]
+        self, x: DaskArray, chunks: Chunks, workers: Workers, places: dict[Index, list[int]]
     ) -> None:
         self.x, self.chunks, self.addresses, self.places = x, chunks, workers.addresses, places
         self.dtype = device_dtype(x.dtype)
@@ -137,7 +137,7 @@ class _Plan:
         self.tasks: Graph = {}
         self.sizes: dict[Key, int] = {}
 
-    def build(self) -> da.Array:
+    def build(self) -> DaskArray:
         for index, box in chunk_boxes(self.chunks):
             if not all(shape_of(box)):
                 key = (self.name, *index)

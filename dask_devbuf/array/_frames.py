@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 import dask
-import dask.array as da
 import numpy as np
+from dask.array.core import Array as DaskArray
 from dask.base import tokenize
 from dask.task_spec import Task, TaskRef
 
@@ -58,7 +58,7 @@ def _lengths(*rows: int) -> tuple[int, ...]:
     return rows
 
 
-def from_frame(frame: Any) -> da.Array:
+def from_frame(frame: Any) -> DaskArray:
     """One chunk for each partition. This counts the rows of each, which takes a pass."""
     dtype = common_dtype(frame._meta)
     # Full optimisation may merge partitions, and results must match the frame's own to go

@@ -12,7 +12,7 @@ from dask_devbuf._backends.cuda_rules import assign
 from dask_devbuf._backends.protocol import Array
 from dask_devbuf._comm.buffer import CommunicationBuffer, pack_arrays, packed_array
 from dask_devbuf._device.scheduler import current_device
-from dask_devbuf.array._chunks import Box, overlap, shape_of, to_device, within
+from dask_devbuf.array._chunks import Box, check_dtype, overlap, shape_of, to_device, within
 
 #: A buffer of packed pieces, and where each lies in the whole array.
 Pack = tuple[CommunicationBuffer, "Boxes"]
@@ -67,8 +67,14 @@ def assemble(box: Box, dtype: np.dtype[Any], boxes: Sequence[Box], *sources: Any
     out = current_device().empty(shape_of(box), dtype)
     for outer, chunk in zip(boxes, sources, strict=False):
         if (common := overlap(outer, box)) is not None:
-            assign(out[within(common, box)], source_chunk(chunk, outer)[within(common, outer)])
+            _put(out[within(common, box)], source_chunk(chunk, outer)[within(common, outer)])
     for packed in sources[len(boxes) :]:
         for common, piece in unpack(packed, box):
-            assign(out[within(common, box)], piece)
+            _put(out[within(common, box)], piece)
     return out
+
+
+def _put(target: Array, piece: Array) -> None:
+    if piece.dtype != target.dtype:
+        check_dtype(piece.dtype, target.dtype)
+    assign(target, piece)

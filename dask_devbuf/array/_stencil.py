@@ -9,8 +9,8 @@ import statistics
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import dask.array as da
 import numpy as np
+from dask.array.core import Array as DaskArray
 from dask.base import tokenize
 from dask.task_spec import Task, TaskRef
 from dask.utils import funcname
@@ -33,6 +33,7 @@ from dask_devbuf.array._chunks import (
 from dask_devbuf.array._convert import as_dask
 from dask_devbuf.array._pieces import assemble, pack
 from dask_devbuf.array._placement import HALO, current_client, use_placement
+from dask_devbuf.array._planned import keeps_kind
 from dask_devbuf.array._sweep import BOUNDARIES, Rule
 
 #: The deepest halo, in cells, by how many axes have one. A deeper halo saves exchanges,
@@ -41,6 +42,7 @@ DEEPEST_HALO = {0: 64, 1: 64, 2: 16}
 DEEPEST_HALO_BEYOND = 4
 
 
+@keeps_kind
 def stencil(
     func: Callable[[Any], Any],
     x: Any,
@@ -49,7 +51,7 @@ def stencil(
     steps: int = 1,
     boundary: Any = "reflect",
     dtype: DTypeLike | None = None,
-) -> da.Array:
+) -> DaskArray:
     """The values of *steps* rounds of ``x.map_overlap(func, depth, boundary)``.
 
     Parameters
@@ -77,7 +79,7 @@ def stencil(
         use_placement(client)
 
     rounds = -(-steps // _steps_per_round(x, depths))
-    result: da.Array = x
+    result: DaskArray = x
     for done in range(rounds):
         now = (done + 1) * steps // rounds - done * steps // rounds
         after = _dtype_after(rule, result.dtype, now) if cast is None else cast
@@ -110,7 +112,7 @@ def _boundary(value: Any) -> Any:
     return value
 
 
-def _steps_per_round(x: da.Array, depths: tuple[int, ...]) -> int:
+def _steps_per_round(x: DaskArray, depths: tuple[int, ...]) -> int:
     axes = [axis for axis, depth in enumerate(depths) if depth]
     deepest = DEEPEST_HALO.get(len(axes), DEEPEST_HALO_BEYOND)
     allowed = [deepest]
@@ -130,7 +132,7 @@ def _dtype_after(rule: Rule, dtype: np.dtype[Any], steps: int) -> np.dtype[Any]:
     return dtype
 
 
-def _round(rule: Rule, x: da.Array, steps: int, dtype: np.dtype[Any]) -> da.Array:
+def _round(rule: Rule, x: DaskArray, steps: int, dtype: np.dtype[Any]) -> DaskArray:
     token = tokenize(rule, x, steps, dtype)
     name, halo_name = f"stencil-{funcname(rule.func)}-{token}", HALO + token
     near = [_neighbours(rule, axis, lengths, steps) for axis, lengths in enumerate(x.chunks)]

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-import dask.array as da
 import numpy as np
 from dask.array import dispatch
+from dask.array.chunk_types import register_chunk_type
 
 from dask_devbuf._backends.simulated.array import SimulatedArray
 
@@ -15,6 +15,6 @@ def _numel(x: SimulatedArray, **options: Any) -> Any:
     return np.array(counts, like=x) if isinstance(counts, np.ndarray) else counts
 
 
-da.register_chunk_type(SimulatedArray)
+register_chunk_type(SimulatedArray)
 dispatch.numel_lookup.register(SimulatedArray, _numel)
 dispatch.to_numpy_dispatch.register(SimulatedArray, SimulatedArray.get)

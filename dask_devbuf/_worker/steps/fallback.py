@@ -10,6 +10,7 @@ import logging
 import threading
 from collections import Counter
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -105,7 +106,11 @@ class Fallback:
     def _on_host(self, step: Step, device: Device, reason: str) -> Any:
         # This comes first in any case: if NumPy raises too, that error is the real one.
         result = operands.downloaded(step).make()
-        name = known.label(step.func, step.kwargs)
+        self.note(known.label(step.func, step.kwargs), reason)
+        return map_nested(lambda part: _returned(part, device), result)
+
+    def note(self, name: str, reason: str) -> None:
+        """Count a step that runs on the host, or raise if none may."""
         if not self._allowed:
             raise TypeError(
                 f"the device refused the step {name} ({reason}), and host_fallback is off: "
@@ -116,7 +121,10 @@ class Fallback:
             is_first = self._counts[name] == 1
         if is_first:
             logger.warning("The step %s runs on the host. The device said: %s", name, reason)
-        return map_nested(lambda part: _returned(part, device), result)
+
+
+#: That of the task which is running.
+current_fallback: ContextVar[Fallback | None] = ContextVar("current_fallback", default=None)
 
 
 def _returned(part: Any, device: Device) -> Any:

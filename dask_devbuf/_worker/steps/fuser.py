@@ -17,7 +17,7 @@ from dask_devbuf._kernels.tally import Tally, note_unfused
 from dask_devbuf._options import Fuse, Options
 from dask_devbuf._worker.steps import grouped, known
 from dask_devbuf._worker.steps.calls import contents, flatten, name_of
-from dask_devbuf._worker.steps.fallback import Fallback
+from dask_devbuf._worker.steps.fallback import Fallback, current_fallback
 from dask_devbuf._worker.steps.reductions.merges import first_array
 from dask_devbuf._worker.steps.results import IDLE_SECONDS, HostResults
 from dask_devbuf._worker.steps.run import SMALL_CHUNKS, Policy, Run, note_unknown
@@ -38,10 +38,12 @@ class Fuser:
     def run(self, task: Any, data: Mapping[Any, Any]) -> Any:
         outer, flox.running.aggregate = flox.running.aggregate, self._aggregate
         flox.hook_if_imported()
+        token = current_fallback.set(self._policy.fallback)
         try:
             return self.tally.count(self._run, task, data)
         finally:
             flox.running.aggregate = outer
+            current_fallback.reset(token)
 
     def _run(self, task: Any, data: Mapping[Any, Any]) -> Any:
         if self._enabled and isinstance(task, Task):

@@ -1,0 +1,80 @@
+"""The generators that Dask's random functions use under ``array.backend = "devbuf"``.
+
+CuPy draws on a GPU. On the other backends the values are those of NumPy, for the same seed.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from contextlib import ExitStack
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+import dask_devbuf
+from dask_devbuf._backends import cuda_random
+from dask_devbuf._backends.discovery import can_run
+from dask_devbuf._compat.patches import Patch
+from dask_devbuf._device.scheduler import current_device
+from dask_devbuf._worker.steps import operands
+from dask_devbuf._worker.steps.fallback import current_fallback
+from dask_devbuf.array._meta import chunk_backend, device_meta
+
+
+class DevicePCG64(np.random.PCG64):
+    """Marks a generator as ours."""
+
+
+class _Draws:
+    """Has the methods of one of NumPy's generators."""
+
+    def __init__(self, source: np.random.Generator | np.random.RandomState) -> None:
+        self._source = source
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return functools.partial(self._draw, name)
+
+    def _draw(self, name: str, *args: Any, size: Any = None, **kwargs: Any) -> Any:
+        on_host = getattr(self._source, name)
+        backend, shape = chunk_backend(), () if size is None else tuple(np.atleast_1d(size))
+        shape = tuple(map(int, shape))
+        if backend == "cuda" and shape and math.prod(shape):
+            if cuda_random.can_draw(name, args, kwargs):
+                # NumPy checks the parameters, which CuPy does not.
+                dtype = on_host(*args, size=0, **kwargs).dtype
+                seed = int.from_bytes(self._source.bytes(8))
+                return cuda_random.draw(seed, name, args, kwargs, shape, dtype)
+            if fallback := current_fallback.get():
+                fallback.note(f"random.{name}", "CuPy does not draw it with these parameters")
+        values = on_host(*operands.downloaded(args), size=size, **operands.downloaded(kwargs))
+        if backend == "host" or not can_run(backend):
+            return values
+        values = np.asarray(values)
+        if not values.size:
+            return device_meta(values.ndim, values.dtype).reshape(values.shape)
+        return operands.uploaded(values, current_device(backend))
+
+
+class RandomState(_Draws):
+    def __init__(self, seed: Any = None) -> None:
+        super().__init__(np.random.RandomState(seed))
+
+
+def _default_rng(bit_generator: DevicePCG64 | None = None) -> _Draws:
+    return _Draws(np.random.default_rng(bit_generator))
+
+
+def _check_choice(stock: Callable[..., Any], state: Any, *args: Any, **kwargs: Any) -> Any:
+    if RandomState in vars(state).values():
+        state = type(state)(RandomState=np.random.RandomState)
+    return stock(state, *args, **kwargs)
+
+
+# Dask looks for ``random.default_rng`` in the package that a bit generator comes from.
+vars(dask_devbuf)["random"] = SimpleNamespace(default_rng=_default_rng, RandomState=RandomState)
+Patch.RANDOM_CHOICE.wrap(ExitStack(), _check_choice)

@@ -1,0 +1,141 @@
+"""Importing this module gives xarray's Datasets and DataArrays the accessor ``.devbuf``."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, Generic, TypeVar
+
+import xarray as xr
+from numpy.typing import DTypeLike
+
+import dask_devbuf.array as dba
+from dask_devbuf._backends.cuda_rules import has_kernels
+from dask_devbuf._backends.discovery import backend_of
+from dask_devbuf._compat.xarray import held_by
+from dask_devbuf.array._chunks import chunks_for_store, on_host
+
+__all__: list[str] = []
+
+_Labelled = TypeVar("_Labelled", xr.Dataset, xr.DataArray)
+
+
+class _Accessor(Generic[_Labelled]):
+    """Each method gives a new object, with the same attributes and encoding."""
+
+    def __init__(self, labelled: _Labelled) -> None:
+        self._labelled: _Labelled = labelled
+
+    def to_device(self) -> _Labelled:
+        """The numeric data variables on the device. Coordinates and scalars stay as they are."""
+        return self._map(_to_device, coords=False)
+
+    def to_host(self) -> _Labelled:
+        """Every variable with NumPy chunks, or if it has been computed, as a NumPy array."""
+        return self._map(_to_host, coords=True)
+
+    def rechunk(self, chunks: Mapping[Hashable, Any] | None = None, **dims: Any) -> _Labelled:
+        """The data on the device, in other chunks along the dimensions that are named."""
+        wanted = {**(chunks or {}), **dims}
+        self._require_dims(wanted)
+
+        def rechunk(variable: xr.Variable) -> Any:
+            own = {dim: wanted[dim] for dim in variable.dims if dim in wanted}
+            if _belongs_on_device(variable):
+                by_axis = {variable.get_axis_num(dim): size for dim, size in own.items()}
+                data = variable.data if variable.chunks and own else _to_device(variable)
+                return dba.rechunk(data, by_axis)
+            return variable.chunk(own).data if variable.chunks else None
+
+        result = self._map(rechunk, coords=False)
+        # xarray refuses to tell the chunks of an object whose variables disagree on them.
+        for name, coordinate in self._labelled.coords.items():
+            if coordinate.chunks and (own := wanted.keys() & coordinate.dims):
+                sizes = _chunk_sizes(result)
+                chunked = coordinate.variable.chunk({d: sizes.get(d, wanted[d]) for d in own})
+                result.coords[name].variable.data = chunked.data
+        return result
+
+    def _require_dims(self, names: Mapping[Hashable, Any]) -> None:
+        if unknown := [name for name in names if name not in self._labelled.dims]:
+            known = ", ".join(map(repr, self._labelled.dims))
+            raise ValueError(f"there is no dimension {unknown[0]!r}, only {known}")
+
+    def _map(self, new_data: Callable[[xr.Variable], Any], *, coords: bool) -> _Labelled:
+        """*new_data* gives None for a variable that is to stay as it is."""
+        result = self._labelled.copy(deep=False)
+        variables = _data_variables(result)
+        if coords:
+            variables += [result.coords[name].variable for name in result.coords]
+        for variable in variables:
+            if (data := new_data(variable)) is not None:
+                variable.data = data
+        return result
+
+
+@xr.register_dataset_accessor("devbuf")  # type: ignore[no-untyped-call]
+class _DatasetAccessor(_Accessor[xr.Dataset]):
+    pass
+
+
+@xr.register_dataarray_accessor("devbuf")  # type: ignore[no-untyped-call]
+class _DataArrayAccessor(_Accessor[xr.DataArray]):
+    def stencil(
+        self,
+        func: Callable[[Any], Any],
+        depth: Any,
+        *,
+        steps: int = 1,
+        boundary: Any = "reflect",
+        dtype: DTypeLike | None = None,
+    ) -> xr.DataArray:
+        """`dask_devbuf.array.stencil`, with *depth* and *boundary* by the dimensions' names."""
+        array = self._labelled
+        data = array.data if array.chunks else self.to_device().data
+        depth, boundary = self._by_axis(depth), self._by_axis(boundary)
+        result = dba.stencil(func, data, depth, steps=steps, boundary=boundary, dtype=dtype)
+        return array.copy(deep=False, data=result)
+
+    def _by_axis(self, option: Any) -> Any:
+        if not isinstance(option, Mapping):
+            return option
+        self._require_dims(option)
+        return {self._labelled.get_axis_num(dim): value for dim, value in option.items()}
+
+
+def _data_variables(labelled: xr.Dataset | xr.DataArray) -> list[xr.Variable]:
+    if isinstance(labelled, xr.DataArray):
+        return [labelled.variable]
+    return [labelled.variables[name] for name in labelled.data_vars]
+
+
+def _chunk_sizes(labelled: xr.Dataset | xr.DataArray) -> dict[Any, Any]:
+    return {dim: n for x in _data_variables(labelled) for dim, n in x.chunksizes.items()}
+
+
+def _belongs_on_device(variable: xr.Variable) -> bool:
+    is_numeric = hasattr(variable.dtype, "char") and has_kernels(variable.dtype)
+    return is_numeric and bool(variable.ndim or variable.chunks is not None)
+
+
+def _to_device(variable: xr.Variable) -> Any:
+    if not _belongs_on_device(variable):
+        return None
+    if variable.chunks is not None or _computed_on_device(variable):
+        return dba.asarray(variable.data)
+    # Asking for its data would read all of a file into the client.
+    preferred = variable.encoding.get("preferred_chunks", {})
+    units = variable.encoding.get("shards") or [preferred.get(dim, 1) for dim in variable.dims]
+    stored = tuple(units) if len(units) == variable.ndim else None
+    chunks = chunks_for_store("auto", variable.shape, variable.dtype, stored)
+    base = variable.to_base_variable()
+    return dba.asarray(base.chunk(dict(zip(variable.dims, chunks, strict=True))).data)
+
+
+def _to_host(variable: xr.Variable) -> Any:
+    if variable.chunks is not None:
+        return dba.to_host(variable.data) if _belongs_on_device(variable) else None
+    return on_host(variable.data) if _computed_on_device(variable) else None
+
+
+def _computed_on_device(variable: xr.Variable) -> bool:
+    return backend_of(held_by(variable)) is not None
