@@ -59,13 +59,17 @@ def require_known_chunks(x: DaskArray, operation: str) -> None:
         )
 
 
-def check_dtype(found: np.dtype[Any], declared: np.dtype[Any]) -> None:
-    """Raise if a chunk cannot be cast to its array's dtype without a change of its values.
+def check_dtype(chunk: Array, declared: np.dtype[Any]) -> None:
+    """Raise if *chunk* cannot be cast to its array's dtype without a change of its values.
 
     Dask often declares float32 for what NumPy makes float64, so such rounding is let pass.
     """
-    is_rounding = found.kind == declared.kind and found.kind in "fc"
-    if not (is_rounding or np.can_cast(found, declared)):
+    found = chunk.dtype
+    if np.can_cast(found, declared) or (found.kind == declared.kind and found.kind in "fc"):
+        return
+    with np.errstate(invalid="ignore"):
+        kept = (chunk.real if found.kind == "c" else chunk).astype(declared)
+    if not (kept == chunk).all():
         raise TypeError(
             f"an array declares the dtype {declared}, but gives a chunk of {found}, as a reader "
             "that unpacks its values may: declare the true dtype, with "

@@ -114,7 +114,7 @@ def _read(store: Any, box: Box, dtype: np.dtype[Any] | None = None) -> Array:
     chunk = pooled(store[_index(box)])
     if dtype is None or chunk.dtype == dtype:
         return chunk
-    check_dtype(chunk.dtype, dtype)
+    check_dtype(chunk, dtype)
     return pooled(chunk.astype(dtype))
 
 

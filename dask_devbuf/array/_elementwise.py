@@ -72,21 +72,22 @@ def elementwise(
     everything = tuple(range(len(shape)))
     axes = normalize_axis_tuple(everything if axis is None else axis, len(shape)) if reduce else ()
 
+    declared = tuple(device_dtype(x.dtype) for x in inputs) if dtype is None else ()
     if dtype is None:
-        samples = [np.ones((2,) * len(shape), device_dtype(x.dtype)) for x in inputs]
+        samples = [np.ones((2,) * len(shape), each) for each in declared]
         dtype = infer_dtype(func, FusedPass.merge(scalars, samples), samples[0].shape)
     dtype = device_dtype(dtype)
     chunks = _common_chunks(inputs, shape, axes)
     inputs = [_aligned(x, chunks) for x in inputs]
     if reduce is None:
-        return _blockwise(FusedPass(func, scalars, dtype, None, (), dtype), inputs, chunks)
+        return _blockwise(FusedPass(func, scalars, dtype, None, (), dtype, declared), inputs, chunks)
 
     count = math.prod(shape[i] for i in axes)
     if reduce.endswith(("min", "max")) and not count:
         raise ValueError(f"there is no {reduce} of zero elements")
     final = getattr(np, reduce)(np.ones(1, dtype)).dtype
     partials = Partials.of(reduce, dtype, final)
-    work = FusedPass(func, scalars, dtype, partials.fold, axes, partials.dtype)
+    work = FusedPass(func, scalars, dtype, partials.fold, axes, partials.dtype, declared)
     result = _merged(work, inputs, chunks, f"elementwise-{reduce}")
     if partials.extra_shape:
         meta = device_meta(result.ndim - 1, final)

@@ -21,7 +21,7 @@ from dask_devbuf._kernels.launch import Runner
 from dask_devbuf._kernels.layout import c_layout
 from dask_devbuf._kernels.library import NUMPY
 from dask_devbuf._kernels.tracer import Trace, Value
-from dask_devbuf.array._chunks import checked, row_tile, shape_of, split, to_device
+from dask_devbuf.array._chunks import check_dtype, checked, row_tile, shape_of, split, to_device
 from dask_devbuf.array._partials import Partials
 
 
@@ -38,6 +38,8 @@ class FusedPass:
     axes: tuple[int, ...]
     #: The dtype of the result.
     total: np.dtype[Any]
+    #: The dtypes that the arrays declare, if `dtype` was inferred from them.
+    declared: tuple[np.dtype[Any], ...] = ()
 
     @staticmethod
     def merge(scalars: Mapping[int, Any], arrays: Sequence[Any]) -> list[Any]:
@@ -55,6 +57,8 @@ class FusedPass:
         device = current_device()
         shape = np.broadcast_shapes(*(np.shape(chunk) for chunk in chunks))
         inputs = [np.broadcast_to(to_device(chunk, device), shape) for chunk in chunks]
+        for chunk, declared in zip(inputs, self.declared, strict=False):
+            check_dtype(chunk, declared)
         kept = tuple(1 if i in self.axes else length for i, length in enumerate(shape))
         out = device.empty(kept + self.partials.extra_shape, self.total)
         if not math.prod(shape):

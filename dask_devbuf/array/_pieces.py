@@ -76,5 +76,5 @@ def assemble(box: Box, dtype: np.dtype[Any], boxes: Sequence[Box], *sources: Any
 
 def _put(target: Array, piece: Array) -> None:
     if piece.dtype != target.dtype:
-        check_dtype(piece.dtype, target.dtype)
+        check_dtype(piece, target.dtype)
     assign(target, piece)

@@ -12,7 +12,7 @@ import numpy as np
 
 from dask_devbuf._backends.protocol import Array
 from dask_devbuf._device.scheduler import current_device
-from dask_devbuf.array._chunks import Box, checked, overlap, shape_of, split, within
+from dask_devbuf.array._chunks import Box, check_dtype, checked, overlap, shape_of, split, within
 from dask_devbuf.array._pieces import Pack, source_chunk, unpack
 
 BOUNDARIES = ("reflect", "periodic", "nearest", "none")
@@ -56,6 +56,8 @@ class Rule:
             for left in reversed(range(steps)):
                 target = self._reach(tile, left)
                 values, region = self._step(values, region, target), target
+            if values.dtype != dtype:
+                check_dtype(values, dtype)
             out[within(tile, box)] = values
         return out
 

@@ -79,7 +79,7 @@ x[:, row > 0.5] = 0; x
 v[v > 0.5] = np.nan; v
 v[n[:2, 0]] = -1; v
 x.T
-x.reshape(6, 16)
+x.reshape(12, 2, 4)
 x.ravel()
 x[:, None].squeeze()
 da.broadcast_to(v, (3, 12))
@@ -273,13 +273,13 @@ ndfourier.fourier_gaussian(image, 1)
 
 STORES = """
 x.to_zarr(path); zarr.open_array(path)[:]
-x.to_hdf5(path, "x"); h5py.File(path)["x"][:]
+with threads: x.to_hdf5(path, "x"); h5py.File(path)["x"][:]
 z = zarr.create_array(path, shape=x.shape, chunks=(4, 4), dtype="f8"); x.store(z); z[:]
 da.to_npy_stack(path, x); da.from_npy_stack(path)
 ds.to_zarr(path, consolidated=False); xr.open_zarr(path, consolidated=False)
 t.to_zarr(path, encoding={"t": PACKED}, consolidated=False); xr.open_zarr(path, consolidated=False)
 ds.to_netcdf(path, engine="h5netcdf"); xr.load_dataset(path)
 t.to_netcdf(path, engine="h5netcdf", encoding={"t": PACKED}); xr.load_dataset(path)
-ds.to_netcdf(path, engine="scipy"); xr.load_dataset(path)
+with threads: ds.to_netcdf(path, engine="scipy"); xr.load_dataset(path)
 x.to_dask_dataframe().compute()
 """

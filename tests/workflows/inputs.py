@@ -1,5 +1,8 @@
 """The names that the calls use."""
 
+from contextlib import contextmanager
+
+import dask
 import dask.array as da
 import h5py
 import numpy as np
@@ -13,6 +16,13 @@ MODULES |= {
     m.__name__.split(".")[1]: m for m in (ndfilters, ndfourier, ndinterp, ndmeasure, ndmorph)
 }
 PACKED = {"dtype": "i2", "scale_factor": 0.01, "add_offset": 280.0, "_FillValue": -32768}
+
+
+@contextmanager
+def _on_threads():
+    """Dask cannot send these open files to a cluster, whatever the chunks."""
+    with dask.config.set(scheduler="threads"):
+        yield
 
 
 def names(place, path):
@@ -34,6 +44,7 @@ def names(place, path):
     return MODULES | {
         "PACKED": PACKED,
         "path": str(path),
+        "threads": _on_threads(),
         # Dask arrays, and xarray objects that hold them.
         "x": chunked(random((12, 8))),
         "y": chunked(random((12, 8))),

@@ -1,0 +1,128 @@
+"""Host operands are uploaded, and a library's step that the device refuses runs on the host."""
+
+import logging
+from functools import partial
+
+import dask.array as da
+import numpy as np
+import pytest
+from dask.task_spec import Task, TaskRef
+from tlz import compose
+
+import dask_devbuf as db
+import dask_devbuf.array as dba
+from dask_devbuf._device.scheduler import device_of
+from dask_devbuf._worker.steps.fallback import ADVICE, Fallback
+from dask_devbuf._worker.steps.fuser import Fuser
+from tests.support import DEVICES, values
+from tests.worker.steps.rig import fusing, make_fuser
+
+pytestmark = pytest.mark.parametrize("backend", DEVICES, indirect=True)
+
+VALUES = np.arange(12.0).reshape(3, 4) ** 2
+#: CuPy has no function of this name.
+REFUSED = np.nanpercentile
+
+
+@pytest.fixture
+def chunk(backend):
+    return device_of(db.get_device_scheduler()).upload(VALUES)
+
+
+@pytest.fixture(params=["always", False])
+def fuser(request, backend):
+    return make_fuser(request.param, db.get_device_scheduler())
+
+
+def run(fuser, func, chunk, *args, **kwargs):
+    return fuser.run(Task("key", func, TaskRef("x"), *args, **kwargs), {"x": chunk})
+
+
+def test_a_host_operand_is_uploaded_and_the_step_stays_on_the_device(fuser, chunk):
+    for func in (np.multiply, np.append, np.maximum):
+        result = run(fuser, func, chunk, VALUES[0])
+        np.testing.assert_array_equal(result.get(), func(VALUES, VALUES[0]))
+    assert fuser.host_steps() == {}
+
+
+def test_a_refused_step_runs_on_the_host_and_is_counted_and_logged_once(fuser, chunk, caplog):
+    with caplog.at_level(logging.WARNING):
+        results = [run(fuser, REFUSED, chunk, 30, axis=axis) for axis in (0, None)]
+    for result, axis in zip(results, (0, None), strict=True):
+        assert type(result) is type(chunk)
+        np.testing.assert_array_equal(result.get(), REFUSED(VALUES, 30, axis=axis))
+    assert fuser.host_steps() == {"nanpercentile": 2}
+    assert caplog.text.count("The step nanpercentile runs on the host") == 1
+
+
+def test_without_the_fallback_the_error_names_the_step(chunk):
+    fuser = Fuser([], False, Fallback(allowed=False))
+    with pytest.raises(TypeError, match="step nanpercentile .* host_fallback is off"):
+        run(fuser, REFUSED, chunk, 30)
+    np.testing.assert_array_equal(run(fuser, np.add, chunk, VALUES).get(), 2 * VALUES)
+
+
+@pytest.mark.parametrize(
+    ("func", "argument", "message"),
+    [(REFUSED, 130, "in the range"), (np.add, np.ones(5), "broadcast"), (np.reshape, 5, "reshape")],
+)
+def test_a_real_error_is_numpys_own_and_is_not_counted(fuser, chunk, func, argument, message):
+    with pytest.raises(ValueError, match=message):
+        run(fuser, func, chunk, argument)
+    assert fuser.host_steps() == {}
+
+
+calls = []
+
+
+def needs_numpy(values):
+    calls.append(type(values))
+    return np.asarray(values)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [needs_numpy, partial(needs_numpy), lambda x: needs_numpy(x), partial(map, needs_numpy)],
+    ids=["plain", "partial", "lambda", "inside a library's"],
+)
+@pytest.mark.filterwarnings("ignore:__array__ implementation")
+def test_a_users_function_gets_the_device_chunk_once_and_the_error_has_advice(fuser, chunk, step):
+    calls.clear()
+    with pytest.raises(TypeError) as raised:
+        run(fuser, compose(list, step), chunk)
+    assert calls == [type(chunk)]
+    assert raised.value.__notes__ == [ADVICE]
+
+
+def test_a_lack_of_memory_does_not_send_a_step_to_the_host(backend, scheduler):
+    fuser, chunk = make_fuser(False, scheduler), device_of(scheduler).upload(VALUES)
+    with pytest.raises(MemoryError):
+        run(fuser, np.empty_like, chunk, shape=2**45)
+    assert fuser.host_steps() == {}
+
+
+ASSIGNMENTS = {
+    "a number": (0, 2.5),
+    "a list": (slice(2, 5), [7, 8, 9]),
+    "an array": (slice(None, None, 2), np.arange(4)),
+    "a mask": (np.arange(8) % 3 == 0, -1),
+    "indices": (np.array([6, 1]), np.array([-1, -2])),
+    "repeated indices": (np.array([1, 6, 1, 1]), np.array([-1, -2, -3, -4])),
+}
+
+
+@pytest.mark.parametrize("place", [np.asarray, da.from_array, dba.asarray])
+@pytest.mark.parametrize(("index", "value"), ASSIGNMENTS.values(), ids=ASSIGNMENTS)
+def test_assignment_is_numpys(fuser, index, value, place):
+    expected, x = np.arange(8.0), dba.asarray(np.arange(8.0), chunks=4)
+    expected[index] = value
+    x[place(index) if isinstance(index, np.ndarray) else index] = value
+    with fusing(fuser):
+        np.testing.assert_array_equal(dba.to_host(x).compute(scheduler="sync"), expected)
+
+
+def test_the_threaded_scheduler_has_the_fallback_too(backend):
+    x = dba.asarray(VALUES, chunks=(3, 2))
+    result = (x * VALUES[0]).map_blocks(REFUSED, 30, axis=0, keepdims=True, chunks=(1, 2))
+    expected = REFUSED(VALUES * VALUES[0], 30, axis=0, keepdims=True)
+    np.testing.assert_array_equal(values(result), expected)

@@ -1,0 +1,46 @@
+"""flox's grouped reductions of a chunk give the values of its own engines."""
+
+import dask.array as da
+import numpy as np
+import pytest
+
+import dask_devbuf as db
+import dask_devbuf.array as dba
+from dask_devbuf._worker.steps import grouped
+from tests.worker.steps.rig import fusing, make_fuser
+
+flox = pytest.importorskip("flox")
+
+RANDOM = np.random.default_rng(0)
+#: In each, a group is missing from the first chunk or from all.
+LABELS = {
+    "in turn": np.arange(24) % 4,
+    "in runs": np.arange(24) // 5,
+    "at random, some in no group": RANDOM.choice([0, 1, 3, np.nan], 24),
+}
+NAMES = ["sum", "nansum", "mean", "nanmean", "min", "nanmin", "max", "nanmax", "count", "nanprod"]
+
+
+def sample(dtype):
+    data = (RANDOM.random((3, 24)) * 4).astype(dtype)
+    if data.dtype.kind == "f":
+        data[0], data[1, ::5] = np.nan, np.nan
+    return data
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("large", [1, 1000], ids=["one by one", "together"])
+@pytest.mark.parametrize("dtype", ["f4", "u1"])
+@pytest.mark.parametrize("name", NAMES)
+def test_groups_are_reduced_where_the_chunk_is(backend, monkeypatch, name, dtype, large):
+    monkeypatch.setattr(grouped, "LARGE_GROUP", large)
+    data, fuser = sample(dtype), make_fuser("always", db.get_device_scheduler())
+    options = {"func": name, "expected_groups": np.arange(5), "fill_value": 7}
+    for labels in LABELS.values():
+        stock, _ = flox.groupby_reduce(da.from_array(data, (3, 12)), labels, **options)
+        ours, _ = flox.groupby_reduce(dba.asarray(data, (3, 12)), labels, **options)
+        with fusing(fuser):
+            found = dba.to_host(ours).compute(scheduler="sync")
+        np.testing.assert_allclose(found, stock.compute(scheduler="sync"), rtol=1e-6, strict=True)
+    assert fuser.host_steps() == {}
+    assert fuser.tally.figures()["tasks"] or (name, dtype) == ("count", "u1")
