@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from benchmarks import arrays, frames, one_chunk, plumbing, unchanged
+from benchmarks import arrays, frames, one_chunk, plumbing, unchanged, workflows
 from benchmarks.harness import Case
 
 #: The sides of one batch take their turns before the next starts, so that the times which are
@@ -13,6 +13,7 @@ BATCHES = [
     unchanged.WARM,
     unchanged.MORE,
     unchanged.ON_GPU,
+    workflows.CASES,
     one_chunk.CASES,
     [*arrays.CASES, *plumbing.CASES, *frames.CASES, *unchanged.SMALL],
     unchanged.COLD,

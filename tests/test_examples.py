@@ -17,10 +17,12 @@ ROOT = Path(__file__).parent.parent
 #: Each example's arguments, and the packages that it needs.
 EXAMPLES = {
     "conjugate_gradients": (["--size", "5000"], []),
+    "count_nuclei": (["--copies", "1"], ["dask_image", "skimage", "zarr"]),
     "diffuse_image": (["--copies", "1", "--steps", "5"], ["skimage"]),
     "existing_cupy_code": (["--size", "80"], []),
     "maps_to_time_series": (["--side", "64"], ["xarray", "zarr"]),
     "parquet_columns": (["--rows", "2000"], ["pandas", "pyarrow"]),
+    "sea_temperature": (["--degrees", "2"], ["h5netcdf", "iris_sample_data", "xarray", "zarr"]),
 }
 
 

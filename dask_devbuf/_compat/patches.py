@@ -75,6 +75,8 @@ class Patch(Enum):
     CLIENT_GRAPHS = "Client", "_graph_to_futures"
     # Reduce the groups of a device chunk, which each of flox's engines refuses.
     FLOX_AGGREGATE = "flox.aggregations", "generic_aggregate"
+    # Compile the passes of SciPy's separable filters.
+    CORRELATE_1D = "scipy.ndimage._filters", "correlate1d"
     # Work out a meta or a dtype with NumPy where the device refuses a step.
     COMPUTE_META = "dask.array.utils", "compute_meta"
     META_FROM_ARRAY = "dask.array.utils", "meta_from_array"

@@ -10,12 +10,14 @@ from dask.task_spec import Alias, DataNode, Task, TaskRef
 from tornado.ioloop import PeriodicCallback
 
 from dask_devbuf._backends.discovery import backend_of
-from dask_devbuf._compat import flox
+from dask_devbuf._compat.patches import Patch
+from dask_devbuf._compat.takeovers import hand_over
+from dask_devbuf._kernels.errors import CannotFuse
 from dask_devbuf._kernels.host.target import HostTarget
 from dask_devbuf._kernels.launch import Runner
 from dask_devbuf._kernels.tally import Tally, note_unfused
 from dask_devbuf._options import Fuse, Options
-from dask_devbuf._worker.steps import grouped, known
+from dask_devbuf._worker.steps import filters, grouped, known
 from dask_devbuf._worker.steps.calls import contents, flatten, name_of
 from dask_devbuf._worker.steps.fallback import Fallback, current_fallback
 from dask_devbuf._worker.steps.reductions.merges import first_array
@@ -31,18 +33,20 @@ class Fuser:
         self._enabled = bool(fuse)
         by_type = {runner.target.array_type: runner for runner in runners}
         self._policy = Policy(by_type, fuse == "always", fallback)
+        self._handlers: dict[Patch, Callable[..., Any]] = {Patch.FLOX_AGGREGATE: self._aggregate}
+        if fuse:
+            self._handlers[Patch.CORRELATE_1D] = self._correlate
 
     def host_steps(self) -> dict[str, int]:
         return self._policy.fallback.counts() if self._policy.fallback else {}
 
     def run(self, task: Any, data: Mapping[Any, Any]) -> Any:
-        outer, flox.running.aggregate = flox.running.aggregate, self._aggregate
-        flox.hook_if_imported()
+        outer = hand_over(self._handlers)
         token = current_fallback.set(self._policy.fallback)
         try:
             return self.tally.count(self._run, task, data)
         finally:
-            flox.running.aggregate = outer
+            hand_over(outer)
             current_fallback.reset(token)
 
     def _run(self, task: Any, data: Mapping[Any, Any]) -> Any:
@@ -55,6 +59,17 @@ class Fuser:
         if (gains or backend_of(array)) and grouped.can_aggregate(labels, array, options):
             return grouped.aggregate(lambda task: self._run(task, {}), labels, array, options)
         return stock(labels, array, **options)
+
+    def _correlate(self, stock: Callable[..., Any], input: Any, *args: Any, **kwargs: Any) -> Any:
+        if type(input) is HostTarget.array_type:
+            try:
+                if not self._policy.has_large_array([input]):
+                    raise CannotFuse(SMALL_CHUNKS)
+                runner = self._policy.runners[type(input)]
+                return filters.correlate(runner, stock, input, *args, **kwargs)
+            except CannotFuse as reason:
+                note_unfused(str(reason))
+        return stock(input, *args, **kwargs)
 
     def _fused(self, task: Any, data: Mapping[Any, Any]) -> Any:
         steps, given = [], list(data.values())

@@ -108,6 +108,12 @@ MOVES = (
     | {"_operator.getitem", "dask.array.overlap._trim", "dask.array._shuffle._getitem"}
 )
 
+#: Inside these, `filters` takes over, and says what it did not compile.
+FILTERS = _names(
+    "scipy.ndimage._filters",
+    "gaussian_filter gaussian_gradient_magnitude gaussian_laplace laplace prewitt sobel",
+)
+
 _REMEMBERED = COMPILED | MOVES | {SUBGRAPH, APPLY, ENFORCE_DTYPE}
 #: Only known functions are kept, so no user's closure is.
 _found_names: dict[object, str] = {}
