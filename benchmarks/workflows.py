@@ -40,7 +40,10 @@ def _climatology(stock: bool, client: Client, settings: Settings) -> Trial:
 
 
 def _nuclei(stock: bool, client: Client, settings: Settings) -> Trial:
-    example, folder = importlib.import_module("examples.count_nuclei"), tempfile.TemporaryDirectory()
+    example, folder = (
+        importlib.import_module("examples.count_nuclei"),
+        tempfile.TemporaryDirectory(),
+    )
     example.write_slide(folder.name, max(1, 16 * settings.size // Settings.size))
 
     def run() -> Any:

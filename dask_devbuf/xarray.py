@@ -35,7 +35,7 @@ class _Accessor(Generic[_Labelled]):
 
     def rechunk(self, chunks: Mapping[Hashable, Any] | None = None, **dims: Any) -> _Labelled:
         """The data on the device, in other chunks along the dimensions that are named."""
-        wanted = {**(chunks or {}), **dims}
+        wanted: dict[Any, Any] = dict(chunks or {}) | dims
         self._require_dims(wanted)
 
         def rechunk(variable: xr.Variable) -> Any:

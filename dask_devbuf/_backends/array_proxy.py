@@ -9,10 +9,10 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import NDArray
 
-_METHODS = """all any argmax argmin argsort astype choose clip compress conj conjugate copy
-    cumprod cumsum diagonal dot fill flatten max mean min nonzero prod ravel repeat reshape
-    round searchsorted sort squeeze std sum swapaxes take trace transpose var view
-    __getitem__ __setitem__"""
+_METHODS = """all any argmax argmin argpartition argsort astype byteswap choose clip compress conj
+    conjugate copy cumprod cumsum diagonal dot fill flatten max mean min nonzero partition prod put
+    ravel repeat reshape round searchsorted sort squeeze std sum swapaxes take tobytes trace
+    transpose var view __getitem__ __setitem__"""
 
 
 def map_nested(func: Callable[[Any], Any], value: Any) -> Any:

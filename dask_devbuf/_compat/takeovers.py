@@ -10,6 +10,7 @@ import sys
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from types import MappingProxyType
 from typing import Any
 
 from dask_devbuf._compat.patches import Patch
@@ -25,7 +26,7 @@ _WAITING = {
 
 
 class _Running(threading.local):
-    handlers: Handlers = {}
+    handlers: Handlers = MappingProxyType({})
 
 
 _running = _Running()

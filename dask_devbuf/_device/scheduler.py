@@ -11,6 +11,7 @@ from typing import Any
 from dask.utils import format_bytes
 from distributed.system import MEMORY_LIMIT
 
+from dask_devbuf._backends.simulated import SimulatedArray
 from dask_devbuf._device import ordering
 from dask_devbuf._device.block import Block
 from dask_devbuf._device.context import DeviceContext
@@ -173,3 +174,6 @@ def _scheduler_for(backend: str | None) -> DeviceScheduler:
 def _default(context: DeviceContext, *settings: object) -> DeviceScheduler:
     """One for each state of the config, which *settings* stands for."""
     return DeviceScheduler(context)
+
+
+SimulatedArray.make = lambda shape, dtype: current_device("simulated").empty(shape, dtype)

@@ -19,6 +19,7 @@ from dask.array.core import asarray
 
 from dask_devbuf._backends.array_proxy import leaves, map_nested
 from dask_devbuf._backends.discovery import backend_of
+from dask_devbuf._backends.simulated import SimulatedArray, images
 from dask_devbuf._compat.patches import Patch
 from dask_devbuf._device.scheduler import current_device
 from dask_devbuf._options import Options
@@ -31,8 +32,15 @@ from dask_devbuf._worker.steps.fuser import Fuser
 def adapt_libraries(array_type: type) -> None:
     """Call this whenever a meta of *array_type* has been made."""
     _patch()
+    if array_type is SimulatedArray and _has_dask_image():
+        images.register()
     # A worker that shares this process takes its own entry away when it closes.
     copyreg.dispatch_table.setdefault(array_type, graphs.reduce_array)
+
+
+@functools.cache
+def _has_dask_image() -> bool:
+    return find_spec("dask_image") is not None
 
 
 @functools.cache
@@ -46,7 +54,7 @@ def _patch() -> None:
     Patch.STACK.wrap_everywhere(lasting, _join)
     Patch.TO_NUMPY.wrap(lasting, _to_numpy, DaskArray)
     Patch.LOCAL_TASKS.wrap(lasting, _execute_locally)
-    if find_spec("dask_image"):
+    if _has_dask_image():
         Patch.IMAGE_WEIGHTS.wrap_everywhere(lasting, _check_weights)
 
 

@@ -36,7 +36,7 @@ from dask_devbuf.array._sources import file_reader, is_hdf5
 
 
 @keeps_kind
-def asarray(x: Any, chunks: Any = "auto") -> DaskArray:
+def asarray(x: Any, chunks: Any = "auto") -> Any:
     """A Dask array whose chunks are in the workers' pools.
 
     *x* is a NumPy array, a memory map, a Zarr or HDF5 array, a Dask array, or a Dask

@@ -80,7 +80,9 @@ def elementwise(
     chunks = _common_chunks(inputs, shape, axes)
     inputs = [_aligned(x, chunks) for x in inputs]
     if reduce is None:
-        return _blockwise(FusedPass(func, scalars, dtype, None, (), dtype, declared), inputs, chunks)
+        return _blockwise(
+            FusedPass(func, scalars, dtype, None, (), dtype, declared), inputs, chunks
+        )
 
     count = math.prod(shape[i] for i in axes)
     if reduce.endswith(("min", "max")) and not count:

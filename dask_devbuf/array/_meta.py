@@ -7,11 +7,9 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
-from dask.array.dispatch import empty_lookup
 from distributed import Client
 
 from dask_devbuf._backends.discovery import can_run
-from dask_devbuf._backends.simulated import SimulatedArray
 from dask_devbuf._device.context import DeviceContext
 from dask_devbuf._device.scheduler import current_device
 from dask_devbuf._device.thread import this_thread
@@ -71,9 +69,3 @@ def _backend_of_cluster(client: Client) -> str | None:
     backend: str = backends.pop() if len(backends) == 1 else "host"
     _answers[client] = backend, time.monotonic()
     return backend
-
-
-empty_lookup.register(
-    SimulatedArray,
-    lambda *args, **kwargs: current_device("simulated").upload(np.empty(*args, **kwargs)),
-)

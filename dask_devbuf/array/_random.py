@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import math
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from types import SimpleNamespace
@@ -14,7 +15,6 @@ from typing import Any
 
 import numpy as np
 
-import dask_devbuf
 from dask_devbuf._backends import cuda_random
 from dask_devbuf._backends.discovery import can_run
 from dask_devbuf._compat.patches import Patch
@@ -76,5 +76,6 @@ def _check_choice(stock: Callable[..., Any], state: Any, *args: Any, **kwargs: A
 
 
 # Dask looks for ``random.default_rng`` in the package that a bit generator comes from.
-vars(dask_devbuf)["random"] = SimpleNamespace(default_rng=_default_rng, RandomState=RandomState)
+_NAMESPACE = SimpleNamespace(default_rng=_default_rng, RandomState=RandomState)
+vars(sys.modules["dask_devbuf"])["random"] = _NAMESPACE
 Patch.RANDOM_CHOICE.wrap(ExitStack(), _check_choice)

@@ -60,7 +60,7 @@ def test_a_file_that_is_replaced_before_it_is_read_is_refused(local, tmp_path, n
     write(path := tmp_path / "data", OLD)
     x = dba.asarray(read(path), 4)
     replace(path, write)
-    with pytest.raises(OSError, match="data.* was replaced or changed"):
+    with pytest.raises(OSError, match=r"data.* was replaced or changed"):
         values(x)
 
 

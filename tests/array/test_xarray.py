@@ -99,7 +99,7 @@ def test_elementwise_lines_arrays_up_by_name(local, other, chunked):
 
 @pytest.mark.parametrize("other", [SQUARE.sortby("x", ascending=False), SQUARE.variable[:, :1]])
 def test_elementwise_refuses_labels_that_differ(local, other):
-    with pytest.raises(ValueError, match="dimension 'x': call xarray.align"):
+    with pytest.raises(ValueError, match=r"dimension 'x': call xarray\.align"):
         dba.elementwise(np.subtract, SQUARE, other)
 
 

@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from dask_devbuf._backends.array_proxy import WrappedArray, leaves, map_nested, unwrap
-from dask_devbuf._backends.cuda_rules import as_scalars, has_kernels
+from dask_devbuf._backends.cuda_rules import as_scalars
 from dask_devbuf._backends.hostmem import host_owner, host_view
-from dask_devbuf._backends.protocol import Owner
+from dask_devbuf._backends.protocol import Owner, Shape
+from dask_devbuf._backends.simulated import rules
 from dask_devbuf._backends.simulated.engine import engine
 
 #: These never read elements when they give a view, so they need not wait for the stream.
 _VIEWS = {"transpose", "swapaxes", "moveaxis", "reshape", "ravel", "squeeze", "view"}
 _VIEWS |= {"expand_dims", "broadcast_to", "__getitem__"}
 _WRITES = {"__setitem__", "fill", "copyto"}
-#: CuPy refuses to mix NumPy arrays into these, and into ufuncs.
-_DEVICE_ONLY = {"concatenate", "stack", "hstack", "vstack", "where", "dot", "tensordot", "copyto"}
 
 
 class SimulatedArray(WrappedArray):
@@ -28,17 +27,16 @@ class SimulatedArray(WrappedArray):
     __slots__ = ("_allocate", "_owner", "base")
     __array_priority__ = 100
 
-    def __init__(
-        self,
-        data: NDArray[Any],
-        owner: object,
-        allocate: Callable[[int], Owner],
-        base: SimulatedArray | None = None,
-    ) -> None:
-        self.base = base
-        self._data = data
-        self._owner = owner
-        self._allocate = allocate
+    #: Makes an array of a shape and a dtype on the current device. The layer above sets it.
+    make: ClassVar[Callable[[Shape, np.dtype[Any]], SimulatedArray]]
+
+    base: SimulatedArray | None
+    _owner: object
+    _allocate: Callable[[int], Owner]
+
+    def __new__(cls, shape: Any, dtype: DTypeLike = float) -> SimulatedArray:
+        """As CuPy's constructor, which flox calls."""
+        return cls.make(np.broadcast_shapes(shape), np.dtype(dtype))
 
     def get(self) -> NDArray[Any]:
         """Wait for the current stream, and copy to the host."""
@@ -73,15 +71,12 @@ class SimulatedArray(WrappedArray):
         if func is np.where:
             args = as_scalars(args)
         operands = leaves((args, kwargs))
-        if any(_outranks_us(operand) for operand in operands):
+        if any(map(_outranks_us, operands)) or rules.is_missing(func):
             return NotImplemented
+        rules.check_call(func, args, kwargs)
         name = func.__name__
         on_host = any(isinstance(operand, np.ndarray) for operand in operands)
-        if on_host and (isinstance(func, np.ufunc) or name in _DEVICE_ONLY):
-            raise TypeError(f"{name}: a NumPy array cannot be mixed with device arrays")
         arrays = [operand for operand in operands if isinstance(operand, SimulatedArray)]
-        if isinstance(func, np.ufunc):
-            _check_operands(name, args, arrays)
         if isinstance(func, np.ufunc) and func.signature is None and func.nout == 1:
             return self._queue_ufunc(func, args, kwargs)
 
@@ -91,7 +86,7 @@ class SimulatedArray(WrappedArray):
             raise ValueError("host data cannot be assigned to a device array: upload it first")
         if name in _WRITES and not (on_host or indexed):
             _check_write(name, raw_args)
-            _check_operands(name, (), [array for array in arrays if array.dtype.kind != "V"])
+            rules.check_dtypes(name, [array for array in arrays if array.dtype.kind != "V"])
             engine.enqueue(engine.current, lambda: func(*raw_args, **raw_kwargs))
             return None
         if name in _VIEWS and not indexed:
@@ -110,7 +105,7 @@ class SimulatedArray(WrappedArray):
         with np.errstate(all="ignore"):
             result = func(*raw_args, **raw_kwargs)
         if name == "astype" and result.dtype != self.dtype:
-            _check_operands(name, (), [self, result])
+            rules.check_dtypes(name, [self, result])
         return map_nested(lambda part: self._wrap(part, arrays), result)
 
     def _queue_ufunc(self, ufunc: np.ufunc, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -118,11 +113,10 @@ class SimulatedArray(WrappedArray):
         raw_args, raw_kwargs = unwrap((args, kwargs))
         shape = np.broadcast_shapes(*map(np.shape, raw_args))
         samples = [np.empty(0, a.dtype) if isinstance(a, np.ndarray) else a for a in raw_args]
-        options = {key: value for key, value in raw_kwargs.items() if key != "where"}
         if out is None:
-            out = self._empty(shape, ufunc(*samples, **options).dtype)
+            out = self._empty(shape, ufunc(*samples, **raw_kwargs).dtype)
         else:
-            ufunc(*samples, out=np.empty(0, out.dtype), **options)
+            ufunc(*samples, out=np.empty(0, out.dtype), **raw_kwargs)
             np.broadcast_to(np.broadcast_to(0, shape), out.shape)
         target = out._data
         engine.enqueue(engine.current, lambda: ufunc(*raw_args, out=target, **raw_kwargs))
@@ -132,7 +126,7 @@ class SimulatedArray(WrappedArray):
         nbytes = int(np.prod(shape)) * dtype.itemsize
         owner = self._allocate(nbytes) if nbytes else None
         data = host_view(owner.ptr if owner else 0, object(), shape, dtype, None)
-        return SimulatedArray(data, owner, self._allocate)
+        return array_over(data, owner, self._allocate)
 
     def _as_view(self, part: Any, arrays: list[SimulatedArray]) -> SimulatedArray | None:
         if isinstance(part, np.ndarray):
@@ -141,7 +135,7 @@ class SimulatedArray(WrappedArray):
                     return array
                 if host_owner(part) is host_owner(array._data):
                     base = array if array.base is None else array.base
-                    return SimulatedArray(part, array._owner, self._allocate, base)
+                    return array_over(part, array._owner, self._allocate, base)
         return None
 
     def _wrap(self, part: Any, arrays: list[SimulatedArray]) -> Any:
@@ -155,6 +149,17 @@ class SimulatedArray(WrappedArray):
         return out
 
 
+def array_over(
+    data: NDArray[Any],
+    owner: object,
+    allocate: Callable[[int], Owner],
+    base: SimulatedArray | None = None,
+) -> SimulatedArray:
+    array = object.__new__(SimulatedArray)
+    array._data, array._owner, array._allocate, array.base = data, owner, allocate, base
+    return array
+
+
 def _outranks_us(operand: object) -> bool:
     return (
         getattr(type(operand), "__array_ufunc__", None) is not None
@@ -164,14 +169,6 @@ def _outranks_us(operand: object) -> bool:
 
 def _is_host_data(value: Any) -> bool:
     return not isinstance(value, SimulatedArray) and np.size(value) != 1
-
-
-def _check_operands(name: str, args: tuple[Any, ...], arrays: list[Any]) -> None:
-    if any(isinstance(arg, list | tuple) for arg in args):
-        raise TypeError(f"{name}: a list cannot be mixed with device arrays")
-    for array in arrays:
-        if not has_kernels(array.dtype):
-            raise TypeError(f"{name}: a device cannot compute with {array.dtype}")
 
 
 def _check_write(name: str, args: tuple[Any, ...]) -> None:

@@ -20,7 +20,7 @@ from dask_devbuf._backends.hostmem import (
     host_view,
 )
 from dask_devbuf._backends.protocol import Array, Marker, Owner, Shape, Stream
-from dask_devbuf._backends.simulated.array import SimulatedArray
+from dask_devbuf._backends.simulated.array import SimulatedArray, array_over
 from dask_devbuf._backends.simulated.engine import engine
 from dask_devbuf._backends.simulated.kernels import SimulatedTarget
 
@@ -120,7 +120,7 @@ class SimulatedBackend(HostBackend):
         self, ptr: int, owner: object, shape: Shape, dtype: np.dtype[Any], strides: Shape | None
     ) -> Array:
         data = host_view(ptr, object(), shape, dtype, strides)
-        return SimulatedArray(data, owner, self._allocate_array)
+        return array_over(data, owner, self._allocate_array)
 
     def locate(self, array: Array) -> tuple[int, object]:
         return address(array._data), array._owner

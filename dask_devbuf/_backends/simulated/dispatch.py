@@ -18,3 +18,5 @@ def _numel(x: SimulatedArray, **options: Any) -> Any:
 register_chunk_type(SimulatedArray)
 dispatch.numel_lookup.register(SimulatedArray, _numel)
 dispatch.to_numpy_dispatch.register(SimulatedArray, SimulatedArray.get)
+dispatch.empty_lookup.register(SimulatedArray, SimulatedArray)
+dispatch.percentile_lookup.register(SimulatedArray, dispatch.percentile_lookup.dispatch(np.ndarray))

@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
+import numpy as np
 from dask.task_spec import Alias, DataNode, Task, TaskRef
 from tornado.ioloop import PeriodicCallback
 
 from dask_devbuf._backends.discovery import backend_of
 from dask_devbuf._compat.patches import Patch
-from dask_devbuf._compat.takeovers import hand_over
+from dask_devbuf._compat.takeovers import Handlers, hand_over
 from dask_devbuf._kernels.errors import CannotFuse
 from dask_devbuf._kernels.host.target import HostTarget
 from dask_devbuf._kernels.launch import Runner
@@ -33,9 +34,10 @@ class Fuser:
         self._enabled = bool(fuse)
         by_type = {runner.target.array_type: runner for runner in runners}
         self._policy = Policy(by_type, fuse == "always", fallback)
-        self._handlers: dict[Patch, Callable[..., Any]] = {Patch.FLOX_AGGREGATE: self._aggregate}
-        if fuse:
-            self._handlers[Patch.CORRELATE_1D] = self._correlate
+        self._handlers: Handlers = {
+            Patch.FLOX_AGGREGATE: self._aggregate,
+            Patch.CORRELATE_1D: self._correlate,
+        }
 
     def host_steps(self) -> dict[str, int]:
         return self._policy.fallback.counts() if self._policy.fallback else {}
@@ -61,7 +63,7 @@ class Fuser:
         return stock(labels, array, **options)
 
     def _correlate(self, stock: Callable[..., Any], input: Any, *args: Any, **kwargs: Any) -> Any:
-        if type(input) is HostTarget.array_type:
+        if self._enabled and type(input) is np.ndarray:
             try:
                 if not self._policy.has_large_array([input]):
                     raise CannotFuse(SMALL_CHUNKS)

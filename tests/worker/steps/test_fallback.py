@@ -57,7 +57,7 @@ def test_a_refused_step_runs_on_the_host_and_is_counted_and_logged_once(fuser, c
 
 def test_without_the_fallback_the_error_names_the_step(chunk):
     fuser = Fuser([], False, Fallback(allowed=False))
-    with pytest.raises(TypeError, match="step nanpercentile .* host_fallback is off"):
+    with pytest.raises(TypeError, match=r"step nanpercentile .* host_fallback is off"):
         run(fuser, REFUSED, chunk, 30)
     np.testing.assert_array_equal(run(fuser, np.add, chunk, VALUES).get(), 2 * VALUES)
 
