@@ -81,6 +81,8 @@ class Patch(Enum):
     COMPUTE_META = "dask.array.utils", "compute_meta"
     META_FROM_ARRAY = "dask.array.utils", "meta_from_array"
     INFER_DTYPE = "dask.array.core", "apply_infer_dtype"
+    PARTIAL_REDUCE = "dask.array._reductions_generic", "partial_reduce"
+    SEARCHSORTED = "dask.array.routines", "searchsorted"
     # Upload the host arrays that are joined to device arrays.
     CONCATENATE = "dask.array.core", "concatenate"
     STACK = "dask.array.core", "stack"
@@ -90,6 +92,14 @@ class Patch(Enum):
     RANDOM_CHOICE = "dask.array.random", "_choice_validate_params"
     # Give tasks on the threaded and the synchronous scheduler the host fallback.
     LOCAL_TASKS = "dask.local", "execute_task"
+    # Download an array that becomes columns of pandas, and find its index after a shuffle.
+    FRAME_FROM_ARRAY = "dask.dataframe.io.io", "from_dask_array"
+    # Keep the partitions of a frame that is given an array as a column.
+    ASSIGN_COLUMNS = "DataFrame", "assign"
+    # Solve with simulated arrays where Dask would turn to cupyx.
+    SCIPY_LINALG = "dask.array.utils", "scipy_linalg_safe"
+    # Download a simulated array where xarray would download CuPy's.
+    XARRAY_TO_NUMPY = "xarray.namedarray.pycompat", "to_numpy"
     # Accept NumPy weights for an image on the device.
     IMAGE_WEIGHTS = "dask_image.dispatch._utils", "check_arraytypes_compatible"
 

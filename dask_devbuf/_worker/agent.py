@@ -12,7 +12,7 @@ from distributed.comm.addressing import parse_address
 from distributed.system import MEMORY_LIMIT
 
 from dask_devbuf._accounting import MemAlloc
-from dask_devbuf._compat import ucxx
+from dask_devbuf._compat import simulated, ucxx
 from dask_devbuf._compat.distributed import is_starting, put_metric
 from dask_devbuf._compat.patches import Patch, put
 from dask_devbuf._device.context import DeviceContext
@@ -95,6 +95,8 @@ class Agent:
             hooks.ucx_patches.use(undo)
         if gpu:
             hooks.cupy_patches.use(undo)
+        if options.backend == "simulated":
+            simulated.patch_scipy_linalg()
         self.store, self.spiller = manage_results(undo, worker, process, spill=options.spill)
         self._start_executor(host_memory)
         self._start_transfers()

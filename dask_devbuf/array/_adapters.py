@@ -19,7 +19,8 @@ from dask.array.core import asarray
 
 from dask_devbuf._backends.array_proxy import leaves, map_nested
 from dask_devbuf._backends.discovery import backend_of
-from dask_devbuf._backends.simulated import SimulatedArray, images
+from dask_devbuf._backends.simulated import SimulatedArray
+from dask_devbuf._compat import simulated
 from dask_devbuf._compat.patches import Patch
 from dask_devbuf._device.scheduler import current_device
 from dask_devbuf._options import Options
@@ -27,20 +28,18 @@ from dask_devbuf._worker import graphs
 from dask_devbuf._worker.steps import operands
 from dask_devbuf._worker.steps.fallback import Fallback, is_refusal
 from dask_devbuf._worker.steps.fuser import Fuser
+from dask_devbuf.array._columns import adapt_frames
 
 
 def adapt_libraries(array_type: type) -> None:
     """Call this whenever a meta of *array_type* has been made."""
     _patch()
-    if array_type is SimulatedArray and _has_dask_image():
-        images.register()
+    if array_type is SimulatedArray:
+        simulated.patch_scipy_linalg()
+        simulated.patch_xarray()
+        simulated.register_image_filters()
     # A worker that shares this process takes its own entry away when it closes.
     copyreg.dispatch_table.setdefault(array_type, graphs.reduce_array)
-
-
-@functools.cache
-def _has_dask_image() -> bool:
-    return find_spec("dask_image") is not None
 
 
 @functools.cache
@@ -50,11 +49,14 @@ def _patch() -> None:
     Patch.COMPUTE_META.wrap_everywhere(lasting, _compute_meta)
     Patch.META_FROM_ARRAY.wrap_everywhere(lasting, _or_with_host_metas)
     Patch.INFER_DTYPE.wrap_everywhere(lasting, _or_with_host_metas)
+    Patch.PARTIAL_REDUCE.wrap_everywhere(lasting, _or_built_for_numpy)
+    Patch.SEARCHSORTED.wrap_everywhere(lasting, _or_built_for_numpy)
     Patch.CONCATENATE.wrap_everywhere(lasting, _join)
     Patch.STACK.wrap_everywhere(lasting, _join)
     Patch.TO_NUMPY.wrap(lasting, _to_numpy, DaskArray)
     Patch.LOCAL_TASKS.wrap(lasting, _execute_locally)
-    if _has_dask_image():
+    adapt_frames()
+    if find_spec("dask_image"):
         Patch.IMAGE_WEIGHTS.wrap_everywhere(lasting, _check_weights)
 
 
@@ -78,6 +80,29 @@ def _or_with_host_metas(stock: Callable[..., Any], *args: Any, **kwargs: Any) ->
         if not (is_refusal(error) and _backend_among((args, kwargs))):
             raise
     return stock(*_on_host(args), **_on_host(kwargs))
+
+
+def _or_built_for_numpy(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """If *stock* refuses device metas, build what a client with no GPU would."""
+    try:
+        return stock(*args, **kwargs)
+    except Exception as error:
+        if not (is_refusal(error) and (backend := _backend_among((args, kwargs)))):
+            raise
+    args, kwargs = _with_metas(operands.downloaded, (args, kwargs))
+    upload = functools.partial(operands.uploaded, device=current_device(backend))
+    return _with_metas(upload, stock(*args, **kwargs))
+
+
+def _with_metas(change: Callable[[Any], Any], value: Any) -> Any:
+    """*value* with *change* made to its arrays, but of Dask arrays only to the metas."""
+
+    def visit(x: Any) -> Any:
+        if isinstance(x, DaskArray):
+            return DaskArray(x.dask, x.name, x.chunks, meta=change(x._meta))
+        return change(x)
+
+    return map_nested(visit, value)
 
 
 def _compute_meta(

@@ -12,6 +12,7 @@ from dask.task_spec import Task, TaskRef
 
 from dask_devbuf._backends.protocol import Array
 from dask_devbuf.array._chunks import Graph, make_array, pooled
+from dask_devbuf.array._columns import adapt_frames
 
 
 def is_frame(x: object) -> bool:
@@ -60,6 +61,7 @@ def _lengths(*rows: int) -> tuple[int, ...]:
 
 def from_frame(frame: Any) -> DaskArray:
     """One chunk for each partition. This counts the rows of each, which takes a pass."""
+    adapt_frames()
     dtype = common_dtype(frame._meta)
     # Full optimisation may merge partitions, and results must match the frame's own to go
     # back as its columns. Simplifying keeps them, and still reads only the columns needed.

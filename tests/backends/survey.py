@@ -23,6 +23,7 @@ KEYWORDS = {
     "weights": "h",
     "where": "x > 0",
 }
+CREATORS = ["array", "asarray", "asanyarray"]
 #: These use files or the terminal.
 LEFT_OUT = {"save", "savetxt", "savez", "savez_compressed", "tofile", "dump", "dumps", "info"}
 #: CuPy checks the values that these are given, which in counting mode are not there.
@@ -67,6 +68,8 @@ def outcome(code, values, place):
 
 def calls():
     """Each call that NumPy accepts, and the name of the sample that it accepts it for."""
+    for name in CREATORS:
+        yield from ((f"np.{name}({each}, like=x)", "vector") for each in ("x", "h", "[x, x]"))
     for start in callables():
         for sample, values in SAMPLES.items():
             codes = [f"{start}{arguments})" for arguments in ARGUMENTS]

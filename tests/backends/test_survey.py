@@ -34,4 +34,4 @@ def test_every_function_ufunc_and_method_agrees_with_cupy_on_the_stand_in(tmp_pa
         if survey.outcome(code, survey.SAMPLES[sample], upload) != accepted
     }
     assert len(known) > 4000
-    assert differing == DIFFERENCES
+    assert differing == DIFFERENCES, sorted(differing ^ DIFFERENCES)

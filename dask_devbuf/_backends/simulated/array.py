@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
@@ -147,6 +148,18 @@ class SimulatedArray(WrappedArray):
             target, values = out._data, np.array(part)
             engine.enqueue(engine.current, lambda: np.copyto(target, values))
         return out
+
+
+@dataclass(frozen=True)
+class OnDevice:
+    """One of SciPy's functions, as cupyx has it: for device arrays alone."""
+
+    func: Callable[..., Any]
+
+    def __call__(self, array: Any, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(array, SimulatedArray):
+            raise TypeError(f"{self.func.__name__}: the first argument must be a device array")
+        return array._call(self.func, (array, *args), kwargs)
 
 
 def array_over(

@@ -39,16 +39,16 @@ _FURTHER_NO_KEYWORDS = {
 
 #: These upload any NumPy array that they are given, or only look at it.
 _TAKE_HOST_ARRAYS = _set("""
-    __getitem__ __setitem__ allclose append atleast_1d atleast_2d atleast_3d broadcast_arrays
-    common_type corrcoef cov cross dstack gradient hstack isclose ix_ linspace logspace place
-    real_if_close result_type setdiff1d setxor1d vstack linalg.matrix_rank linalg.solve
-    ufunc.outer
+    __getitem__ __setitem__ allclose append array asanyarray asarray atleast_1d atleast_2d
+    atleast_3d broadcast_arrays common_type corrcoef cov cross dstack gradient hstack isclose ix_
+    linspace logspace place real_if_close result_type setdiff1d setxor1d vstack linalg.matrix_rank
+    linalg.solve ufunc.outer
 """)
 #: These take one anywhere but as their first argument.
 _TAKE_HOST_OPTIONS = _set("""
     argpartition array_split at average delete dsplit fill_diagonal histogram hsplit nan_to_num pad
-    partition percentile piecewise polyval put quantile reduceat resize roll split take tile
-    vsplit ndarray.compress
+    partition percentile piecewise polyval put quantile reduceat resize roll split take tile vsplit
+    ndarray.compress
 """)
 #: These take one as their first argument alone.
 _TAKE_HOST_FIRST = _set("compress extract isin")
@@ -59,8 +59,8 @@ _NEED_TWO_ARRAYS = _set("""
 """)
 #: Their second argument may be a number, but not a list.
 _TAKE_NO_LIST = _set("""
-    array_equiv bincount choose clip compress copyto corrcoef cov digitize extract full_like
-    histogram2d kron polymul reduceat searchsorted tensordot trapezoid vdot linalg.lstsq
+    array_equiv bincount choose clip compress copyto corrcoef cov digitize expand_dims extract
+    full_like histogram2d kron polymul reduceat searchsorted tensordot trapezoid vdot linalg.lstsq
     linalg.matmul ufunc.outer
 """)
 #: Their arrays must have one axis.
@@ -71,7 +71,8 @@ _NEED_HOST_OPTION = _set("""
 """)
 #: Their first argument is a list of arrays.
 _TAKE_LISTS = _set("""
-    column_stack concatenate dstack histogramdd hstack ravel_multi_index select stack vstack
+    array asanyarray asarray column_stack concatenate dstack histogramdd hstack ravel_multi_index
+    select stack vstack
 """)
 
 
@@ -106,9 +107,9 @@ def check_call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None
             _refuse_host_arrays(name, first, least_ndim=0)
         if name not in _TAKE_HOST_OPTIONS:
             _refuse_host_arrays(name, others, least_ndim=1)
-    if name not in _TAKE_LISTS and isinstance(args[0] if args else None, list | tuple):
-        if any(isinstance(leaf, WrappedArray) for leaf in leaves(first)):
-            raise TypeError(f"{name}: a list of device arrays is not taken for an array")
+    is_list = any(isinstance(arg, list | tuple) for arg in first)
+    if is_list and name not in _TAKE_LISTS and _device_arrays(first):
+        raise TypeError(f"{name}: a list of device arrays is not taken for an array")
     if name in _TAKE_VECTORS and any(np.ndim(arg) > 1 for arg in args):
         raise ValueError(f"{name}: a device array must have one axis here")
     if len(args) > 1:
@@ -139,7 +140,11 @@ def _check_ufunc(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> No
         raise TypeError(f"{name}: a list cannot be mixed with device arrays")
     if len(kwargs.get("out", [None])) != 1:
         raise ValueError(f"{name}: out must be one array")
-    check_dtypes(name, [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, WrappedArray)])
+    check_dtypes(name, _device_arrays((args, kwargs)))
+
+
+def _device_arrays(values: Any) -> list[Any]:
+    return [leaf for leaf in leaves(values) if isinstance(leaf, WrappedArray)]
 
 
 def _refuse_host_arrays(name: str, values: Any, least_ndim: int) -> None:

@@ -193,7 +193,10 @@ def name_of_step(func: Any, count: int, kwargs: dict[str, Any]) -> str | None:
 
 def label(func: Any, kwargs: dict[str, Any]) -> str:
     """A step's name for people."""
-    func, kwargs = unwrapped(func.first if type(func) is Compose else func, kwargs)
+    func, kwargs = unwrapped(func, kwargs)
+    if type(func) is Compose:
+        joins_first = full_name(unwrapped(func.first, {})[0]) == CONCATENATE
+        return label(func.funcs[0] if joins_first else func.first, kwargs)
     return str(funcname(kwargs.get("enforce_dtype_function", func)))
 
 
