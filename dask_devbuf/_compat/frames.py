@@ -24,14 +24,10 @@ def runnable_index(index: Any) -> Any:
 
 
 def may_lose_partitions(frame: Any) -> bool:
-    """The optimiser merges Parquet files, and so the partitions of a shuffle that reads them."""
-    from dask.dataframe.dask_expr._merge import Merge
-    from dask.dataframe.dask_expr._shuffle import BaseSetIndexSortValues, ShuffleBase
+    """The optimiser merges Parquet files, and spares them only for a column added at once."""
     from dask.dataframe.dask_expr.io.parquet import ReadParquet
 
-    return _has(frame.expr, ReadParquet) and _has(
-        frame.expr, (BaseSetIndexSortValues, Merge, ShuffleBase)
-    )
+    return _has(frame.expr, ReadParquet) and not isinstance(frame.expr, ReadParquet)
 
 
 def with_fixed_partitions(frame: Any) -> Any:

@@ -88,8 +88,8 @@ class Patch(Enum):
     STACK = "dask.array.core", "stack"
     # Download the chunks for numpy.asarray, and so for xarray's values and plots.
     TO_NUMPY = "Array", "__array__"
-    # Check the arguments of a random choice with NumPy. Dask expects a package like it.
-    RANDOM_CHOICE = "dask.array.random", "_choice_validate_params"
+    # Under our backend, make the older kind of random choice with NumPy, and upload it.
+    RANDOM_CHOICE = "RandomState", "choice"
     # Give tasks on the threaded and the synchronous scheduler the host fallback.
     LOCAL_TASKS = "dask.local", "execute_task"
     # Download an array that becomes columns of pandas, and find its index after a shuffle.

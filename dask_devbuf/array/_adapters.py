@@ -135,15 +135,11 @@ def _join(stock: Callable[..., Any], seq: Iterable[Any], *args: Any, **kwargs: A
     return stock(members, *args, **kwargs)
 
 
-def _upload(chunk: Any) -> Any:
-    return operands.uploaded(np.asarray(chunk) if np.isscalar(chunk) else chunk, current_device())
-
-
 def _with_device_chunks(x: DaskArray, backend: str) -> Any:
     if backend_of(x._meta):
         return x
     meta = current_device(backend).from_numpy(x._meta)
-    return x.map_blocks(_upload, meta=meta, token="asarray")
+    return x.map_blocks(operands.upload_chunk, meta=meta, token="asarray")
 
 
 def _with_host_chunks(x: DaskArray) -> Any:

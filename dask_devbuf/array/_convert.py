@@ -12,9 +12,11 @@ from dask.base import tokenize
 from dask.task_spec import DataNode, Task, TaskRef
 from distributed import Client
 
+from dask_devbuf._backends.cuda_rules import has_kernels
 from dask_devbuf._backends.discovery import backend_of
 from dask_devbuf._backends.protocol import Array
 from dask_devbuf._device.layout import device_dtype
+from dask_devbuf._worker.steps import operands
 from dask_devbuf.array import _frames
 from dask_devbuf.array._chunks import (
     Box,
@@ -73,6 +75,13 @@ def upload(x: Any, chunks: Any = "auto") -> Any:
     if isinstance(x, np.ndarray) or backend_of(x):
         return _from_memory(x, chunks, dtype)
     return _from_store(x, chunks, dtype)
+
+
+def with_uploads(x: Any, label: str) -> Any:
+    """*x* on the device, if that computes with its dtype. A broadcast stays one."""
+    if not has_kernels(x.dtype):
+        return x
+    return map_chunks(operands.upload_chunk, x, device_meta(x.ndim, device_dtype(x.dtype)), label)
 
 
 def as_dask(x: Any) -> DaskArray:

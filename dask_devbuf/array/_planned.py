@@ -1,7 +1,8 @@
 """Lets the operations take and give the arrays of a query planner.
 
 Those are Dask's own under ``array.query-planning``, and those of the ``dask-array`` package.
-The operations build plain graphs, which a planner takes as they are.
+The operations build plain graphs, which a planner takes as they are. Its arrays have NumPy metas,
+since each planner works those out with code of its own, which refuses a device's.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ from collections.abc import Callable
 from typing import Any, ParamSpec
 
 import dask.array
+import numpy as np
 from dask.array.core import Array as DaskArray
 from dask.core import flatten
 from dask.task_spec import Alias
@@ -32,8 +34,13 @@ def is_dask_array(x: object) -> bool:
 
 def map_chunks(func: Callable[[Any], Any], x: Any, meta: Any, label: str) -> Any:
     """A planner can look through this step, and so still reads only what is needed."""
-    naming = {} if is_planned(x) else {"token": label}
-    return x.map_blocks(func, meta=meta, dtype=meta.dtype, **naming)
+    if is_planned(x):
+        return x.map_blocks(func, meta=_numpy_meta(meta), dtype=meta.dtype)
+    return x.map_blocks(func, meta=meta, dtype=meta.dtype, token=label)
+
+
+def _numpy_meta(x: Any) -> Any:
+    return np.empty((0,) * x.ndim, x.dtype)
 
 
 def as_plain(x: Any) -> Any:
@@ -49,13 +56,13 @@ def _as_planned(x: DaskArray, kind: type) -> Any:
     keys = list(flatten(x.__dask_keys__()))
     graph = dict(x.__dask_optimize__(x.dask, keys))
     if kind is not dask.array.Array:
-        package = importlib.import_module("dask_array")
-        return package.from_graph(graph, x._meta, x.chunks, keys, x.name)
+        package = importlib.import_module("dask_array.io")
+        return package.from_graph(graph, _numpy_meta(x), x.chunks, keys, x.name)
     # Dask's planner renames the last tasks, so these are ones that no other task reads.
     last = [(f"last-{x.name}", *key[1:]) for key in keys]
     graph |= {new: Alias(new, old) for new, old in zip(last, keys, strict=True)}
     from_graph = importlib.import_module(kind.__module__).from_graph
-    return from_graph(graph, x._meta, x.chunks, last, key_split(x.name))
+    return from_graph(graph, _numpy_meta(x), x.chunks, last, key_split(x.name))
 
 
 def keeps_kind(operation: Callable[P, Any]) -> Callable[P, DaskArray]:

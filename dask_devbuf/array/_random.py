@@ -5,6 +5,7 @@ CuPy draws on a GPU. On the other backends the values are those of NumPy, for th
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
 import sys
@@ -13,6 +14,7 @@ from contextlib import ExitStack
 from types import SimpleNamespace
 from typing import Any
 
+import dask.array.random
 import numpy as np
 
 from dask_devbuf._backends import cuda_random
@@ -21,6 +23,7 @@ from dask_devbuf._compat.patches import Patch
 from dask_devbuf._device.scheduler import current_device
 from dask_devbuf._worker.steps import operands
 from dask_devbuf._worker.steps.fallback import current_fallback
+from dask_devbuf.array._convert import with_uploads
 from dask_devbuf.array._meta import chunk_backend, device_meta
 
 
@@ -69,13 +72,17 @@ def _default_rng(bit_generator: DevicePCG64 | None = None) -> _Draws:
     return _Draws(np.random.default_rng(bit_generator))
 
 
-def _check_choice(stock: Callable[..., Any], state: Any, *args: Any, **kwargs: Any) -> Any:
-    if RandomState in vars(state).values():
-        state = type(state)(RandomState=np.random.RandomState)
-    return stock(state, *args, **kwargs)
+def _choose(stock: Callable[..., Any], state: Any, *args: Any, **kwargs: Any) -> Any:
+    """Dask's tasks for this one function forget which generator they were made for."""
+    ours = [name for name, value in vars(state).items() if value is RandomState]
+    if not ours:
+        return stock(state, *args, **kwargs)
+    on_host = copy.copy(state)
+    vars(on_host).update(dict.fromkeys(ours, np.random.RandomState))
+    return with_uploads(stock(on_host, *args, **kwargs), "choice")
 
 
 # Dask looks for ``random.default_rng`` in the package that a bit generator comes from.
 _NAMESPACE = SimpleNamespace(default_rng=_default_rng, RandomState=RandomState)
 vars(sys.modules["dask_devbuf"])["random"] = _NAMESPACE
-Patch.RANDOM_CHOICE.wrap(ExitStack(), _check_choice)
+Patch.RANDOM_CHOICE.wrap(ExitStack(), _choose, dask.array.random.RandomState)

@@ -32,9 +32,9 @@ DRAWN = {
 
 def on_device(make):
     with dask.config.set({"array.backend": "devbuf"}):
-        x = make()
+        x, other = make(), make()
     array_type = device_of(db.get_device_scheduler()).backend.array_type
-    assert type(x._meta) is type(x.to_delayed().flat[0].compute()) is array_type
+    assert type(x._meta) is type(other.to_delayed().flat[0].compute()) is array_type
     return x
 
 

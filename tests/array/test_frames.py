@@ -1,3 +1,4 @@
+import dask
 import numpy as np
 import pytest
 
@@ -77,3 +78,37 @@ def test_stock_merge_groupby_and_shuffle_are_unchanged(client, method):
     expected = table.assign(sum=table.groupby("key").plain.transform("sum"))
     found = merged.sort_values("id").reset_index(drop=True)
     pd.testing.assert_frame_equal(found, expected, check_dtype=False)
+
+
+STEPS = {
+    "set_index": lambda frame: frame.set_index("key"),
+    "shuffle": lambda frame: frame.shuffle("key"),
+    "merge": lambda frame: frame.merge(frame[["key"]].drop_duplicates(), broadcast=False),
+    "filter": lambda frame: frame[frame.key >= 0].assign(more=1),
+}
+
+
+@pytest.mark.parametrize("step", STEPS.values(), ids=STEPS)
+@pytest.mark.parametrize("method", ["p2p", "tasks"])
+def test_columns_go_back_to_their_own_rows(client, tmp_path, method, step):
+    random = np.random.default_rng(0)
+    table = pd.DataFrame(random.random((300, 12)), columns=list("abcdefghijkl"))
+    frame = dd.from_pandas(table.assign(key=random.integers(40, size=300)), npartitions=4)
+    # Of these, the optimiser would read a few columns into fewer partitions.
+    frame.to_parquet(tmp_path)
+    with dask.config.set({"dataframe.shuffle.method": method}):
+        frame = step(dd.read_parquet(tmp_path) if method == "p2p" else frame)
+        x = dba.asarray(frame[["a", "b"]])
+        result = frame.assign(product=x[:, 0] * x[:, 1], twice=frame.a * 2)
+        assert list(result.columns) == [*frame.columns, "product", "twice"]
+        found = result[["a", "b", "product", "twice"]].compute()
+    assert len(found) == 300
+    np.testing.assert_array_equal(found["product"], found.a * found.b)
+    np.testing.assert_array_equal(found.twice, found.a * 2)
+
+
+def test_rows_in_no_fixed_order_are_refused(client):
+    frame = dd.from_pandas(TABLE, npartitions=2).shuffle("plain", shuffle_method="disk")
+    dba.asarray(dd.from_pandas(TABLE.plain, npartitions=1))
+    with pytest.raises(ValueError, match="persist the frame first"):
+        frame.assign(zero=dba.asarray(np.zeros(12), chunks=6))

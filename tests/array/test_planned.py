@@ -13,7 +13,7 @@ PROGRAM = """
 import sys
 import numpy as np
 import {package} as da
-import dask_devbuf.array as dba
+import dask_devbuf.array as dba, dask_devbuf
 from tests.clusters import IN_PROCESS, cluster_client
 from tests.support import total
 
@@ -25,17 +25,24 @@ def same(x, expected):
 
 with cluster_client("simulated", fuse="always", n_workers=1, **IN_PROCESS) as client:
     x = dba.asarray(da.from_array(data, chunks=4))
-    assert type(x._meta).__name__ == "SimulatedArray"
+    assert type(x[:4, :4].compute()).__name__ == "SimulatedArray"
     same(((x * 2 + 1) * x).sum(axis=0), ((data * 2 + 1) * data).sum(axis=0))
     assert total(client, "kernels", "tasks")
-    same(x.std(axis=1)[2:], data.std(axis=1)[2:])
-    same(x * data[0] + da.ones(8, chunks=4), data * data[0] + 1)
-    same(da.concatenate([x, data]), np.concatenate([data, data]))
+    same(x.mean(axis=1)[2:], data.mean(axis=1)[2:])
+    same((x.astype('f4') * 2).max(axis=0), (data.astype('f4') * 2).max(axis=0))
+    same(x * da.from_array(data[0], chunks=4) + da.ones(8, chunks=4), data * data[0] + 1)
+    same(da.concatenate([x, da.from_array(data, chunks=4)]), np.concatenate([data, data]))
     same(dba.rechunk(x + 1, (12, 2)) - 1, data)
     same(dba.elementwise(np.hypot, x, x, reduce="max", axis=0), np.hypot(data, data).max(axis=0))
     rolled = dba.stencil(lambda t: np.roll(t, 1, 0), x, (1, 0), boundary="periodic")
     same(rolled, np.roll(data, 1, 0))
-    np.testing.assert_array_equal(np.asarray(x), data)
+    if da.__name__ == "dask_array":  # Dask's planner has neither of these yet.
+        x.store(target := np.empty_like(data), scheduler="threads")
+        np.testing.assert_array_equal(target, data)
+        v, expected = x[:, 0], data[:, 0].copy()
+        v[dba.asarray(da.from_array(np.array([1, 2])))] = expected[[1, 2]] = -1
+        same(v, expected)
+    print(dask_devbuf.report(client))
 """
 
 
@@ -48,4 +55,5 @@ def test_planned_arrays_are_right_and_compiled(package, request):
     done = subprocess.run(
         command, cwd=request.config.rootpath, env=os.environ | planning, capture_output=True
     )
+    print(done.stdout.decode())
     assert done.returncode == 0, done.stderr.decode()

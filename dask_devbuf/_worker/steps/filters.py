@@ -33,6 +33,8 @@ def correlate(
 ) -> NDArray[Any]:
     """The arguments after *stock* are its own. Raises `CannotFuse` before it writes anything."""
     weights = np.asarray(weights)
+    if output is None or isinstance(output, np.dtype):
+        output = np.empty(input.shape, input.dtype if output is None else output)
     is_plain = type(output) is np.ndarray and output.shape == input.shape and output.flags.writeable
     is_centred = weights.ndim == 1 and len(weights) % 2 and origin == 0
     if not (is_plain and is_centred and -input.ndim <= axis < input.ndim):
@@ -95,7 +97,7 @@ def _slabs(array: NDArray[Any]) -> Iterator[tuple[slice, ...]]:
 
 def _copy(runner: Runner, array: NDArray[Any]) -> Any:
     value = Trace(runner.target, runner.target.library).read(array)
-    return runner.evaluate([value.copy(order="K")])[0]
+    return runner.evaluate([value.astype(value.dtype)])[0]
 
 
 def _run(

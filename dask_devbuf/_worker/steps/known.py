@@ -114,6 +114,19 @@ FILTERS = _names(
     "gaussian_filter gaussian_gradient_magnitude gaussian_laplace laplace prewitt sobel",
 )
 
+#: The package dask-array has its own copies of these. Its means and moments count in another form.
+_COPIES = {
+    f"dask_array.{module}.{name}": f"dask.array.{original}.{name}"
+    for module, original, names in [
+        ("_chunk", "chunk", "astype coarsen getitem trim"),
+        ("_core_utils", "core", "_concatenate2 _enforce_dtype concatenate3 finalize getter"),
+        ("io._store", "core", "load_store_chunk"),
+        ("reductions._common", "reductions", "_nanmax_skip _nanmin_skip chunk_max chunk_min"),
+        ("slicing._utils", "slicing", "setitem"),
+    ]
+    for name in names.split()
+}
+
 _REMEMBERED = COMPILED | MOVES | {SUBGRAPH, APPLY, ENFORCE_DTYPE}
 #: Only known functions are kept, so no user's closure is.
 _found_names: dict[object, str] = {}
@@ -136,7 +149,10 @@ def full_name(func: object) -> str | None:
         found = getattr(found, part, None)
     if isinstance(found, curry):
         found = found.func
-    name = f"{named.__module__}.{named.__qualname__}" if found is func else None
+    if found is not func:
+        return None
+    name = f"{named.__module__}.{named.__qualname__}"
+    name = _COPIES.get(name, name)
     if name in _REMEMBERED:
         _found_names[func] = name
     return name

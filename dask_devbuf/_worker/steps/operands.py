@@ -70,6 +70,10 @@ def uploaded(value: Any, device: Device) -> Any:
     return map_operands(lambda leaf: upload(leaf, device) if can_upload(leaf) else leaf, value)
 
 
+def upload_chunk(chunk: Any) -> Any:
+    return uploaded(np.asarray(chunk) if np.isscalar(chunk) else chunk, current_device())
+
+
 def downloaded(value: Any) -> Any:
     return map_operands(lambda leaf: download(leaf) if backend_of(leaf) else leaf, value)
 
