@@ -1,5 +1,7 @@
 """Pooled device buffers, spilling and fast array operations for Dask on GPUs."""
 
+import typing as _typing
+
 from dask_devbuf import _pickle_v1
 from dask_devbuf._accounting import MemAlloc
 from dask_devbuf._comm import serializers as _serializers
@@ -38,3 +40,13 @@ __all__ = [
 _serializers.register()
 _pickle_v1.register()
 _agent.extensions.append(_metrics.publish)
+
+if not _typing.TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        """Dask asks for ``random``, which is not public, when it draws on our backend."""
+        if name != "random":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from dask_devbuf.array._random import NAMESPACE
+
+        return NAMESPACE

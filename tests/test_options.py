@@ -112,7 +112,7 @@ def test_a_bad_wait_limit_is_refused_with_the_spellings(spelling):
 def test_arguments_win_over_the_config():
     environment = {"DASK_DEVBUF__POOL_LIMIT": "1 GiB", "DASK_DEVBUF__SPILL": "no"}
     with dask.config.set({"devbuf": dask.config.collect_env(environment)["devbuf"]}):
-        assert Options.load() == Options("auto", GiB, None, "auto", False, True, True, 600)
+        assert Options.load() == Options("auto", GiB, None, "auto", False, True, True, True, 600)
         assert Options.load({"pool_limit": "auto", "route": " Staged"}).pool_limit is None
 
 

@@ -28,7 +28,7 @@ def documented_members(name):
 @pytest.mark.parametrize("module", MODULES, ids=lambda module: module.__name__)
 def test_the_public_names_are_those_of_the_reference(module):
     public = {name for name in vars(module) if not name.startswith("_")}
-    assert public - {"array", "preload"} == set(module.__all__)
+    assert public - {"array", "preload", "xarray"} == set(module.__all__)
     assert [name for name in module.__all__ if not re.search(rf"`{name}\b", REFERENCE)] == []
 
 

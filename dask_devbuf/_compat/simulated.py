@@ -16,9 +16,19 @@ from dask_devbuf._compat.patches import Patch
 
 
 @functools.cache
-def patch_scipy_linalg() -> None:
-    """Dask takes these functions from cupyx. This is never undone."""
-    Patch.SCIPY_LINALG.wrap_everywhere(ExitStack(), _scipy_linalg)
+def patch_for_graphs() -> None:
+    """For a process that builds graphs of simulated arrays. This is never undone."""
+    lasting = ExitStack()
+    patch_scipy_linalg(lasting)
+    if find_spec("xarray"):
+        Patch.XARRAY_TO_NUMPY.wrap_everywhere(lasting, _to_numpy)
+    if find_spec("dask_image"):
+        _register_image_filters()
+
+
+def patch_scipy_linalg(undo: ExitStack) -> None:
+    """Dask takes these functions from cupyx."""
+    Patch.SCIPY_LINALG.wrap(undo, _scipy_linalg)
 
 
 def _scipy_linalg(stock: Callable[..., Any], name: str, *args: Any, **kwargs: Any) -> Any:
@@ -27,10 +37,9 @@ def _scipy_linalg(stock: Callable[..., Any], name: str, *args: Any, **kwargs: An
     return stock(name, *args, **kwargs)
 
 
-@functools.cache
-def register_image_filters() -> None:
+def _register_image_filters() -> None:
     """dask-image takes its filters from cupyx."""
-    for name in ("ndfilters", "ndinterp", "ndmorph") if find_spec("dask_image") else ():
+    for name in ("ndfilters", "ndinterp", "ndmorph"):
         module = importlib.import_module(f"dask_image.dispatch._dispatch_{name}")
         for dispatcher in vars(module).values():
             if isinstance(dispatcher, module.Dispatcher):
@@ -44,14 +53,8 @@ def _image_filter(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return OnDevice(func) if takes_image else func
 
 
-@functools.cache
-def patch_xarray() -> None:
-    """xarray calls ``get`` on CuPy's arrays where it needs NumPy's. This is never undone."""
-    if find_spec("xarray"):
-        Patch.XARRAY_TO_NUMPY.wrap_everywhere(ExitStack(), _to_numpy)
-
-
 def _to_numpy(stock: Callable[..., Any], data: Any, **options: Any) -> Any:
+    """xarray calls ``get`` on CuPy's arrays where it needs NumPy's."""
     if isinstance(getattr(data, "_meta", None), SimulatedArray):
         data = data.compute(**options)
     return data.get() if isinstance(data, SimulatedArray) else stock(data, **options)

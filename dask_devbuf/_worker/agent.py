@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from distributed import Worker
@@ -12,7 +12,7 @@ from distributed.comm.addressing import parse_address
 from distributed.system import MEMORY_LIMIT
 
 from dask_devbuf._accounting import MemAlloc
-from dask_devbuf._compat import simulated, ucxx
+from dask_devbuf._compat import ucxx
 from dask_devbuf._compat.distributed import is_starting, put_metric
 from dask_devbuf._compat.patches import Patch, put
 from dask_devbuf._device.context import DeviceContext
@@ -41,6 +41,8 @@ from dask_devbuf._worker.transfer.wire import Traffic
 
 #: The key of our figures in a worker's heartbeat.
 HEARTBEAT = "devbuf"
+#: The scheduler's metadata has the backend of the latest registration under this key.
+ANNOUNCED = "devbuf-backend"
 
 #: By worker address.
 agents: dict[str, Agent] = {}
@@ -96,7 +98,7 @@ class Agent:
         if gpu:
             hooks.cupy_patches.use(undo)
         if options.backend == "simulated":
-            simulated.patch_scipy_linalg()
+            hooks.simulated_patches.use(undo)
         self.store, self.spiller = manage_results(undo, worker, process, spill=options.spill)
         self._start_executor(host_memory)
         self._start_transfers()
@@ -112,8 +114,7 @@ class Agent:
         for extend in extensions:
             extend(self)
         if not is_starting(worker):
-            # A client learns from the heartbeat which type its arrays' chunks will have.
-            await worker.heartbeat()
+            await announce(worker, device.context.backend)
 
     def _start_executor(self, host_memory: int) -> None:
         worker, undo, device = self.worker, self.undo, self.device
@@ -200,3 +201,12 @@ class Agent:
             "host_steps": self.fuser.host_steps(),
             "reruns": dict(self.executor.reruns),
         }
+
+
+async def announce(worker: Worker, backend: str | None) -> None:
+    """Tell clients which type their chunks will have, before the next heartbeat does.
+
+    An extra heartbeat would do, but Dask closes a worker if two of them overlap.
+    """
+    with suppress(OSError):
+        await worker.scheduler.set_metadata(keys=[ANNOUNCED], value=backend)

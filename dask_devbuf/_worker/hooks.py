@@ -15,6 +15,7 @@ from dask_devbuf._backends import cuda_rules, cuda_types
 from dask_devbuf._comm.serializers import register_cupy
 from dask_devbuf._compat.distributed import mean_shard_size, open_workers
 from dask_devbuf._compat.patches import Patch, put
+from dask_devbuf._compat.simulated import patch_scipy_linalg
 from dask_devbuf._device.queue import wait_for_all
 from dask_devbuf._device.scheduler import current_device
 from dask_devbuf._device.thread import Effort, this_thread
@@ -106,3 +107,4 @@ def _patch_cupy(undo: ExitStack) -> None:
 dask_patches = RefCounted(_patch_dask)
 ucx_patches = RefCounted(_patch_ucx)
 cupy_patches = RefCounted(_patch_cupy)
+simulated_patches = RefCounted(patch_scipy_linalg)

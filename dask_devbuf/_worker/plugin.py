@@ -13,7 +13,7 @@ from distributed.core import Status
 
 from dask_devbuf._compat.distributed import hold_paused, is_starting
 from dask_devbuf._options import Duration, Fuse, Options, Size, configured
-from dask_devbuf._worker.agent import Agent, agents
+from dask_devbuf._worker.agent import Agent, agents, announce
 
 
 class DevbufPlugin(WorkerPlugin):
@@ -161,6 +161,8 @@ class _Slot:
             hold.close()
         if self._agent is None and _slots.get(self._worker.id) is self:
             del _slots[self._worker.id]
+            if self._worker.status in (Status.running, Status.paused):
+                self._worker.loop.add_callback(announce, self._worker, None)
 
     def _take_out_of_service(self) -> None:
         """Dask only logs a failed set-up, and would run tasks without the plugin."""

@@ -35,9 +35,7 @@ def adapt_libraries(array_type: type) -> None:
     """Call this whenever a meta of *array_type* has been made."""
     _patch()
     if array_type is SimulatedArray:
-        simulated.patch_scipy_linalg()
-        simulated.patch_xarray()
-        simulated.register_image_filters()
+        simulated.patch_for_graphs()
     # A worker that shares this process takes its own entry away when it closes.
     copyreg.dispatch_table.setdefault(array_type, graphs.reduce_array)
 
@@ -170,6 +168,8 @@ def _execute_locally(
 
     def load(payload: Any) -> tuple[Any, Any]:
         task, data = loads(payload)
-        return functools.partial(_local_fuser(Options.load().host_fallback).run, task), data
+        return functools.partial(
+            _local_fuser(Options.load().host_fallback).run_uncounted, task
+        ), data
 
     return stock(key, payload, dumps, load, *others)

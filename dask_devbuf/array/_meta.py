@@ -14,7 +14,7 @@ from dask_devbuf._device.context import DeviceContext
 from dask_devbuf._device.scheduler import current_device
 from dask_devbuf._device.thread import this_thread
 from dask_devbuf._options import Options
-from dask_devbuf._worker.agent import HEARTBEAT
+from dask_devbuf._worker.agent import ANNOUNCED, HEARTBEAT
 from dask_devbuf._worker.graphs import HostCopy
 from dask_devbuf.array._adapters import adapt_libraries
 from dask_devbuf.array._placement import current_client
@@ -63,7 +63,8 @@ def _backend_of_cluster(client: Client) -> str | None:
         return known
     workers = client.scheduler_info()["workers"].values()
     beats = filter(None, (worker["metrics"].get(HEARTBEAT) for worker in workers))
-    if not (backends := {beat["backend"] for beat in beats}):
+    announced = client.get_metadata(ANNOUNCED, None)
+    if not (backends := {announced, *(beat["backend"] for beat in beats)} - {None}):
         return None
     # Steps that are chosen for NumPy are the only ones that run on any worker.
     backend: str = backends.pop() if len(backends) == 1 else "host"

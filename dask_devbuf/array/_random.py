@@ -8,7 +8,6 @@ from __future__ import annotations
 import copy
 import functools
 import math
-import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from types import SimpleNamespace
@@ -82,7 +81,6 @@ def _choose(stock: Callable[..., Any], state: Any, *args: Any, **kwargs: Any) ->
     return with_uploads(stock(on_host, *args, **kwargs), "choice")
 
 
-# Dask looks for ``random.default_rng`` in the package that a bit generator comes from.
-_NAMESPACE = SimpleNamespace(default_rng=_default_rng, RandomState=RandomState)
-vars(sys.modules["dask_devbuf"])["random"] = _NAMESPACE
+#: Dask looks for ``random.default_rng`` in the package that a bit generator comes from.
+NAMESPACE = SimpleNamespace(default_rng=_default_rng, RandomState=RandomState)
 Patch.RANDOM_CHOICE.wrap(ExitStack(), _choose, dask.array.random.RandomState)

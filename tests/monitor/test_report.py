@@ -28,6 +28,7 @@ def test_dict_has_the_documented_fields_in_plain_types(client, status):
         "sent": {"direct", "staged"},
         "send_seconds": {"direct", "staged"},
         "spill": {"to_host", "to_device"},
+        "host_steps": set(),
         "reruns": set(),
         "kernels": {"tasks", "compiled", "compile_seconds", "unfused"},
     }

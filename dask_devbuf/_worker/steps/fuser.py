@@ -43,10 +43,14 @@ class Fuser:
         return self._policy.fallback.counts() if self._policy.fallback else {}
 
     def run(self, task: Any, data: Mapping[Any, Any]) -> Any:
+        return self.tally.count(self.run_uncounted, task, data)
+
+    def run_uncounted(self, task: Any, data: Mapping[Any, Any]) -> Any:
+        """Its kernels count for whichever task this thread is running."""
         outer = hand_over(self._handlers)
         token = current_fallback.set(self._policy.fallback)
         try:
-            return self.tally.count(self._run, task, data)
+            return self._run(task, data)
         finally:
             hand_over(outer)
             current_fallback.reset(token)
