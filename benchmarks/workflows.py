@@ -48,9 +48,7 @@ def _nuclei(stock: bool, client: Client, settings: Settings) -> Trial:
 
     def run() -> Any:
         slide = da.from_zarr(folder.name)
-        labels, count = client.persist(
-            example.find_nuclei(slide if stock else arrays.ops().asarray(slide))
-        )
+        labels, count = example.find_nuclei(slide if stock else arrays.ops().asarray(slide))
         wait([labels, count])
         return labels, count
 

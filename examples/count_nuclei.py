@@ -7,6 +7,7 @@ for Microscopy And Molecular Imaging and has no known copyright restrictions.
 import tempfile
 
 import click
+import dask
 import dask.array as da
 import numpy as np
 import scipy.ndimage
@@ -23,14 +24,16 @@ def write_slide(path, copies):
     stain = skimage.color.rgb2hed(skimage.data.immunohistochemistry())[..., 0]
     tile = (stain / stain.max() * 4095).astype("uint16")
     slide = np.pad(tile, (0, len(tile) * (copies - 1)), mode="symmetric")
-    side = min(2048, len(slide) // 2)
+    side = len(slide) // 2
     zarr.create_array(path, data=slide, chunks=(side, side), overwrite=True)
 
 
 def find_nuclei(slide):
     """Each pixel's label, and how many there are."""
     smooth = ndfilters.gaussian_filter(slide.astype("float32"), SIGMA)
-    return ndmeasure.label(smooth > smooth.mean() + 1.5 * smooth.std())
+    # label gives each chunk and each border a copy of the graph before it, so persist that.
+    mask = (smooth > smooth.mean() + 1.5 * smooth.std()).persist()
+    return dask.persist(*ndmeasure.label(mask))
 
 
 @click.command(help=__doc__)

@@ -1,12 +1,17 @@
 """Runs the array tests that ship with Dask, with every task going through the fuser.
 
     python -m tests.conformance [FILE ...]
+    python -m tests.backends.stand_in -m tests.conformance --cupy [FILE ...]
+
+The second runs Dask's CuPy tests, with the pool, the host fallback and every patch in place.
 
 Whatever fails is run again without the fuser. The command fails if one of those then passes,
 unless it is in `EXPECT_A_WARNING`, or if few tasks ran a kernel. This module is also the pytest
 plugin that hooks Dask's local schedulers.
 """
 
+import atexit
+import functools
 import importlib.util
 import json
 import os
@@ -18,6 +23,8 @@ from pathlib import Path
 
 import pytest
 
+import dask_devbuf as db
+import dask_devbuf.array as dba
 from tests.worker.steps.rig import fusing, make_fuser
 
 ROOT = Path(__file__).parent.parent
@@ -45,11 +52,22 @@ def _record(line):
         print(json.dumps(line), file=file)
 
 
+@functools.cache
+def _cuda_scheduler():
+    """Sets this process up as a worker with the plugin is, and as its client is."""
+    options = {"processes": False, "host": "127.0.0.1", "protocol": "tcp", "n_workers": 1}
+    cluster = db.local_cluster(backend="cuda", dashboard_address="127.0.0.1:0", **options)
+    atexit.register(cluster.close)
+    dba.asarray([0])
+    return db.get_device_scheduler()
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
     if not os.environ[_FUSE]:
         return (yield)
-    fuser = make_fuser("always")
+    on_cupy = item.get_closest_marker("gpu")
+    fuser = make_fuser(True, _cuda_scheduler()) if on_cupy else make_fuser("always")
     try:
         with fusing(fuser):
             return (yield)
@@ -62,17 +80,19 @@ def pytest_runtest_logreport(report):
         _record({"failed": report.nodeid, "why": report.longreprtext[-600:]})
 
 
-def _run(selection, fuse):
+def _run(selection, fuse, on_cupy):
     """The failures by test, and the report's ``kernels`` for each test."""
     tests = Path(importlib.util.find_spec("dask").origin).parent / "array" / "tests"
+    marker = "gpu" if on_cupy else "not gpu"
+    search_path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     with tempfile.TemporaryDirectory() as folder:
         settings = Path(folder) / "pytest.ini"
         settings.write_text(_SETTINGS)
         options = ["-c", settings, "--rootdir", tests, "-p", "tests.conformance", "--tb=line"]
-        options += ["-p", "no:cacheprovider", "-m", "not slow and not network and not gpu"]
+        options += ["-p", "no:cacheprovider", "-m", f"not slow and not network and {marker}"]
         options += ["-q", "--no-summary", "--disable-warnings", "--timeout", "300"]
         options += ["-n", "auto"] if len(selection) != 1 else []
-        variables = {_FUSE: "1" * fuse, _RESULTS: folder, "PYTHONPATH": str(ROOT)}
+        variables = {_FUSE: "1" * fuse, _RESULTS: folder, "PYTHONPATH": search_path}
         paths = [tests / name for name in selection] or [tests]
         command = [sys.executable, "-m", "pytest", *options, *paths]
         done = subprocess.run(command, cwd=folder, env=os.environ | variables)
@@ -84,9 +104,10 @@ def _run(selection, fuse):
     return failures, [line["kernels"] for line in lines if "kernels" in line]
 
 
-def main(files):
-    failures, figures = _run(files, fuse=True)
-    in_any_case = _run(list(failures), fuse=False)[0] if failures else {}
+def main(arguments):
+    on_cupy, files = "--cupy" in arguments, [name for name in arguments if name != "--cupy"]
+    failures, figures = _run(files, True, on_cupy)
+    in_any_case = _run(list(failures), False, on_cupy)[0] if failures else {}
     ours = {test: why for test, why in failures.items() if test not in in_any_case}
     wrong = {
         test: why
@@ -102,7 +123,7 @@ def main(files):
     print(f"{len(ours) - len(wrong)} expect a RuntimeWarning")
     for test, why in wrong.items():
         print(f"\nFAILS ONLY WITH THE FUSER: {test}\n{why}")
-    too_few = with_kernel < LEAST_SHARE * max(len(figures), 1)
+    too_few = not on_cupy and with_kernel < LEAST_SHARE * max(len(figures), 1)
     uncompiled = [reason for reason in unfused if reason.startswith("failed to compile")]
     if too_few or uncompiled:
         print(*uncompiled or ["too few tests ran a kernel"])

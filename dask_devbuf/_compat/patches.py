@@ -75,6 +75,8 @@ class Patch(Enum):
     CLIENT_GRAPHS = "Client", "_graph_to_futures"
     # Reduce the groups of a device chunk, which each of flox's engines refuses.
     FLOX_AGGREGATE = "flox.aggregations", "generic_aggregate"
+    # Add up the groups' partial results in one kernel.
+    FLOX_COMBINE = "flox.dask", "_simple_combine"
     # Compile the passes of SciPy's separable filters.
     CORRELATE_1D = "scipy.ndimage._filters", "correlate1d"
     # Work out a meta or a dtype with NumPy where the device refuses a step.

@@ -21,6 +21,7 @@ Handlers = Mapping[Patch, Callable[..., Any]]
 #: For each, a module of its library and a name which that has once it is fully imported.
 _WAITING = {
     Patch.FLOX_AGGREGATE: ("flox", "groupby_reduce"),
+    Patch.FLOX_COMBINE: ("flox.dask", "_unify_chunks"),
     Patch.CORRELATE_1D: ("scipy.ndimage", "gaussian_filter"),
 }
 

@@ -65,8 +65,8 @@ def everything_that_is_patched(dask_worker):
         else:
             found = getattr(sys.modules.get(patch.path), patch.attribute, None)
             found = found if hasattr(found, "__wrapped__") else None
-        # The last two are made by the first task that could use them, and only pass calls on.
-        if patch not in (Patch.METRICS, Patch.FLOX_AGGREGATE, Patch.CORRELATE_1D):
+        # Those of flox and SciPy stay, and then only pass calls on.
+        if patch is not Patch.METRICS and not patch.path.startswith(("flox", "scipy")):
             rows[patch.name] = id(getattr(found, "__func__", found))
     owners = (worker, worker.monitor, worker.memory_manager, *worker.executors.values())
     return {

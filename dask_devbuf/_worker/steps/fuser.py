@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
 from dask.task_spec import Alias, DataNode, Task, TaskRef
+from dask.utils import funcname
 from tornado.ioloop import PeriodicCallback
 
+from dask_devbuf._backends.array_proxy import leaves
 from dask_devbuf._backends.discovery import backend_of
 from dask_devbuf._compat.patches import Patch
 from dask_devbuf._compat.takeovers import Handlers, hand_over
@@ -36,6 +39,7 @@ class Fuser:
         self._policy = Policy(by_type, fuse == "always", fallback)
         self._handlers: Handlers = {
             Patch.FLOX_AGGREGATE: self._aggregate,
+            Patch.FLOX_COMBINE: self._combine,
             Patch.CORRELATE_1D: self._correlate,
         }
 
@@ -61,10 +65,28 @@ class Fuser:
         return self._policy.run_unfused(task, data)
 
     def _aggregate(self, stock: Callable[..., Any], labels: Any, array: Any, **options: Any) -> Any:
-        gains = self._enabled and self._policy.has_large_array([array])
-        if (gains or backend_of(array)) and grouped.can_aggregate(labels, array, options):
-            return grouped.aggregate(lambda task: self._run(task, {}), labels, array, options)
+        is_wanted = self._gains([array]) or backend_of(array)
+        if is_wanted and grouped.can_aggregate(labels, array, options):
+            return grouped.aggregate(self._run_alone, labels, array, options)
+        if self._enabled:
+            note_unfused(f"grouped {funcname(options.get('func'))}" if is_wanted else SMALL_CHUNKS)
         return stock(labels, array, **options)
+
+    def _combine(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        given = inspect.signature(stock).bind(*args, **kwargs).arguments
+        partials, is_alike = given["x_chunk"], given["reindex"].blockwise
+        # Over several axes, flox reduces the groups' axis too.
+        if is_alike and len(given["axis"]) == 1 and self._gains(leaves(partials)):
+            keeps_axis = not given.get("is_aggregate")
+            if merged := grouped.summed(self._run_alone, partials, given["agg"], keeps_axis):
+                return merged
+        return stock(*args, **kwargs)
+
+    def _gains(self, arrays: list[Any]) -> bool:
+        return self._enabled and self._policy.has_large_array(arrays)
+
+    def _run_alone(self, task: Task) -> Any:
+        return self._run(task, {})
 
     def _correlate(self, stock: Callable[..., Any], input: Any, *args: Any, **kwargs: Any) -> Any:
         if self._enabled and type(input) is np.ndarray:

@@ -1,4 +1,4 @@
-"""flox's grouped sums, counts, means and extremes of one chunk, as plain reductions.
+"""flox's grouped sums, counts, means and extremes of a chunk, and their merges, as plain steps.
 
 Its own engines refuse device arrays, and on the host they make several copies of a chunk.
 """
@@ -6,9 +6,11 @@ Its own engines refuse device arrays, and on the host they make several copies o
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
+from dask.core import flatten
 from dask.task_spec import DataNode, Task
 from numpy.typing import NDArray
 
@@ -26,6 +28,7 @@ _MEANS = {"mean": "sum", "nanmean": "nansum"}
 _KNOWN = {*_SUMS, *_EXTREMES, *_MEANS, "nanlen"}
 #: A group of this many elements is worth a call of its own, which needs no copy.
 LARGE_GROUP = 2**16
+MOST_PARTIALS = 32
 
 
 def can_aggregate(labels: Any, array: Array, options: dict[str, Any]) -> bool:
@@ -105,3 +108,22 @@ def _reduce(run: RunTask, name: str, part: Array, dtype: np.dtype[Any], fill: An
     neutral = np.inf if name == "nanmin" else -np.inf
     numbers = Task(None, np.where, Task(None, np.isnan, data), neutral, data)
     return np.where(count() > 0, fold(_EXTREMES[name], numbers), fill)
+
+
+def summed(run: RunTask, partials: Any, agg: Any, keeps_axis: bool) -> dict[str, Any] | None:
+    """What flox's ``_simple_combine`` gives, without stacking the chunks' *partials* first.
+
+    They are reindexed alike, and have a spare axis before the last. None unless all are sums.
+    """
+    parts = list(flatten(partials))
+    columns = list(zip(*(part["intermediates"] for part in parts), strict=True))
+    if not 1 < len(parts) <= MOST_PARTIALS or any(f is not np.sum for f in agg.simple_combine):
+        return None
+    for column in columns:
+        is_alike = len({(type(x), x.shape, x.dtype) for x in column}) == 1
+        if not (is_alike and column[0].dtype.char in "fdlL" and column[0].shape[-2] == 1):
+            return None
+    add = partial(Task, None, np.add)
+    sums = [run(reduce(add, (DataNode(None, x) for x in column))) for column in columns]
+    sums = sums if keeps_axis else [x[..., 0, :] for x in sums]
+    return {"groups": parts[0]["groups"], "intermediates": sums}
