@@ -102,6 +102,8 @@ class Patch(Enum):
     SCIPY_LINALG = "dask.array.utils", "scipy_linalg_safe"
     # Download a simulated array where xarray would download CuPy's.
     XARRAY_TO_NUMPY = "xarray.namedarray.pycompat", "to_numpy"
+    # Name cupyx's filters in a graph, so that a scheduler without CuPy can load it.
+    IMAGE_FILTERS = "Dispatcher", "__call__"
     # Accept NumPy weights for an image on the device.
     IMAGE_WEIGHTS = "dask_image.dispatch._utils", "check_arraytypes_compatible"
 

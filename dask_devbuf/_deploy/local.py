@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import multiprocessing
 import os
 from typing import Any
 
@@ -27,6 +28,7 @@ def local_cluster(**options: Any) -> LocalCluster:
     ``protocol="ucx"`` sets the environment variables that tune UCX, unless they are set.
     Where there are more workers than GPUs, they share the GPUs evenly.
     """
+    _refuse_in_a_starting_worker()
     ours = {name: value for name in NAMES if (value := options.pop(name, None)) is not None}
     plugin = DevbufPlugin(**ours)
     if options.get("asynchronous"):
@@ -53,6 +55,15 @@ def local_cluster(**options: Any) -> LocalCluster:
         cluster.close()
         raise
     return cluster
+
+
+def _refuse_in_a_starting_worker() -> None:
+    # multiprocessing sets this while a new process imports the main script.
+    if getattr(multiprocessing.current_process(), "_inheriting", False):
+        raise SystemExit(
+            "dask-devbuf: each worker imports your script, and so would start a cluster of its "
+            'own. Put the code that calls local_cluster under `if __name__ == "__main__":`.'
+        )
 
 
 def _cuda_cluster(options: dict[str, Any]) -> LocalCluster:

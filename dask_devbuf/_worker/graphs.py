@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import copyreg
+import importlib
 from collections.abc import Callable
 from contextlib import ExitStack
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -40,6 +42,17 @@ class HostCopy(np.ndarray[Any, Any]):
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return arrive, (np.asarray(self), self.backend)
+
+
+@dataclass(frozen=True)
+class Named:
+    """One of CuPy's functions, which only the process that calls it has to import."""
+
+    module: str
+    __name__: str
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return getattr(importlib.import_module(self.module), self.__name__)(*args, **kwargs)
 
 
 def _plain(value: Any) -> Any:

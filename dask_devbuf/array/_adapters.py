@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import copyreg
 import functools
+import importlib
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from importlib.util import find_spec
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -56,6 +58,8 @@ def _patch() -> None:
     adapt_frames()
     if find_spec("dask_image"):
         Patch.IMAGE_WEIGHTS.wrap_everywhere(lasting, _check_weights)
+        dispatcher = importlib.import_module("dask_image.dispatch._dispatcher").Dispatcher
+        Patch.IMAGE_FILTERS.wrap(lasting, _choose_filter, dispatcher)
 
 
 def _meta_of(value: Any) -> Any:
@@ -149,6 +153,13 @@ def _with_host_chunks(x: DaskArray) -> Any:
 
 def _to_numpy(stock: Callable[..., Any], x: DaskArray, *args: Any, **kwargs: Any) -> Any:
     return stock(_with_host_chunks(x), *args, **kwargs)
+
+
+def _choose_filter(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    func = stock(*args, **kwargs)
+    if isinstance(func, FunctionType) and func.__module__.startswith("cupy"):
+        return graphs.Named(func.__module__, func.__name__)
+    return func
 
 
 def _check_weights(stock: Callable[..., Any], image: Any, *weights: Any) -> None:

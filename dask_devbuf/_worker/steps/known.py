@@ -109,9 +109,9 @@ MOVES = (
 )
 
 #: Inside these steps of flox and SciPy the fuser takes over, and says what it did not compile.
-TAKEN_OVER = frozenset(
-    {"chunk_reduce", "laplace", "prewitt", "sobel"}
-    | {"gaussian_filter", "gaussian_gradient_magnitude", "gaussian_laplace"}
+TAKEN_OVER = {"flox.core.chunk_reduce"} | _names(
+    "scipy.ndimage._filters",
+    "gaussian_filter gaussian_gradient_magnitude gaussian_laplace laplace prewitt sobel",
 )
 
 #: The package dask-array has its own copies of these. Its means and moments count in another form.
@@ -216,12 +216,13 @@ def label(func: Any, kwargs: dict[str, Any]) -> str:
     return str(funcname(kwargs.get("enforce_dtype_function", func)))
 
 
-def speaks_for_itself(func: Any) -> bool:
-    """Whether it is a step of this package's or one of `TAKEN_OVER`, which say what they did."""
+def is_ours(func: Any) -> bool:
+    """Whether it is a step of this package's, which says for itself what it did."""
     func = unwrapped(func, {})[0]
-    if type(func) is Compose:
-        return speaks_for_itself(func.first)
     owner = func if type(func) in (FunctionType, MethodType) else type(func)
-    module = str(owner.__module__)
-    is_taken_over = module.startswith(("flox.", "scipy.")) and owner.__name__ in TAKEN_OVER
-    return is_taken_over or module.startswith("dask_devbuf.")
+    return str(owner.__module__).startswith("dask_devbuf.")
+
+
+def is_taken_over(func: Any) -> bool:
+    func = unwrapped(func.first if type(func) is Compose else func, {})[0]
+    return full_name(func) in TAKEN_OVER

@@ -64,7 +64,7 @@ class Policy(NamedTuple):
 
 
 def note_unknown(name: str | None, func: Any, kwargs: dict[str, Any]) -> None:
-    if name not in known.MOVES and not known.speaks_for_itself(func):
+    if not (name in known.MOVES or known.is_ours(func) or known.is_taken_over(func)):
         tally.note_unfused(f"unknown step {known.label(func, kwargs)}")
 
 
