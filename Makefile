@@ -16,7 +16,7 @@ WITH_GPU := $(if $(GPU_EXTRA),$(comma)$(GPU_EXTRA))
 ISOLATED := scripts/loopback-only
 PYTEST := $(ISOLATED) $(BIN)/python -m pytest -n 2 --dist loadfile --timeout 240
 
-.PHONY: demo test test-slow conformance lint gpu-test gpu-check bench soak
+.PHONY: demo test test-slow conformance calls lint gpu-test gpu-check bench soak
 
 demo: $(VENV)/.demo
 	$(BIN)/dask devbuf demo --sample photo $(ARGS)
@@ -29,6 +29,9 @@ test-slow: $(VENV)/.test
 
 conformance: $(VENV)/.test
 	$(ISOLATED) $(BIN)/python -m tests.conformance $(ARGS)
+
+calls: $(VENV)/.test
+	$(ISOLATED) $(BIN)/python -m tests.workflows
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

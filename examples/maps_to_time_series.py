@@ -9,7 +9,7 @@ import xarray as xr
 from distributed import Client
 
 import dask_devbuf as db
-import dask_devbuf.array as dba
+import dask_devbuf.xarray  # noqa: F401
 
 DAYS = 128
 
@@ -34,10 +34,8 @@ def main(side):
             db.local_cluster(n_workers=2, pool_limit=nbytes // 8) as cluster,
             Client(cluster) as client,
         ):
-            by_place = dba.rechunk(dba.asarray(maps.data), (-1, side // 8, side // 16))
-            series = maps.copy(data=by_place)
-            anomaly = series - series.mean("time")
-            result = anomaly.copy(data=dba.to_host(anomaly.data)).drop_encoding()
+            series = maps.devbuf.to_device().devbuf.rechunk(time=-1, y=side // 8, x=side // 16)
+            result = (series - series.mean("time")).drop_encoding()
             result.to_dataset(name="anomaly").to_zarr(f"{folder}/series.zarr", consolidated=False)
             print(db.report(client))
 

@@ -35,7 +35,7 @@ def main(rows):
             frame = dd.read_parquet(f"{folder}/in")
             x = dba.asarray(frame[["lat", "lon"]])
             km = dba.elementwise(distance_from_origin, x[:, 0], x[:, 1])
-            frame.assign(km=dba.to_host(km)).to_parquet(f"{folder}/out")
+            frame.assign(km=km).to_parquet(f"{folder}/out")
             print(db.report(client))
         written = pd.read_parquet(f"{folder}/out").sort_index()
 

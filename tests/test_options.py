@@ -35,7 +35,7 @@ def test_a_bad_size_names_the_option(spelling):
         DevbufPlugin(pool_limit=spelling)
 
 
-@pytest.mark.parametrize("option", ["backend", "route", "spill", "fuse", "rerun"])
+@pytest.mark.parametrize("option", ["backend", "route", "spill", "fuse", "host_fallback", "rerun"])
 def test_an_unknown_word_lists_the_choices(option):
     with pytest.raises(ValueError, match=f"{option}='maybe' is not one of"):
         DevbufPlugin(**{option: "maybe"})

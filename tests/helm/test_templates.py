@@ -101,10 +101,11 @@ def test_fuse_reaches_the_plugin(fuse):
         assert Options.load().fuse == fuse
 
 
-@pytest.mark.parametrize("rerun", [True, False])
-def test_rerun_reaches_the_plugin(rerun):
-    with dask.config.set(dask_config(render(plugin={"rerun": rerun})["Deployment/worker"])):
-        assert Options.load().rerun is rerun
+@pytest.mark.parametrize("switch", [True, False])
+def test_rerun_and_host_fallback_reach_the_plugin(switch):
+    plugin = {"rerun": switch, "hostFallback": not switch}
+    with dask.config.set(dask_config(render(plugin=plugin)["Deployment/worker"])):
+        assert (Options.load().rerun, Options.load().host_fallback) == (switch, not switch)
 
 
 @pytest.mark.parametrize(
@@ -116,12 +117,12 @@ def test_wait_limit_reaches_the_plugin(limit, seconds):
         assert Options.load().wait_limit == seconds
 
 
-@pytest.mark.parametrize("option", ["fuse", "rerun", "waitLimit"])
+@pytest.mark.parametrize("option", ["fuse", "hostFallback", "rerun", "waitLimit"])
 def test_values_that_lack_an_option_give_the_same_workers(defaults, option):
     # Null removes the key, as --reuse-values does for a release that never had it.
     worker = render(plugin={option: None})["Deployment/worker"]
     assert container(worker) == container(defaults["Deployment/worker"])
-    assert not {"fuse", "rerun", "wait_limit"} & dask_config(worker)["devbuf"].keys()
+    assert not {"fuse", "host_fallback", "rerun", "wait_limit"} & dask_config(worker)["devbuf"].keys()
 
 
 @pytest.mark.parametrize(
