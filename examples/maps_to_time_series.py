@@ -9,7 +9,7 @@ import xarray as xr
 from distributed import Client
 
 import dask_devbuf as db
-import dask_devbuf.xarray  # noqa: F401
+import dask_devbuf.xarray
 
 DAYS = 128
 

@@ -26,6 +26,7 @@ KERNEL_TESTS = [
 SELECTIONS = {
     "backend": ["tests/backends"],
     "clusters": ["tests/worker/test_cuda.py", "tests/deploy/test_local.py"],
+    "libraries": ["tests/workflows/test_without_cupy.py", "tests/workflows/test_stock_cupy.py"],
     "kernels": ["tests/kernels", "tests/worker/steps", "-k", " or ".join(KERNEL_TESTS)],
 }
 

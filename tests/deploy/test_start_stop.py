@@ -84,3 +84,11 @@ def test_a_buffer_of_over_2_gib_crosses_between_workers():
         assert size == HUGE
         np.testing.assert_array_equal(marks, [1, 2, 3, 4])
         assert status(client)["sent"]["direct"] == HUGE
+
+
+def test_a_script_without_a_main_guard_ends_and_is_told_so(tmp_path):
+    start = "dask_devbuf.local_cluster(n_workers=1, dashboard_address='127.0.0.1:0')"
+    (script := tmp_path / "script.py").write_text(f"import dask_devbuf\n{start}\n")
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=100)
+    assert done.returncode
+    assert 'under `if __name__ == "__main__":`' in done.stderr.splitlines()[0]

@@ -122,7 +122,9 @@ def test_values_that_lack_an_option_give_the_same_workers(defaults, option):
     # Null removes the key, as --reuse-values does for a release that never had it.
     worker = render(plugin={option: None})["Deployment/worker"]
     assert container(worker) == container(defaults["Deployment/worker"])
-    assert not {"fuse", "host_fallback", "rerun", "wait_limit"} & dask_config(worker)["devbuf"].keys()
+    assert (
+        not {"fuse", "host_fallback", "rerun", "wait_limit"} & dask_config(worker)["devbuf"].keys()
+    )
 
 
 @pytest.mark.parametrize(

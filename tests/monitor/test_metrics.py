@@ -108,14 +108,15 @@ def test_workers_of_one_process_share_a_collector_until_the_last_teardown(parse)
         assert "dask_worker" in get(client, second)
 
 
-def test_reruns_are_counted_by_prefix(parse, monkeypatch):
+@pytest.mark.parametrize(("field", "label"), [("reruns", "prefix"), ("host_steps", "step")])
+def test_reruns_and_steps_on_the_host_are_counted_by_name(parse, monkeypatch, field, label):
     status = Agent.status
-    monkeypatch.setattr(Agent, "status", lambda self: status(self) | {"reruns": {"fit": 3}})
+    monkeypatch.setattr(Agent, "status", lambda self: status(self) | {field: {"fit": 3}})
     with cluster_client("host", n_workers=1, **IN_PROCESS) as client:
         (worker,) = client.nthreads()
         samples = ours(parse(get(client, worker)))
-    found = [(s.labels, s.value) for s in samples if s.name == "dask_devbuf_reruns_total"]
-    assert found == [({"worker": worker, "prefix": "fit"}, 3)]
+    found = [(s.labels, s.value) for s in samples if s.name == f"dask_devbuf_{field}_total"]
+    assert found == [({"worker": worker, label: "fit"}, 3)]
 
 
 def test_plugin_runs_without_prometheus_client(monkeypatch):

@@ -1,5 +1,6 @@
 """Runs a call on our arrays and on NumPy's, and compares the two."""
 
+import functools
 import warnings
 from collections import Counter
 from tempfile import TemporaryDirectory
@@ -57,6 +58,7 @@ def _on_host(part):
     return part.get() if backend_of(part) else part
 
 
+@functools.cache
 def with_numpy(call):
     with dask.config.set(scheduler="sync"):
         return evaluate(call, lambda x: x)

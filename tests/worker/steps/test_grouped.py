@@ -44,3 +44,16 @@ def test_groups_are_reduced_where_the_chunk_is(backend, monkeypatch, name, dtype
         np.testing.assert_allclose(found, stock.compute(scheduler="sync"), rtol=1e-6, strict=True)
     assert fuser.host_steps() == {}
     assert fuser.tally.figures()["tasks"] or (name, dtype) == ("count", "u1")
+
+
+@pytest.mark.parametrize("chunks", [(3, 12), (2, 3)], ids=["at once", "in stages"])
+def test_partial_sums_are_merged_without_stacking_them(backend, monkeypatch, chunks):
+    data, labels = RANDOM.random((3, 24)), LABELS["in turn"]
+    ours, _ = flox.groupby_reduce(
+        dba.asarray(data, chunks), labels, func="nanmean", method="map-reduce"
+    )
+    fuser = make_fuser("always", db.get_device_scheduler())
+    monkeypatch.delattr("flox.dask._conc2")
+    with fusing(fuser):
+        found = dba.to_host(ours).compute(scheduler="sync")
+    np.testing.assert_allclose(found, data.reshape(3, 6, 4).mean(axis=1))
