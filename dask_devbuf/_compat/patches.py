@@ -84,12 +84,18 @@ class Patch(Enum):
     META_FROM_ARRAY = "dask.array.utils", "meta_from_array"
     INFER_DTYPE = "dask.array.core", "apply_infer_dtype"
     PARTIAL_REDUCE = "dask.array._reductions_generic", "partial_reduce"
+    BINCOUNT = "dask.array.routines", "bincount"
     SEARCHSORTED = "dask.array.routines", "searchsorted"
     # Upload the host arrays that are joined to device arrays.
     CONCATENATE = "dask.array.core", "concatenate"
     STACK = "dask.array.core", "stack"
     # Download the chunks for numpy.asarray, and so for xarray's values and plots.
     TO_NUMPY = "Array", "__array__"
+    # Download a variable that has been computed, for its values or for a file.
+    XARRAY_VALUES = "xarray.core.variable", "_as_array_or_item"
+    XARRAY_WRITES = "ArrayWriter", "add"
+    # Refuse to assign masked values to a device array.
+    ASSIGN = "Array", "__setitem__"
     # Under our backend, make the older kind of random choice with NumPy, and upload it.
     RANDOM_CHOICE = "RandomState", "choice"
     # Give tasks on the threaded and the synchronous scheduler the host fallback.

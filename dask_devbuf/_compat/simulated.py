@@ -10,6 +10,7 @@ from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
+from dask import is_dask_collection
 
 from dask_devbuf._backends.simulated.array import OnDevice, SimulatedArray
 from dask_devbuf._compat.patches import Patch
@@ -55,6 +56,6 @@ def _image_filter(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 def _to_numpy(stock: Callable[..., Any], data: Any, **options: Any) -> Any:
     """xarray calls ``get`` on CuPy's arrays where it needs NumPy's."""
-    if isinstance(getattr(data, "_meta", None), SimulatedArray):
+    if is_dask_collection(data):
         data = data.compute(**options)
     return data.get() if isinstance(data, SimulatedArray) else stock(data, **options)

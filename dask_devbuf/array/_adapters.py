@@ -1,4 +1,4 @@
-"""Has Dask and dask-image build, for device metas, every graph that they build for NumPy's.
+"""Has the libraries build, for device metas, every graph that they build for NumPy's.
 
 A process that never makes a device meta has none of these patches. They are never undone, and
 they leave alone a call that has no device array in it.
@@ -12,7 +12,7 @@ import importlib
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from importlib.util import find_spec
-from types import FunctionType
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -49,13 +49,18 @@ def _patch() -> None:
     Patch.COMPUTE_META.wrap_everywhere(lasting, _compute_meta)
     Patch.META_FROM_ARRAY.wrap_everywhere(lasting, _or_with_host_metas)
     Patch.INFER_DTYPE.wrap_everywhere(lasting, _or_with_host_metas)
-    Patch.PARTIAL_REDUCE.wrap_everywhere(lasting, _or_built_for_numpy)
-    Patch.SEARCHSORTED.wrap_everywhere(lasting, _or_built_for_numpy)
+    for patch in (Patch.PARTIAL_REDUCE, Patch.BINCOUNT, Patch.SEARCHSORTED):
+        patch.wrap_everywhere(lasting, _or_built_for_numpy)
     Patch.CONCATENATE.wrap_everywhere(lasting, _join)
     Patch.STACK.wrap_everywhere(lasting, _join)
     Patch.TO_NUMPY.wrap(lasting, _to_numpy, DaskArray)
+    Patch.ASSIGN.wrap(lasting, _assign, DaskArray)
     Patch.LOCAL_TASKS.wrap(lasting, _execute_locally)
     adapt_frames()
+    if find_spec("xarray"):
+        Patch.XARRAY_VALUES.wrap(lasting, _with_downloads)
+        writer = importlib.import_module("xarray.backends.common").ArrayWriter
+        Patch.XARRAY_WRITES.wrap(lasting, _with_downloads, writer)
     if find_spec("dask_image"):
         Patch.IMAGE_WEIGHTS.wrap_everywhere(lasting, _check_weights)
         dispatcher = importlib.import_module("dask_image.dispatch._dispatcher").Dispatcher
@@ -152,7 +157,22 @@ def _with_host_chunks(x: DaskArray) -> Any:
 
 
 def _to_numpy(stock: Callable[..., Any], x: DaskArray, *args: Any, **kwargs: Any) -> Any:
-    return stock(_with_host_chunks(x), *args, **kwargs)
+    def compute() -> Any:
+        # The chunks may be on the device whatever the meta, as those of dask-image's labels are.
+        return operands.downloaded(_with_host_chunks(x).compute())
+
+    return stock(SimpleNamespace(compute=compute), *args, **kwargs)
+
+
+def _assign(stock: Callable[..., Any], x: DaskArray, index: Any, value: Any) -> None:
+    """Dask would upload the values, and drop their mask."""
+    if backend_of(x._meta) and isinstance(_meta_of(value), np.ma.MaskedArray):
+        raise TypeError("device arrays cannot hold a mask: call .filled(), or to_host first")
+    stock(x, index, value)
+
+
+def _with_downloads(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return stock(*(operands.download(x) if backend_of(x) else x for x in args), **kwargs)
 
 
 def _choose_filter(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -7,11 +7,13 @@ import dask.array as da
 import h5py
 import numpy as np
 import pandas as pd
+import scipy.fft
 import xarray as xr
 import zarr
+from dask.array import stats
 from dask_image import ndfilters, ndfourier, ndinterp, ndmeasure, ndmorph
 
-MODULES = {"da": da, "np": np, "xr": xr, "h5py": h5py, "zarr": zarr}
+MODULES = {"da": da, "np": np, "xr": xr, "h5py": h5py, "scipy": scipy, "stats": stats, "zarr": zarr}
 MODULES |= {
     m.__name__.split(".")[1]: m for m in (ndfilters, ndfourier, ndinterp, ndmeasure, ndmorph)
 }

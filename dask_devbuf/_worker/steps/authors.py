@@ -26,13 +26,15 @@ class Author(IntEnum):
 
 _LIBRARIES = """bottleneck cftime cytoolz dask dask_array dask_image distributed flox h5netcdf h5py
     numba numbagg numpy numpy_groupies opt_einsum pandas scipy skimage sortedcontainers tlz toolz
-    xarray zarr"""
+    uarray xarray zarr"""
 _DEVICE_LIBRARIES = "cupy cupy_backends cupyx dask_devbuf"
 _AUTHORS = {
     **dict.fromkeys([*sys.stdlib_module_names, *_LIBRARIES.split()], Author.LIBRARY),
     **dict.fromkeys(_DEVICE_LIBRARIES.split(), Author.DEVICE_LIBRARY),
     "__main__": Author.USER,
 }
+#: SciPy's own distributions hold no user's code, but have methods that belong to no module.
+_SEALED = ("scipy.stats._continuous_distns", "scipy.stats._discrete_distns")
 #: A step that leads to more objects than this is taken for a user's.
 MOST_OBJECTS = 100_000
 _PLAIN = (bool, int, float, complex, str, bytes, slice, type(None), np.generic, np.dtype)
@@ -72,6 +74,6 @@ def _module_of(part: Any) -> object:
 def _inside(part: Any) -> list[Any]:
     if isinstance(part, FunctionType):
         return [part.__closure__, part.__defaults__, part.__kwdefaults__]
-    if isinstance(part, type | ModuleType):
+    if isinstance(part, type | ModuleType) or type(part).__module__ in _SEALED:
         return []
     return gc.get_referents(part)

@@ -126,3 +126,9 @@ def test_the_threaded_scheduler_has_the_fallback_too(backend):
     result = (x * VALUES[0]).map_blocks(REFUSED, 30, axis=0, keepdims=True, chunks=(1, 2))
     expected = REFUSED(VALUES * VALUES[0], 30, axis=0, keepdims=True)
     np.testing.assert_array_equal(values(result), expected)
+
+
+def test_a_mask_is_not_dropped_in_an_assignment(backend):
+    x = dba.asarray(VALUES)
+    with pytest.raises(TypeError, match="cannot hold a mask"):
+        x[0] = np.ma.masked_less(VALUES[0], 2)
