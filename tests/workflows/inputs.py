@@ -1,5 +1,7 @@
 """The names that the calls use."""
 
+import functools
+import re
 from contextlib import contextmanager
 
 import dask
@@ -27,40 +29,47 @@ def _on_threads():
         yield
 
 
-def names(place, path):
-    """*place* is given each Dask array, and puts its chunks where they are to be."""
+@functools.cache
+def _arrays():
+    """The NumPy-backed Dask arrays, the Dataset that holds two more, and what stays in NumPy."""
     random = np.random.default_rng(0).random
-
-    def chunked(values, chunks=4):
-        return place(da.from_array(values, chunks))
-
     gaps = random((12, 8))
     gaps[[1, 5, 10], [0, 3, 6]] = np.nan
     square = random((8, 8))
+    chunked = {
+        "x": da.from_array(random((12, 8)), 4),
+        "y": da.from_array(random((12, 8)), 4),
+        "v": da.from_array(random(12), 4),
+        "n": da.from_array((12 * random((12, 8))).astype(int), 4),
+        "gaps": da.from_array(gaps, 4),
+        "square": da.from_array(square @ square.T + np.eye(8), 4),
+        "image": da.from_array(random((32, 32)), 16),
+        "labels": da.from_array((3 * random((32, 32))).astype(int), 16),
+    }
+
     temperature = 270 + 20 * random((24, 4, 6))
     temperature[[2, 9, 17], [0, 1, 3], [1, 4, 5]] = np.nan
     grid = {"lat": [-30.0, -10, 10, 30], "lon": np.arange(0.0, 360, 60)}
     coords = {"time": pd.date_range("2000", periods=24, freq="MS"), **grid}
     fields = {"t": temperature, "rain": 3 * random((24, 4, 6))}
-    ds = xr.Dataset({k: (list(coords), chunked(v, (8, 4, 3))) for k, v in fields.items()}, coords)
-    return MODULES | {
-        "PACKED": PACKED,
-        "path": str(path),
-        "threads": _on_threads(),
-        # Dask arrays, and xarray objects that hold them.
-        "x": chunked(random((12, 8))),
-        "y": chunked(random((12, 8))),
-        "v": chunked(random(12)),
-        "n": chunked((12 * random((12, 8))).astype(int)),
-        "gaps": chunked(gaps),
-        "square": chunked(square @ square.T + np.eye(8)),
-        "image": chunked(random((32, 32)), 16),
-        "labels": chunked((3 * random((32, 32))).astype(int), 16),
-        "ds": ds,
-        "t": ds.t,
-        # These stay in NumPy.
+    ds = xr.Dataset({name: (list(coords), values) for name, values in fields.items()}, coords)
+
+    on_host = {
         "row": random(8),
         "mask": random((12, 8)) > 0.5,
         "climate": xr.DataArray(280 + random((4, 6)), grid),
         "region": xr.DataArray(np.arange(24).reshape(4, 6) // 5 % 3, grid, name="region"),
     }
+    return chunked, ds.chunk(time=8, lon=3), on_host
+
+
+def names(code, place, path):
+    """*place* is given each Dask array that *code* names, and puts its chunks where they belong."""
+    (chunked, ds, on_host), words = _arrays(), set(re.findall(r"\w+", code))
+    # A call may assign to an array, so each gets a copy.
+    found = {name: place(x.copy()) for name, x in chunked.items() if name in words}
+    if words & {"ds", "t"}:
+        ds = ds.copy(data={name: place(ds[name].data.copy()) for name in ds})
+        found |= {"ds": ds, "t": ds.t}
+    others = {"PACKED": PACKED, "path": str(path), "threads": _on_threads()}
+    return MODULES | found | on_host | others

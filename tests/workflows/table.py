@@ -44,7 +44,7 @@ def evaluate(call, place):
     with TemporaryDirectory() as folder, flox, warnings.catch_warnings():
         # The libraries warn of the same things on any arrays.
         warnings.simplefilter("ignore")
-        names = inputs.names(place, f"{folder}/data")
+        names = inputs.names(call.code, place, f"{folder}/data")
         for statement in statements:
             exec(statement, names)
         return [_on_host(part) for part in leaves(dask.compute(eval(last, names)))]

@@ -59,7 +59,7 @@ _NEED_TWO_ARRAYS = _set("""
 """)
 #: Their second argument may be a number, but not a list.
 _TAKE_NO_LIST = _set("""
-    array_equiv bincount choose clip compress copyto corrcoef cov digitize expand_dims extract
+    array_equiv bincount choose clip compress copyto corrcoef cov digitize extract
     full_like histogram2d kron polymul reduceat searchsorted tensordot trapezoid vdot linalg.lstsq
     linalg.matmul ufunc.outer
 """)
@@ -116,7 +116,7 @@ def check_call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None
         is_on_device = isinstance(args[1], WrappedArray)
         if name in _NEED_TWO_ARRAYS and not is_on_device:
             raise TypeError(f"{name}: the second argument must be a device array")
-        if name in _TAKE_NO_LIST and isinstance(args[1], list):
+        if name in _TAKE_NO_LIST and isinstance(args[1], list | tuple):
             raise TypeError(f"{name}: a list cannot be mixed with device arrays")
         if name in _NEED_HOST_OPTION and is_on_device:
             raise TypeError(f"{name}: the second argument must be on the host")
