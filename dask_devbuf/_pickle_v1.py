@@ -8,15 +8,18 @@ that mean the same; so must every public name. tests/test_format_1.py holds each
 ``_comm.parcel``       ``revive``
 ``_comm.skeleton``     ``_array``, ``_device_buffer``, ``_communication_buffer``
 ``_device.pool``       ``PoolStats``
-``_worker.graphs``     ``arrive``
+``_worker.graphs``     ``arrive``, ``Named``
+``_worker.steps``      ``downloaded`` and ``upload_chunk``, in ``operands``
 ``array._batches``     ``_fold_blocks``
 ``array._chunks``      ``on_host``, ``pooled``
 ``array._convert``     ``_read``
+``array._files``       ``File``
 ``array._frames``      ``_partition``
 ``array._fused``       ``FusedPass`` and its ``reduce``
 ``array._meta``        ``Placeholder``
 ``array._pieces``      ``assemble``, ``pack``, ``Boxes``
-``array._sources``     ``File``, ``MappedArray``, ``Hdf5Array``, ``ZarrArray``
+``array._random``      ``DevicePCG64``, ``RandomState``
+``array._sources``     ``File``, ``MappedArray``, ``Hdf5Array``, ``ZarrArray``, ``ZarrState``
 ``array._sweep``       ``Rule`` and its ``sweep``
 =====================  ===============================================================
 """

@@ -86,6 +86,7 @@ class Patch(Enum):
     PARTIAL_REDUCE = "dask.array._reductions_generic", "partial_reduce"
     BINCOUNT = "dask.array.routines", "bincount"
     SEARCHSORTED = "dask.array.routines", "searchsorted"
+    UNIQUE = "dask.array.routines", "unique"
     # Upload the host arrays that are joined to device arrays.
     CONCATENATE = "dask.array.core", "concatenate"
     STACK = "dask.array.core", "stack"

@@ -9,7 +9,7 @@ import functools
 import sys
 import threading
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from types import MappingProxyType
 from typing import Any
 
@@ -43,7 +43,9 @@ def hand_over(handlers: Handlers) -> Handlers:
         if hasattr(sys.modules.get(module), name):
             with _lock:
                 if patch in _WAITING:
-                    patch.wrap_everywhere(ExitStack(), functools.partial(_call, patch))
+                    # A release that lacks the name runs as it is.
+                    with suppress(ImportError, AttributeError):
+                        patch.wrap_everywhere(ExitStack(), functools.partial(_call, patch))
                     del _WAITING[patch]
     before, _running.handlers = _running.handlers, handlers
     return before

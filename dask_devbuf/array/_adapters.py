@@ -10,8 +10,7 @@ import copyreg
 import functools
 import importlib
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
-from importlib.util import find_spec
+from contextlib import ExitStack, suppress
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
@@ -49,7 +48,7 @@ def _patch() -> None:
     Patch.COMPUTE_META.wrap_everywhere(lasting, _compute_meta)
     Patch.META_FROM_ARRAY.wrap_everywhere(lasting, _or_with_host_metas)
     Patch.INFER_DTYPE.wrap_everywhere(lasting, _or_with_host_metas)
-    for patch in (Patch.PARTIAL_REDUCE, Patch.BINCOUNT, Patch.SEARCHSORTED):
+    for patch in (Patch.PARTIAL_REDUCE, Patch.BINCOUNT, Patch.SEARCHSORTED, Patch.UNIQUE):
         patch.wrap_everywhere(lasting, _or_built_for_numpy)
     Patch.CONCATENATE.wrap_everywhere(lasting, _join)
     Patch.STACK.wrap_everywhere(lasting, _join)
@@ -57,11 +56,12 @@ def _patch() -> None:
     Patch.ASSIGN.wrap(lasting, _assign, DaskArray)
     Patch.LOCAL_TASKS.wrap(lasting, _execute_locally)
     adapt_frames()
-    if find_spec("xarray"):
+    # A release that lacks one of these names must not keep the other libraries from working.
+    with suppress(ImportError, AttributeError):
         Patch.XARRAY_VALUES.wrap(lasting, _with_downloads)
         writer = importlib.import_module("xarray.backends.common").ArrayWriter
         Patch.XARRAY_WRITES.wrap(lasting, _with_downloads, writer)
-    if find_spec("dask_image"):
+    with suppress(ImportError, AttributeError):
         Patch.IMAGE_WEIGHTS.wrap_everywhere(lasting, _check_weights)
         dispatcher = importlib.import_module("dask_image.dispatch._dispatcher").Dispatcher
         Patch.IMAGE_FILTERS.wrap(lasting, _choose_filter, dispatcher)

@@ -10,10 +10,9 @@ import pytest
 pytestmark = pytest.mark.slow
 
 PROGRAM = """
-import sys
 import numpy as np
 import {package} as da
-import dask_devbuf.array as dba, dask_devbuf
+import dask_devbuf.array as dba
 from tests.clusters import IN_PROCESS, cluster_client
 from tests.support import total
 
@@ -42,7 +41,7 @@ with cluster_client("simulated", fuse="always", n_workers=1, **IN_PROCESS) as cl
         v, expected = x[:, 0], data[:, 0].copy()
         v[dba.asarray(da.from_array(np.array([1, 2])))] = expected[[1, 2]] = -1
         same(v, expected)
-    print(dask_devbuf.report(client))
+    assert total(client, "pool", "requests")
 """
 
 
@@ -55,5 +54,4 @@ def test_planned_arrays_are_right_and_compiled(package, request):
     done = subprocess.run(
         command, cwd=request.config.rootpath, env=os.environ | planning, capture_output=True
     )
-    print(done.stdout.decode())
     assert done.returncode == 0, done.stderr.decode()

@@ -31,6 +31,7 @@ REFUSED = {
     "truth of many": bool,
     "compute in dates": lambda x: x.view("m8[s]") + x.view("m8[s]"),
     "assign dates": lambda x: x.view("M8[s]").__setitem__((slice(None), 0), x.view("M8[s]")[:, 1]),
+    "fields": lambda x: np.empty_like(x, dtype=[("a", int)]),
     "cast to text": lambda x: x.astype("U4"),
     "cast to objects": lambda x: x.astype(object),
 }

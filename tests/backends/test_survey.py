@@ -17,7 +17,8 @@ pytestmark = pytest.mark.slow
 DIFFERENCES = """
     method('conj', x, x); method('conjugate', x, x); np.allclose(x, 1, h)
     np.allclose(x, x, h); np.clip(x); np.column_stack(x)
-    np.diag_indices_from(x); np.expand_dims(x, h.tolist()); np.gradient(x, h.tolist()); np.isclose(x, 1, h)
+    np.diag_indices_from(x); np.expand_dims(x, h.tolist()); np.gradient(x, h.tolist())
+    np.isclose(x, 1, h)
     np.isclose(x, x, h); np.linalg.matrix_rank(x, 0, 1); np.linalg.matrix_rank(x, 1, h)
     np.linalg.matrix_rank(x, 1, x); np.linalg.matrix_rank(x, h, x); np.linalg.matrix_rank(x, x, h)
     np.linalg.matrix_rank(x, x, x); np.linalg.norm(x, h.tolist()); np.linalg.pinv(x, 0, 1)

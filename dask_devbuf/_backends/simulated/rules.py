@@ -101,6 +101,8 @@ def check_call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None
     if is_ufunc:
         _check_ufunc(name, args, kwargs)
         return
+    if name.endswith("_like") and isinstance(kwargs.get("dtype"), list):
+        raise TypeError(f"{name}: a device array cannot have fields")
     first, others = args[:1], (args[1:], kwargs)
     if name not in _TAKE_HOST_ARRAYS:
         if name not in _TAKE_HOST_FIRST:

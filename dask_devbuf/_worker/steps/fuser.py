@@ -74,7 +74,7 @@ class Fuser:
 
     def _combine(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         given = inspect.signature(stock).bind(*args, **kwargs).arguments
-        partials, is_alike = given["x_chunk"], given["reindex"].blockwise
+        partials, is_alike = given.get("x_chunk"), getattr(given.get("reindex"), "blockwise", False)
         # Over several axes, flox reduces the groups' axis too.
         if is_alike and len(given["axis"]) == 1 and self._gains(leaves(partials)):
             keeps_axis = not given.get("is_aggregate")
