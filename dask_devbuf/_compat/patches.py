@@ -79,6 +79,8 @@ class Patch(Enum):
     FLOX_COMBINE = "flox.dask", "_simple_combine"
     # Compile the passes of SciPy's separable filters.
     CORRELATE_1D = "scipy.ndimage._filters", "correlate1d"
+    # Label a mask by its runs.
+    LABEL = "scipy.ndimage._measurements", "label"
     # Work out a meta or a dtype with NumPy where the device refuses a step.
     COMPUTE_META = "dask.array.utils", "compute_meta"
     META_FROM_ARRAY = "dask.array.utils", "meta_from_array"

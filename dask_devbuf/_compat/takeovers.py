@@ -23,6 +23,7 @@ _WAITING = {
     Patch.FLOX_AGGREGATE: ("flox", "groupby_reduce"),
     Patch.FLOX_COMBINE: ("flox.dask", "_unify_chunks"),
     Patch.CORRELATE_1D: ("scipy.ndimage", "gaussian_filter"),
+    Patch.LABEL: ("scipy.ndimage", "label"),
 }
 
 

@@ -2,31 +2,25 @@
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
-import numpy as np
 from dask.task_spec import Alias, DataNode, Task, TaskRef
-from dask.utils import funcname
 from tornado.ioloop import PeriodicCallback
 
-from dask_devbuf._backends.array_proxy import leaves
-from dask_devbuf._backends.discovery import backend_of
-from dask_devbuf._compat.patches import Patch
-from dask_devbuf._compat.takeovers import Handlers, hand_over
-from dask_devbuf._kernels.errors import CannotFuse
+from dask_devbuf._compat.takeovers import hand_over
 from dask_devbuf._kernels.host.target import HostTarget
 from dask_devbuf._kernels.launch import Runner
 from dask_devbuf._kernels.tally import Tally, note_unfused
 from dask_devbuf._options import Fuse, Options
-from dask_devbuf._worker.steps import filters, grouped, known
+from dask_devbuf._worker.steps import known
 from dask_devbuf._worker.steps.calls import contents, flatten, name_of
 from dask_devbuf._worker.steps.fallback import Fallback, current_fallback
 from dask_devbuf._worker.steps.reductions.merges import first_array
 from dask_devbuf._worker.steps.results import IDLE_SECONDS, HostResults
 from dask_devbuf._worker.steps.run import SMALL_CHUNKS, Policy, Run, note_unknown
+from dask_devbuf._worker.steps.takeovers import Takeovers
 
 
 class Fuser:
@@ -37,11 +31,7 @@ class Fuser:
         self._enabled = bool(fuse)
         by_type = {runner.target.array_type: runner for runner in runners}
         self._policy = Policy(by_type, fuse == "always", fallback)
-        self._handlers: Handlers = {
-            Patch.FLOX_AGGREGATE: self._aggregate,
-            Patch.FLOX_COMBINE: self._combine,
-            Patch.CORRELATE_1D: self._correlate,
-        }
+        self._handlers = Takeovers(self._policy, self._enabled, self._run).handlers()
 
     def host_steps(self) -> dict[str, int]:
         return self._policy.fallback.counts() if self._policy.fallback else {}
@@ -63,41 +53,6 @@ class Fuser:
         if self._enabled and isinstance(task, Task):
             return self._fused(task, data)
         return self._policy.run_unfused(task, data)
-
-    def _aggregate(self, stock: Callable[..., Any], labels: Any, array: Any, **options: Any) -> Any:
-        is_wanted = self._gains([array]) or backend_of(array)
-        if is_wanted and grouped.can_aggregate(labels, array, options):
-            return grouped.aggregate(self._run_alone, labels, array, options)
-        if self._enabled:
-            note_unfused(f"grouped {funcname(options.get('func'))}" if is_wanted else SMALL_CHUNKS)
-        return stock(labels, array, **options)
-
-    def _combine(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        given = inspect.signature(stock).bind(*args, **kwargs).arguments
-        partials, is_alike = given.get("x_chunk"), getattr(given.get("reindex"), "blockwise", False)
-        # Over several axes, flox reduces the groups' axis too.
-        if is_alike and len(given["axis"]) == 1 and self._gains(leaves(partials)):
-            keeps_axis = not given.get("is_aggregate")
-            if merged := grouped.summed(self._run_alone, partials, given["agg"], keeps_axis):
-                return merged
-        return stock(*args, **kwargs)
-
-    def _gains(self, arrays: list[Any]) -> bool:
-        return self._enabled and self._policy.has_large_array(arrays)
-
-    def _run_alone(self, task: Task) -> Any:
-        return self._run(task, {})
-
-    def _correlate(self, stock: Callable[..., Any], input: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._enabled and type(input) is np.ndarray:
-            try:
-                if not self._policy.has_large_array([input]):
-                    raise CannotFuse(SMALL_CHUNKS)
-                runner = self._policy.runners[type(input)]
-                return filters.correlate(runner, stock, input, *args, **kwargs)
-            except CannotFuse as reason:
-                note_unfused(str(reason))
-        return stock(input, *args, **kwargs)
 
     def _fused(self, task: Any, data: Mapping[Any, Any]) -> Any:
         steps, given = [], list(data.values())

@@ -123,7 +123,8 @@ def summed(run: RunTask, partials: Any, agg: Any, keeps_axis: bool) -> dict[str,
         is_alike = len({(type(x), x.shape, x.dtype) for x in column}) == 1
         if not (is_alike and column[0].dtype.char in "fdlL" and column[0].shape[-2] == 1):
             return None
-    add = partial(Task, None, np.add)
-    sums = [run(reduce(add, (DataNode(None, x) for x in column))) for column in columns]
+    add: Callable[[Any, Any], Any] = partial(Task, None, np.add)
+    tasks: list[Any] = [reduce(add, (DataNode(None, x) for x in column)) for column in columns]
+    sums = list(map(run, tasks))
     sums = sums if keeps_axis else [x[..., 0, :] for x in sums]
     return {"groups": parts[0]["groups"], "intermediates": sums}

@@ -109,7 +109,7 @@ MOVES = (
 )
 
 #: Inside these steps of flox and SciPy the fuser takes over, and says what it did not compile.
-TAKEN_OVER = {"flox.core.chunk_reduce"} | _names(
+TAKEN_OVER = {"flox.core.chunk_reduce", "scipy.ndimage._measurements.label"} | _names(
     "scipy.ndimage._filters",
     "gaussian_filter gaussian_gradient_magnitude gaussian_laplace laplace prewitt sobel",
 )
@@ -224,5 +224,5 @@ def is_ours(func: Any) -> bool:
 
 
 def is_taken_over(func: Any) -> bool:
-    func = unwrapped(func.first if type(func) is Compose else func, {})[0]
-    return full_name(func) in TAKEN_OVER
+    func = unwrapped(func, {})[0]
+    return is_taken_over(func.first) if type(func) is Compose else full_name(func) in TAKEN_OVER
