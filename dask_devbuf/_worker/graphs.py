@@ -78,9 +78,13 @@ def reduce_array(array: Any) -> Any:
         if not array.size:
             return arrive, (np.empty(array.shape, array.dtype), backend)
         return arrive, (current_device(backend).to_numpy(array), backend)
-    # Off a worker, only what may be a meta is taken from CuPy, so that it loads without CuPy.
-    is_ours = worker_schedulers or backend != "cuda" or array.size <= 1
-    return reduce_staged(array) if is_ours else array.__reduce__()
+    return reduce_staged(array)
+
+
+def reduce_on_client(array: Any) -> Any:
+    """Outside a graph, only what may be a meta is taken from CuPy, so that it loads without it."""
+    is_ours = _sending_graph.get() or array.size <= 1
+    return reduce_array(array) if is_ours else array.__reduce__()
 
 
 def _send_graph(send: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -92,7 +96,7 @@ def _send_graph(send: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 def patch_graphs(undo: ExitStack) -> None:
-    """CuPy's arrays take part once `reduce_array` is registered for them."""
+    """CuPy's arrays take part once one of the functions above is registered for them."""
     Patch.CLIENT_GRAPHS.wrap(undo, _send_graph, Client)
 
 

@@ -38,7 +38,7 @@ def adapt_libraries(array_type: type) -> None:
     if array_type is SimulatedArray:
         simulated.patch_for_graphs()
     # A worker that shares this process takes its own entry away when it closes.
-    copyreg.dispatch_table.setdefault(array_type, graphs.reduce_array)
+    copyreg.dispatch_table.setdefault(array_type, graphs.reduce_on_client)
 
 
 @functools.cache

@@ -36,5 +36,5 @@ def test_the_page_has_every_call_and_the_commonest_stay_on_the_device():
 
 
 def test_the_report_names_the_steps_on_the_host(shared):
-    table.check(table.Call("dask.array", "da.unique(n)"), shared)
+    table.check(table.Call("dask.array", "da.linalg.inv(square)"), shared)
     assert ("ran on the host: " in str(db.report(shared))) == (shared.backend != "host")

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from dask_devbuf._backends.discovery import backend_of
+from dask_devbuf._compat.patches import Patch
 
 
 class Author(IntEnum):
@@ -44,7 +45,7 @@ def author_of(parts: Iterable[Any]) -> Author:
     """*parts* are a function and its arguments, any of which may hide further functions."""
     pending, seen, found = list(parts), {}, Author.LIBRARY
     while pending and found is not Author.USER:
-        part = pending.pop()
+        part = _unpatched(pending.pop())
         if id(part) in seen or _is_data(part):
             continue
         seen[id(part)] = part
@@ -54,6 +55,13 @@ def author_of(parts: Iterable[Any]) -> Author:
         found = max(found, _AUTHORS.get(package, Author.USER))
         pending += _inside(part)
     return found
+
+
+def _unpatched(part: Any) -> Any:
+    """A library's function is still the library's when we have wrapped it."""
+    while isinstance(part, FunctionType) and _module_of(part) == Patch.__module__:
+        part = vars(part).get("__wrapped__")
+    return part
 
 
 def _is_data(part: object) -> bool:

@@ -135,3 +135,11 @@ def test_a_mask_is_not_dropped_in_an_assignment(backend):
     x = dba.asarray(VALUES)
     with pytest.raises(TypeError, match="cannot hold a mask"):
         x[0] = np.ma.masked_less(VALUES[0], 2)
+
+
+def test_a_function_that_the_plugin_has_wrapped_falls_back_too(fuser, chunk):
+    ndimage = pytest.importorskip("scipy.ndimage")
+    run(fuser, abs, chunk)  # A worker puts its patches in place with a task.
+    labels, count = run(fuser, ndimage.label, chunk)
+    assert (labels.get().tolist(), count) == (ndimage.label(VALUES)[0].tolist(), 1)
+    assert fuser.host_steps() == {"label": 1}
