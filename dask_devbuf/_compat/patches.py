@@ -1,6 +1,6 @@
 """The table of everything that the plugin changes in other libraries.
 
-None has a public hook for these. tests/compat pins each on the oldest and the newest Dask.
+None has a public hook for these. The tests pin each on the oldest and the newest Dask.
 """
 
 from __future__ import annotations
