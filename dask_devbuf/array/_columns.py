@@ -35,6 +35,9 @@ def _assign(stock: Callable[..., Any], frame: Any, /, **columns: Any) -> Any:
     # A series of this frame would not line up with the fixed one.
     series = {name: value for name, value in columns.items() if hasattr(value, "divisions")}
     others = {name: value for name, value in columns.items() if name not in series}
+    if series and any(map(callable, others.values())):
+        # A function must not see a series that comes after it.
+        return stock(frame, **columns)
     result = stock(with_fixed_partitions(stock(frame, **series)), **others)
     return result[list(dict.fromkeys([*frame.columns, *columns]))]
 

@@ -112,3 +112,13 @@ def test_rows_in_no_fixed_order_are_refused(client):
     dba.asarray(dd.from_pandas(TABLE.plain, npartitions=1))
     with pytest.raises(ValueError, match="persist the frame first"):
         frame.assign(zero=dba.asarray(np.zeros(12), chunks=6))
+
+
+def test_a_function_sees_the_columns_as_they_were_before_a_later_series(client, tmp_path):
+    dd.from_pandas(TABLE[["plain"]], npartitions=2).to_parquet(tmp_path)
+    frame = dd.read_parquet(tmp_path)
+    frame = frame[frame.plain >= 0]
+    x = dba.asarray(frame.plain)
+    result = frame.assign(old=lambda f: f.plain, plain=frame.plain * 10, array=x).compute()
+    assert result.old.tolist() == result["array"].tolist() == list(range(12))
+    assert result.plain.tolist() == list(range(0, 120, 10))
