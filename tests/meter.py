@@ -1,5 +1,6 @@
 """A worker's preload that counts device memory beneath all pools, without their help."""
 
+import gc
 import threading
 from collections import Counter
 
@@ -43,3 +44,5 @@ def _create_metered_device(device, context, backend):
 
 def dask_setup(worker):
     Device.__init__ = _create_metered_device
+    # A reference cycle that holds device memory then fails its test every time, not by chance.
+    gc.disable()

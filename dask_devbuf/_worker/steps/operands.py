@@ -21,16 +21,17 @@ from dask_devbuf._device.scheduler import current_device
 
 def map_operands(change: Callable[[Any], Any], value: Any) -> Any:
     """Apply *change* inside lists, tuples and dicts, and to what a partial has bound."""
+    return map_nested(partial(_visit, change), value)
 
-    def visit(leaf: Any) -> Any:
-        if type(leaf) is partial:
-            func, args, keywords = map_nested(visit, (leaf.func, leaf.args, leaf.keywords))
-            return partial(func, *args, **keywords)
-        if type(leaf) is Compose:
-            return Compose([visit(func) for func in reversed((leaf.first, *leaf.funcs))])
-        return change(leaf)
 
-    return map_nested(visit, value)
+def _visit(change: Callable[[Any], Any], leaf: Any) -> Any:
+    # A closure that called itself would be a reference cycle, and keep the arrays of *change*.
+    if type(leaf) is partial:
+        func, args, keywords = map_operands(change, (leaf.func, leaf.args, leaf.keywords))
+        return partial(func, *args, **keywords)
+    if type(leaf) is Compose:
+        return Compose([_visit(change, func) for func in reversed((leaf.first, *leaf.funcs))])
+    return change(leaf)
 
 
 def all_operands(value: Any) -> list[Any]:

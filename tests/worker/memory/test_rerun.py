@@ -75,13 +75,9 @@ def test_what_a_closure_held_is_freed_with_no_collection_when_its_task_gives_up(
     def full_collections():
         return gc.get_stats()[-1]["collections"]
 
-    client.run(gc.disable)
-    try:
-        before = client.run(full_collections)
-        assert client.gather(rivals(client, [0, 1], func=deadlock_in_a_closure)) == [56 * MiB] * 2
-        assert client.run(full_collections) == before
-    finally:
-        client.run(gc.enable)
+    before = client.run(full_collections)
+    assert client.gather(rivals(client, [0, 1], func=deadlock_in_a_closure)) == [56 * MiB] * 2
+    assert client.run(full_collections) == before
 
 
 def test_what_a_closure_held_is_freed_when_its_task_fails(client):
