@@ -56,7 +56,7 @@ def _nuclei(stock: bool, client: Client, settings: Settings) -> Trial:
 
 
 def _case(name: str, title: str, prepare: Callable[..., Trial], needs: str) -> Case:
-    # On CuPy's arrays, stock Dask can run neither.
+    # The targets are beside stock Dask on the host.
     side = partial(Side, backends=("host",), needs=needs)
     ours = side(OURS, partial(prepare, False), stock=False)
     stock = side("stock", partial(prepare, True), target=(1.3, 2.5))

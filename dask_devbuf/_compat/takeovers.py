@@ -36,10 +36,13 @@ _lock = threading.Lock()
 
 
 def hand_over(handlers: Handlers) -> Handlers:
-    """Give this thread's calls to *handlers*, and return those that it had.
+    """Give this thread's calls to *handlers*, and return those that it had."""
+    before, _running.handlers = _running.handlers, handlers
+    return before
 
-    A task that uses a library has imported it by the time that it is run.
-    """
+
+def patch_imported_libraries() -> None:
+    """A task that uses a library has imported it by the time that it is run."""
     for patch, (module, name) in _WAITING.copy().items():
         if hasattr(sys.modules.get(module), name):
             with _lock:
@@ -48,8 +51,6 @@ def hand_over(handlers: Handlers) -> Handlers:
                     with suppress(ImportError, AttributeError):
                         patch.wrap_everywhere(ExitStack(), functools.partial(_call, patch))
                     del _WAITING[patch]
-    before, _running.handlers = _running.handlers, handlers
-    return before
 
 
 def _call(patch: Patch, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -30,6 +30,7 @@ from dask_devbuf._worker.steps import operands
 from dask_devbuf._worker.steps.fallback import Fallback, is_refusal
 from dask_devbuf._worker.steps.fuser import Fuser
 from dask_devbuf.array._columns import adapt_frames
+from dask_devbuf.array._planned import with_host_chunks
 
 
 def adapt_libraries(array_type: type) -> None:
@@ -46,10 +47,10 @@ def _patch() -> None:
     lasting = ExitStack()
     graphs.patch_graphs(lasting)
     Patch.COMPUTE_META.wrap_everywhere(lasting, _compute_meta)
-    Patch.META_FROM_ARRAY.wrap_everywhere(lasting, _or_with_host_metas)
-    Patch.INFER_DTYPE.wrap_everywhere(lasting, _or_with_host_metas)
+    for patch in (Patch.META_FROM_ARRAY, Patch.INFER_DTYPE):
+        patch.wrap_everywhere(lasting, functools.partial(_or_else, _with_host_metas))
     for patch in (Patch.PARTIAL_REDUCE, Patch.BINCOUNT, Patch.SEARCHSORTED, Patch.UNIQUE):
-        patch.wrap_everywhere(lasting, _or_built_for_numpy)
+        patch.wrap_everywhere(lasting, functools.partial(_or_else, _built_for_numpy))
     Patch.CONCATENATE.wrap_everywhere(lasting, _join)
     Patch.STACK.wrap_everywhere(lasting, _join)
     Patch.TO_NUMPY.wrap(lasting, _to_numpy, DaskArray)
@@ -80,22 +81,25 @@ def _on_host(value: Any) -> Any:
     return operands.downloaded(map_nested(_meta_of, value))
 
 
-def _or_with_host_metas(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _or_else(
+    otherwise: Callable[..., Any], stock: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """Call *stock*, and if it refuses device metas, hand the call to *otherwise*."""
     try:
         return stock(*args, **kwargs)
     except Exception as error:
         if not (is_refusal(error) and _backend_among((args, kwargs))):
             raise
+    return otherwise(stock, args, kwargs)
+
+
+def _with_host_metas(stock: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     return stock(*_on_host(args), **_on_host(kwargs))
 
 
-def _or_built_for_numpy(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """If *stock* refuses device metas, build what a client with no GPU would."""
-    try:
-        return stock(*args, **kwargs)
-    except Exception as error:
-        if not (is_refusal(error) and (backend := _backend_among((args, kwargs)))):
-            raise
+def _built_for_numpy(stock: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Build what a client with no GPU would."""
+    backend = _backend_among((args, kwargs))
     args, kwargs = _with_metas(operands.downloaded, (args, kwargs))
     upload = functools.partial(operands.uploaded, device=current_device(backend))
     return _with_metas(upload, stock(*args, **kwargs))
@@ -138,7 +142,7 @@ def _join(stock: Callable[..., Any], seq: Iterable[Any], *args: Any, **kwargs: A
         if all(backend_of(x._meta) or operands.can_upload(x._meta) for x in members):
             members = [_with_device_chunks(x, backend) for x in members]
         else:
-            members = [_with_host_chunks(x) for x in members]
+            members = [with_host_chunks(x) for x in members]
     return stock(members, *args, **kwargs)
 
 
@@ -149,17 +153,10 @@ def _with_device_chunks(x: DaskArray, backend: str) -> Any:
     return x.map_blocks(operands.upload_chunk, meta=meta, token="asarray")
 
 
-def _with_host_chunks(x: DaskArray) -> Any:
-    if not backend_of(x._meta):
-        return x
-    meta = np.empty((0,) * x.ndim, x.dtype)
-    return x.map_blocks(operands.downloaded, meta=meta, token="to_host")
-
-
 def _to_numpy(stock: Callable[..., Any], x: DaskArray, *args: Any, **kwargs: Any) -> Any:
     def compute() -> Any:
         # The chunks may be on the device whatever the meta, as those of dask-image's labels are.
-        return operands.downloaded(_with_host_chunks(x).compute())
+        return operands.downloaded(with_host_chunks(x).compute())
 
     return stock(SimpleNamespace(compute=compute), *args, **kwargs)
 

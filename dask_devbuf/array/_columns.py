@@ -7,13 +7,12 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-import numpy as np
 from dask.array.core import Array as DaskArray
 
 from dask_devbuf._backends.discovery import backend_of
 from dask_devbuf._compat.frames import may_lose_partitions, runnable_index, with_fixed_partitions
 from dask_devbuf._compat.patches import Patch
-from dask_devbuf._worker.steps.operands import downloaded
+from dask_devbuf.array._planned import with_host_chunks
 
 
 @functools.cache
@@ -46,7 +45,7 @@ def _frame_from_array(
     stock: Callable[..., Any], x: Any, columns: Any = None, index: Any = None, meta: Any = None
 ) -> Any:
     if backend_of(x._meta) and not _is_for_cudf(x, index, meta):
-        x = x.map_blocks(downloaded, meta=np.empty((0,) * x.ndim, x.dtype), token="to_host")
+        x = with_host_chunks(x)
     if hasattr(index, "expr"):
         index = runnable_index(index)
     return stock(x, columns, index, meta)

@@ -33,7 +33,7 @@ from dask_devbuf.array._exchange import exchange
 from dask_devbuf.array._labels import is_labelled
 from dask_devbuf.array._meta import device_meta
 from dask_devbuf.array._placement import current_client
-from dask_devbuf.array._planned import as_plain, is_dask_array, keeps_kind, map_chunks
+from dask_devbuf.array._planned import as_plain, is_dask_array, keeps_kind, map_chunks, numpy_meta
 from dask_devbuf.array._sources import file_reader, is_hdf5
 
 
@@ -103,8 +103,7 @@ def to_host(x: Any) -> DaskArray:
     """The same array with NumPy chunks."""
     if not is_dask_array(x):
         raise TypeError(f"expected a Dask array, got {type(x).__name__}")
-    meta = np.empty((0,) * x.ndim, x.dtype)
-    result: DaskArray = map_chunks(on_host, x, meta, "to_host")
+    result: DaskArray = map_chunks(on_host, x, numpy_meta(x), "to_host")
     return result
 
 

@@ -19,6 +19,8 @@ from dask.core import flatten
 from dask.task_spec import Alias
 from dask.utils import key_split
 
+from dask_devbuf._backends.discovery import backend_of
+from dask_devbuf._worker.steps.operands import downloaded
 from dask_devbuf.array._labels import is_labelled
 
 P = ParamSpec("P")
@@ -35,12 +37,17 @@ def is_dask_array(x: object) -> bool:
 def map_chunks(func: Callable[[Any], Any], x: Any, meta: Any, label: str) -> Any:
     """A planner can look through this step, and so still reads only what is needed."""
     if is_planned(x):
-        return x.map_blocks(func, meta=_numpy_meta(meta), dtype=meta.dtype)
+        return x.map_blocks(func, meta=numpy_meta(meta), dtype=meta.dtype)
     return x.map_blocks(func, meta=meta, dtype=meta.dtype, token=label)
 
 
-def _numpy_meta(x: Any) -> Any:
+def numpy_meta(x: Any) -> Any:
     return np.empty((0,) * x.ndim, x.dtype)
+
+
+def with_host_chunks(x: Any) -> Any:
+    """For a step of Dask's that must be given NumPy's chunks and meta."""
+    return map_chunks(downloaded, x, numpy_meta(x), "to_host") if backend_of(x._meta) else x
 
 
 def as_plain(x: Any) -> Any:
@@ -57,12 +64,12 @@ def _as_planned(x: DaskArray, kind: type) -> Any:
     graph = dict(x.__dask_optimize__(x.dask, keys))
     if kind is not dask.array.Array:
         package = importlib.import_module("dask_array.io")
-        return package.from_graph(graph, _numpy_meta(x), x.chunks, keys, x.name)
+        return package.from_graph(graph, numpy_meta(x), x.chunks, keys, x.name)
     # Dask's planner renames the last tasks, so these are ones that no other task reads.
     last = [(f"last-{x.name}", *key[1:]) for key in keys]
     graph |= {new: Alias(new, old) for new, old in zip(last, keys, strict=True)}
     from_graph = importlib.import_module(kind.__module__).from_graph
-    return from_graph(graph, _numpy_meta(x), x.chunks, last, key_split(x.name))
+    return from_graph(graph, numpy_meta(x), x.chunks, last, key_split(x.name))
 
 
 def keeps_kind(operation: Callable[P, Any]) -> Callable[P, DaskArray]:

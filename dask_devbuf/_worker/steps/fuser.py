@@ -9,7 +9,7 @@ from typing import Any
 from dask.task_spec import Alias, DataNode, Task, TaskRef
 from tornado.ioloop import PeriodicCallback
 
-from dask_devbuf._compat.takeovers import hand_over
+from dask_devbuf._compat.takeovers import hand_over, patch_imported_libraries
 from dask_devbuf._kernels.host.target import HostTarget
 from dask_devbuf._kernels.launch import Runner
 from dask_devbuf._kernels.tally import Tally, note_unfused
@@ -41,6 +41,7 @@ class Fuser:
 
     def run_uncounted(self, task: Any, data: Mapping[Any, Any]) -> Any:
         """Its kernels count for whichever task this thread is running."""
+        patch_imported_libraries()
         outer = hand_over(self._handlers)
         token = current_fallback.set(self._policy.fallback)
         try:

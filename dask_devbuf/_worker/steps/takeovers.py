@@ -41,13 +41,14 @@ class Takeovers:
             found[Patch.LABEL] = partial(self._on_image, self._label)
         return found
 
-    def _aggregate(self, stock: Stock, labels: Any, array: Any, **options: Any) -> Any:
+    def _aggregate(self, stock: Stock, group_idx: Any, array: Any, **options: Any) -> Any:
+        """The arguments have flox's names, since it may give them by name."""
         is_wanted = backend_of(array) or (self._compiles and self._policy.has_large_array([array]))
-        if is_wanted and grouped.can_aggregate(labels, array, options):
-            return grouped.aggregate(self._run, labels, array, options)
+        if is_wanted and grouped.can_aggregate(group_idx, array, options):
+            return grouped.aggregate(self._run, group_idx, array, options)
         if self._compiles and is_wanted:
             note_unfused(f"grouped {funcname(options.get('func'))}")
-        return stock(labels, array, **options)
+        return stock(group_idx, array, **options)
 
     def _combine(self, stock: Stock, *args: Any, **kwargs: Any) -> Any:
         given = inspect.signature(stock).bind(*args, **kwargs).arguments
@@ -62,17 +63,15 @@ class Takeovers:
     def _on_image(self, ours: Stock, stock: Stock, input: Any, *args: Any, **kwargs: Any) -> Any:
         if type(input) is np.ndarray and self._policy.has_large_array([input]):
             try:
-                return ours(input, *args, **kwargs)
+                return ours(stock, input, *args, **kwargs)
             except CannotFuse as reason:
                 note_unfused(str(reason))
         elif type(input) is np.ndarray:
             note_unfused(SMALL_CHUNKS)
         return stock(input, *args, **kwargs)
 
-    def _correlate(self, *args: Any, **kwargs: Any) -> Any:
-        # The function beneath the patch, which does the two ends.
-        stock = inspect.unwrap(Patch.CORRELATE_1D.get())
+    def _correlate(self, stock: Stock, *args: Any, **kwargs: Any) -> Any:
         return filters.correlate(self._policy.runners[np.ndarray], stock, *args, **kwargs)
 
-    def _label(self, *args: Any, **kwargs: Any) -> Any:
+    def _label(self, _stock: Stock, *args: Any, **kwargs: Any) -> Any:
         return regions.label(self._policy.runners[np.ndarray].allocate, *args, **kwargs)
