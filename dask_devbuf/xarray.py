@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, Generic, TypeVar
 
+import numpy as np
 import xarray as xr
 from numpy.typing import DTypeLike
 
@@ -133,7 +134,9 @@ def _to_device(variable: xr.Variable) -> Any:
 
 def _to_host(variable: xr.Variable) -> Any:
     if variable.chunks is not None:
-        return dba.to_host(variable.data) if _belongs_on_device(variable) else None
+        # Dates can be on the device too, if the user has put them there.
+        can_be_there = isinstance(variable.dtype, np.dtype) and not variable.dtype.hasobject
+        return dba.to_host(variable.data) if can_be_there else None
     return on_host(variable.data) if _computed_on_device(variable) else None
 
 

@@ -55,8 +55,9 @@ def _partition(frame: Any, dtype: np.dtype[Any], rows: int) -> Array:
     return pooled(frame_values(frame, dtype))
 
 
-def _lengths(*rows: int) -> tuple[int, ...]:
-    return rows
+def _survey(partition: Any) -> tuple[int, np.dtype[Any] | None]:
+    """Its dtypes can differ from the meta's: a left merge turns integers into floats, for NaN."""
+    return len(partition), common_dtype(partition) if len(partition) else None
 
 
 def from_frame(frame: Any) -> DaskArray:
@@ -66,8 +67,10 @@ def from_frame(frame: Any) -> DaskArray:
     # Full optimisation may merge partitions, and results must match the frame's own to go
     # back as its columns. Simplifying keeps them, and still reads only the columns needed.
     partitions = frame.simplify().to_delayed(optimize_graph=False)
+    surveys = dask.delayed(list)([*map(dask.delayed(_survey), partitions)]).compute()
+    lengths = tuple(rows for rows, _ in surveys)
+    dtype = np.result_type(dtype, *{found for rows, found in surveys if rows})
     name = f"asarray-{tokenize(frame, dtype)}"
-    lengths = dask.delayed(_lengths)(*map(dask.delayed(len), partitions)).compute()
 
     width = ((len(frame.columns),),) if frame.ndim == 2 else ()
     tasks: Graph = {}

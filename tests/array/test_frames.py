@@ -107,8 +107,12 @@ def test_columns_go_back_to_their_own_rows(client, tmp_path, method, step):
     np.testing.assert_array_equal(found.twice, found.a * 2)
 
 
-def test_rows_in_no_fixed_order_are_refused(client):
-    frame = dd.from_pandas(TABLE, npartitions=2).shuffle("plain", shuffle_method="disk")
+@pytest.mark.parametrize("is_stored", [False, True])
+def test_rows_in_no_fixed_order_are_refused(client, tmp_path, is_stored):
+    frame = dd.from_pandas(TABLE, npartitions=2)
+    frame.to_parquet(tmp_path)
+    frame = dd.read_parquet(tmp_path) if is_stored else frame
+    frame = frame.shuffle("plain", shuffle_method="disk")
     dba.asarray(dd.from_pandas(TABLE.plain, npartitions=1))
     with pytest.raises(ValueError, match="persist the frame first"):
         frame.assign(zero=dba.asarray(np.zeros(12), chunks=6))
@@ -122,3 +126,12 @@ def test_a_function_sees_the_columns_as_they_were_before_a_later_series(client, 
     result = frame.assign(old=lambda f: f.plain, plain=frame.plain * 10, array=x).compute()
     assert result.old.tolist() == result["array"].tolist() == list(range(12))
     assert result.plain.tolist() == list(range(0, 120, 10))
+
+
+def test_the_dtype_holds_what_the_partitions_have_whatever_the_meta_says(client):
+    frame = dd.from_pandas(TABLE[["plain"]], npartitions=3)
+    matches = pd.DataFrame({"plain": range(6), "count": range(6)})
+    merged = dba.asarray(frame.merge(matches, how="left", on="plain")["count"])
+    np.testing.assert_array_equal(values(merged), [*range(6), *[np.nan] * 6])
+    halved = dba.asarray(frame.plain.where(frame.plain < 10, 0.5))
+    np.testing.assert_array_equal(values(halved), [*range(10), 0.5, 0.5])

@@ -106,3 +106,10 @@ def test_elementwise_refuses_labels_that_differ(local, other):
 def test_a_dataset_is_not_taken_for_an_array(local):
     with pytest.raises(TypeError, match="pick a variable"):
         dba.asarray(dataset())
+
+
+def test_dates_that_were_put_on_the_device_come_back(local):
+    dates = xr.DataArray(pd.date_range("2001", periods=3).values, dims="time")
+    back = dates.copy(data=dba.asarray(dates.values)).devbuf.to_host().compute()
+    assert type(back.data) is np.ndarray
+    xr.testing.assert_identical(back, dates)

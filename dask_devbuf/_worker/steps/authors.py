@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import sys
+import weakref
 from collections.abc import Iterable
 from enum import IntEnum
 from types import BuiltinFunctionType, FunctionType, ModuleType
@@ -46,6 +47,8 @@ def author_of(parts: Iterable[Any]) -> Author:
     pending, seen, found = list(parts), {}, Author.LIBRARY
     while pending and found is not Author.USER:
         part = _unpatched(pending.pop())
+        if type(part) in weakref.ProxyTypes:
+            return Author.USER
         if id(part) in seen or _is_data(part):
             continue
         seen[id(part)] = part

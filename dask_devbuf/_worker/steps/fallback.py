@@ -9,7 +9,7 @@ from __future__ import annotations
 import logging
 import threading
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -21,6 +21,7 @@ from dask_devbuf._device.device import Device
 from dask_devbuf._worker.failures import drop_locals
 from dask_devbuf._worker.steps import known, operands
 from dask_devbuf._worker.steps.authors import Author, author_of
+from dask_devbuf._worker.steps.destinations import destinations
 
 logger = logging.getLogger(__name__)
 
@@ -71,11 +72,17 @@ class Fallback:
         except Exception as error:
             if not is_refusal(error) or not (device := operands.device_among(step)):
                 raise
-            if (author := author_of(step)) is Author.USER:
+            given = operands.all_operands(step)
+            # The first try may have taken items from an iterator, or written to an open file.
+            is_used = any(isinstance(operand, Iterator) for operand in given)
+            if is_used or (author := author_of(step)) is Author.USER:
                 _advise(error)
                 raise
-            is_mixed = any(map(operands.can_upload, operands.all_operands(step)))
-            if author is Author.DEVICE_LIBRARY and not is_mixed:
+            # A write into a copy would be lost, so the step runs where its destination is.
+            written = destinations(*step)
+            is_mixed = any(map(operands.can_upload, given)) and all(map(backend_of, written))
+            is_tied = author is Author.DEVICE_LIBRARY or any(map(backend_of, written))
+            if is_tied and not is_mixed:
                 raise
             reason = _summary(error)
         # Out here, the error no longer keeps the temporaries of the first try.
@@ -83,7 +90,7 @@ class Fallback:
             try:
                 return operands.uploaded(step, device).make()
             except Exception as error:
-                if not is_refusal(error) or author is Author.DEVICE_LIBRARY:
+                if not is_refusal(error) or is_tied:
                     raise
                 reason = _summary(error)
         return self._on_host(step, device, reason)

@@ -97,6 +97,9 @@ def _reduce(run: RunTask, name: str, part: Array, dtype: np.dtype[Any], fill: An
 
     if name == "nanlen":
         return count()
+    if dtype.kind in "fc" and not name.endswith("prod"):
+        # flox sums in double precision, and NumPy's sum along a slow axis is not pairwise.
+        dtype = np.result_type(dtype, float)
     if name in _SUMS:
         return fold(_SUMS[name], data, dtype=dtype)
     if name in _MEANS:

@@ -1,6 +1,8 @@
 """Host operands are uploaded, and a library's step that the device refuses runs on the host."""
 
 import logging
+import operator
+import weakref
 from functools import partial
 
 import dask.array as da
@@ -83,8 +85,14 @@ def needs_numpy(values):
 
 @pytest.mark.parametrize(
     "step",
-    [needs_numpy, partial(needs_numpy), lambda x: needs_numpy(x), partial(map, needs_numpy)],
-    ids=["plain", "partial", "lambda", "inside a library's"],
+    [
+        needs_numpy,
+        partial(needs_numpy),
+        lambda x: needs_numpy(x),
+        partial(map, needs_numpy),
+        weakref.proxy(needs_numpy),
+    ],
+    ids=["plain", "partial", "lambda", "inside a library's", "proxy"],
 )
 @pytest.mark.filterwarnings("ignore:__array__ implementation")
 def test_a_users_function_gets_the_device_chunk_once_and_the_error_has_advice(fuser, chunk, step):
@@ -143,3 +151,31 @@ def test_a_function_that_the_plugin_has_wrapped_falls_back_too(fuser, chunk):
     labels, count = run(fuser, ndimage.label, chunk)
     assert (labels.get().tolist(), count) == (ndimage.label(VALUES)[0].tolist(), 1)
     assert fuser.host_steps() == {"label": 1}
+
+
+WRITES = {
+    "setitem": lambda host, chunk: Task("key", operator.setitem, host, ..., chunk),
+    "copyto": lambda host, chunk: Task("key", np.copyto, host, chunk),
+    "iadd": lambda host, chunk: Task("key", operator.iadd, host, chunk),
+    "out": lambda host, chunk: Task("key", np.add, chunk, 0, out=host),
+    "out by position": lambda host, chunk: Task("key", np.add, chunk, 0, host),
+    "out of a partial": lambda host, chunk: Task("key", partial(np.add, out=host), chunk, 0),
+}
+
+
+@pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
+def test_a_write_into_a_host_array_reaches_that_array(fuser, chunk, write):
+    host = np.zeros_like(VALUES)
+    fuser.run(write(host, TaskRef("x")), {"x": chunk})
+    np.testing.assert_array_equal(host, VALUES)
+
+
+def test_a_refused_write_into_a_device_array_is_not_made_on_a_copy(fuser, chunk):
+    with pytest.raises(TypeError):
+        run(fuser, REFUSED, chunk, 30, axis=1, out=chunk[:, 0].copy())
+
+
+def test_a_step_that_has_taken_from_an_iterator_is_not_tried_again(fuser, chunk):
+    with pytest.raises(TypeError) as raised:
+        fuser.run(Task("key", sum, iter([VALUES] * 3), TaskRef("x")), {"x": chunk})
+    assert raised.value.__notes__ == [ADVICE]

@@ -57,3 +57,10 @@ def test_partial_sums_are_merged_without_stacking_them(backend, monkeypatch, chu
     with fusing(fuser):
         found = dba.to_host(ours).compute(scheduler="sync")
     np.testing.assert_allclose(found, data.reshape(3, 6, 4).mean(axis=1))
+
+
+def test_a_long_float32_mean_is_exact_with_no_kernel_too(backend):
+    data, labels = (280 + RANDOM.random((400_000, 2))).astype("f4"), np.arange(400_000) % 2
+    ours, _ = flox.groupby_reduce(dba.asarray(data).T, labels, func="mean")
+    expected = data.reshape(-1, 2, 2).mean(axis=0, dtype=float).T
+    np.testing.assert_allclose(dba.to_host(ours).compute(scheduler="sync"), expected, rtol=1e-6)
