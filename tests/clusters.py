@@ -17,7 +17,13 @@ ON_LOOPBACK = {**NO_DASHBOARD, "host": "127.0.0.1"}
 IN_PROCESS = {"processes": False, "host": "127.0.0.1", "protocol": "tcp"}
 
 _FORK = {"distributed.worker.multiprocessing-method": "forkserver"}
-_PRELOADED = ["dask.array", "dask_devbuf.array", "dask_devbuf.preload", "tests.probes"]
+_PRELOADED = [
+    "dask.dataframe",
+    "xarray",
+    "dask_devbuf.array",
+    "dask_devbuf.preload",
+    "tests.probes",
+]
 _MARKERS = {"cuda": "gpu", "ucx": "ucx"}
 
 

@@ -43,6 +43,20 @@ def quiet() -> Iterator[None]:
         logging.disable(level)
 
 
+class _TidyClient(Client):
+    """Dask leaves a client half open after some failures, such as missing TLS settings.
+
+    Collected while another client starts, it would hold that one up for ten seconds.
+    """
+
+    def start(self, **options: Any) -> None:
+        try:
+            super().start(**options)  # type: ignore[no-untyped-call]
+        except Exception:
+            self.close()  # type: ignore[no-untyped-call]
+            raise
+
+
 def connect(address: str) -> Client:
     """A client with the credentials of Dask's config, or an error within seconds."""
     if not address.strip():
@@ -53,7 +67,8 @@ def connect(address: str) -> Client:
 
     def attempt() -> None:
         try:
-            outcome.set_result(Client(address, timeout=seconds, set_as_default=False))
+            kind: type[Client] = _TidyClient
+            outcome.set_result(kind(address, timeout=seconds, set_as_default=False))
         except Exception as error:
             outcome.set_exception(error)
 

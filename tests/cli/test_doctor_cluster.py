@@ -3,7 +3,7 @@ import threading
 
 import dask
 import pytest
-from distributed import Security
+from distributed import Client, Security
 
 import dask_devbuf as db
 from dask_devbuf._backends import discovery
@@ -96,6 +96,7 @@ def test_doctor_and_demo_take_tls_from_the_config(run, examine, tmp_path, monkey
     with cluster_client("host", pool_limit="8 MiB", **options) as client:
         address = client.scheduler.address
         assert "distributed.comm.tls" in examine(address, ok=False)[0]["fix"]
+        assert "connecting" not in {each.status for each in Client._instances}
         with dask.config.set(config):
             assert len(only(examine(address, ok=True), "bandwidth")) == 2
             assert "over tls" in run("demo", "--scheduler", address).output
