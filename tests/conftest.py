@@ -22,6 +22,27 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--one-backend",
+        action="store_true",
+        help="of a test that runs on both the host and the simulated backend, run only the first",
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("one_backend"):
+        on_host = {item.nodeid for item in items if _on_host(item.nodeid) == item.nodeid}
+        twins = {x for x in items if x.nodeid not in on_host and _on_host(x.nodeid) in on_host}
+        config.hook.pytest_deselected(items=list(twins))
+        items[:] = [item for item in items if item not in twins]
+
+
+def _on_host(name):
+    test, bracket, parameters = name.partition("[")
+    return test + bracket + parameters.replace("simulated", "host")
+
+
 def pytest_collection_finish():
     """Spare every later garbage collection the libraries' million objects."""
     gc.collect()
