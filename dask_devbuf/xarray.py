@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping
+import inspect
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -14,6 +15,8 @@ from dask_devbuf._backends.cuda_rules import has_kernels
 from dask_devbuf._backends.discovery import backend_of
 from dask_devbuf._compat.xarray import held_by
 from dask_devbuf.array._chunks import chunks_for_store, on_host
+from dask_devbuf.array._labels import common_dims, without_labels
+from dask_devbuf.array._stencil import changed_fields
 
 __all__: list[str] = []
 
@@ -37,7 +40,7 @@ class _Accessor(Generic[_Labelled]):
     def rechunk(self, chunks: Mapping[Hashable, Any] | None = None, **dims: Any) -> _Labelled:
         """The data on the device, in other chunks along the dimensions that are named."""
         wanted: dict[Any, Any] = dict(chunks or {}) | dims
-        self._require_dims(wanted)
+        _require_dims(wanted, self._labelled.dims)
 
         def rechunk(variable: xr.Variable) -> Any:
             own = {dim: wanted[dim] for dim in variable.dims if dim in wanted}
@@ -56,11 +59,6 @@ class _Accessor(Generic[_Labelled]):
                 result.coords[name].variable.data = chunked.data
         return result
 
-    def _require_dims(self, names: Mapping[Hashable, Any]) -> None:
-        if unknown := [name for name in names if name not in self._labelled.dims]:
-            known = ", ".join(map(repr, self._labelled.dims))
-            raise ValueError(f"there is no dimension {unknown[0]!r}, only {known}")
-
     def _map(self, new_data: Callable[[xr.Variable], Any], *, coords: bool) -> _Labelled:
         """*new_data* gives None for a variable that is to stay as it is."""
         result = self._labelled.copy(deep=False)
@@ -75,7 +73,51 @@ class _Accessor(Generic[_Labelled]):
 
 @xr.register_dataset_accessor("devbuf")  # type: ignore[no-untyped-call]
 class _DatasetAccessor(_Accessor[xr.Dataset]):
-    pass
+    def stencil(
+        self,
+        func: Callable[..., Any],
+        depth: Any,
+        *,
+        steps: int = 1,
+        boundary: Any = "reflect",
+        dtype: Any = None,
+    ) -> xr.Dataset:
+        """`dask_devbuf.array.stencil`, with *depth* and *boundary* by the dimensions' names.
+
+        The fields are the variables and coordinates that *func* names. If it takes ``**fields``,
+        so are all the data variables.
+        """
+        dataset, names = self._labelled, self._fields_of(func)
+        variables = {name: dataset.variables[name].to_base_variable() for name in names}
+        dims = common_dims(list(variables.values()))
+        for name in dataset.data_vars.keys() & names:
+            if (data := _to_device(variables[name])) is not None and not variables[name].chunks:
+                variables[name].data = data
+        if isinstance(boundary, Mapping) and boundary.keys() & set(names).difference(dims):
+            boundary = {name: _by_axis(value, dims) for name, value in boundary.items()}
+        else:
+            boundary = _by_axis(boundary, dims)
+        given = dict(zip(names, without_labels(list(variables.values())), strict=True))
+        changed = changed_fields(func, given, _by_axis(depth, dims), steps, boundary, dtype)
+        result = dataset.copy(deep=False)
+        for name, data in changed.items():
+            if name not in dataset.data_vars:
+                raise ValueError(f"func returned {name!r}, but a coordinate cannot change")
+            own = dataset.variables[name]
+            stepped = xr.Variable(dims[len(dims) - data.ndim :], data)
+            stepped = stepped.isel({dim: 0 for dim in stepped.dims if dim not in own.dims})
+            result.variables[name].data = stepped.transpose(*own.dims).data
+        return result
+
+    def _fields_of(self, func: Callable[..., Any]) -> list[Any]:
+        dataset, parameters = self._labelled, inspect.signature(func).parameters.values()
+        names = [each.name for each in parameters if each.name in dataset.variables]
+        if any(each.kind is each.VAR_KEYWORD for each in parameters):
+            names += [name for name in dataset.data_vars if name not in names]
+        if not names:
+            known = ", ".join(map(repr, dataset.data_vars))
+            raise ValueError(f"func must name its fields, which can be {known}")
+        return names
 
 
 @xr.register_dataarray_accessor("devbuf")  # type: ignore[no-untyped-call]
@@ -92,15 +134,21 @@ class _DataArrayAccessor(_Accessor[xr.DataArray]):
         """`dask_devbuf.array.stencil`, with *depth* and *boundary* by the dimensions' names."""
         array = self._labelled
         data = array.data if array.chunks else self.to_device().data
-        depth, boundary = self._by_axis(depth), self._by_axis(boundary)
+        depth, boundary = _by_axis(depth, array.dims), _by_axis(boundary, array.dims)
         result = dba.stencil(func, data, depth, steps=steps, boundary=boundary, dtype=dtype)
         return array.copy(deep=False, data=result)
 
-    def _by_axis(self, option: Any) -> Any:
-        if not isinstance(option, Mapping):
-            return option
-        self._require_dims(option)
-        return {self._labelled.get_axis_num(dim): value for dim, value in option.items()}
+
+def _require_dims(names: Iterable[Hashable], dims: Collection[Hashable]) -> None:
+    if unknown := [name for name in names if name not in dims]:
+        raise ValueError(f"there is no dimension {unknown[0]!r}, only {', '.join(map(repr, dims))}")
+
+
+def _by_axis(option: Any, dims: Sequence[Hashable]) -> Any:
+    if not isinstance(option, Mapping):
+        return option
+    _require_dims(option, dims)
+    return {dims.index(dim): value for dim, value in option.items()}
 
 
 def _data_variables(labelled: xr.Dataset | xr.DataArray) -> list[xr.Variable]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import cupy
@@ -12,8 +13,10 @@ from dask_devbuf._kernels.cuda.cupy_library import CUPY
 from dask_devbuf._kernels.cuda.generator import Generator, Kernel
 from dask_devbuf._kernels.cuda.source import COMPLEX_HEADER, KERNEL_NAME, Source
 from dask_devbuf._kernels.errors import CannotFuse
+from dask_devbuf._kernels.jobs import Job
+from dask_devbuf._kernels.launch import launch_one_by_one
 from dask_devbuf._kernels.nodes import DType
-from dask_devbuf._kernels.target import KERNELS_KEPT, Launch
+from dask_devbuf._kernels.target import KERNELS_KEPT, Allocate, Launch
 
 
 class CudaTarget:
@@ -42,6 +45,9 @@ class CudaTarget:
         itemsize = array.itemsize
         if array.data.ptr % itemsize or any(stride % itemsize for stride in array.strides):
             raise CannotFuse("unaligned array")
+
+    def run_jobs(self, jobs: Sequence[Job], allocate: Allocate) -> None:
+        launch_one_by_one(self, jobs, allocate)
 
     def run(self, launch: Launch) -> None:
         with cupy.cuda.Device(self._device_id):

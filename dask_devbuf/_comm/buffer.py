@@ -86,6 +86,13 @@ def pack_arrays(
     return buffer_over(CommunicationBuffer, _moved(packed, on_device=stays_here or device.direct))
 
 
+def unpack_arrays(buffer: CommunicationBuffer) -> list[Array]:
+    """Views of all the packed arrays, on the device. A staged buffer is uploaded in one copy."""
+    storage = storage_of(buffer)
+    storage = storage if storage.on_device else _copied(storage, on_device=True)
+    return [storage.view(layout.shape, layout.dtype, offset) for offset, layout in storage.index]
+
+
 def packed_array(buffer: CommunicationBuffer, position: int) -> Array:
     """A view of one packed array: on the device if direct, else a NumPy array."""
     storage = storage_of(buffer)

@@ -10,6 +10,7 @@ import numpy as np
 from dask_devbuf._kernels import tally
 from dask_devbuf._kernels.errors import CannotFuse
 from dask_devbuf._kernels.folds import Fold, reduction_of
+from dask_devbuf._kernels.jobs import Job, boxes_in_order
 from dask_devbuf._kernels.layout import Layout, Shape
 from dask_devbuf._kernels.nodes import DType, Node, parts
 from dask_devbuf._kernels.program import Program, Reduction, routine
@@ -70,6 +71,22 @@ class Runner(NamedTuple):
         launch = Launch(program, inputs, scalars, tuple(outputs), loops, self.allocate, flushes)
         self.target.run(launch)
         tally.note_kernel()
+
+
+def launch_one_by_one(target: Target, jobs: Sequence[Job], allocate: Allocate) -> None:
+    """`Target.run_jobs`, for a target whose boxes are few and large."""
+    for job, box in boxes_in_order(jobs):
+        shape, count = tuple(job.shapes[box].tolist()), len(job.program.inputs)
+        arrays = tuple(
+            x.array[(*(slice(start, None) for start in x.starts[box].tolist()), ...)]
+            for x in job.operands
+        )
+        for array in arrays:
+            target.check(array)
+        loops = _loops(shape, (), [Layout(shape, x.strides) for x in job.operands], reduces=False)
+        target.run(
+            Launch(job.program, arrays[:count], job.scalars, arrays[count:], loops, allocate)
+        )
 
 
 class _Leaves:

@@ -10,6 +10,8 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 Shape = tuple[int, ...]
+#: A half-open range on each axis.
+Box = tuple[tuple[int, int], ...]
 
 
 class Layout(NamedTuple):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import threading
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -13,6 +13,7 @@ import zict
 
 from dask_devbuf._kernels import tally
 from dask_devbuf._kernels.errors import CannotFuse
+from dask_devbuf._kernels.jobs import Job
 from dask_devbuf._kernels.layout import Shape
 from dask_devbuf._kernels.library import Library
 from dask_devbuf._kernels.nodes import DType
@@ -69,6 +70,9 @@ class Target(Protocol):
 
     def run(self, launch: Launch) -> None:
         """Run the kernel or queue it on the current stream; or raise CannotFuse, before either."""
+
+    def run_jobs(self, jobs: Sequence[Job], allocate: Allocate) -> None:
+        """Run or queue each box of each job. CannotFuse may come after some have run."""
 
 
 class KernelCache(Generic[Key, Kernel]):

@@ -16,12 +16,10 @@ from numpy.typing import NDArray
 from dask_devbuf._backends.discovery import backend_of
 from dask_devbuf._backends.protocol import Array
 from dask_devbuf._device.device import Device
-from dask_devbuf._device.layout import device_dtype
 from dask_devbuf._device.scheduler import current_device
+from dask_devbuf._kernels.layout import Box as Box
 from dask_devbuf.array._meta import device_meta
 
-#: A half-open range on each axis.
-Box = tuple[tuple[int, int], ...]
 Chunks = tuple[tuple[int, ...], ...]
 Graph = dict[Any, Any]
 
@@ -174,16 +172,13 @@ def checked(result: Any, shape: tuple[int, ...]) -> Array:
     return result
 
 
-def infer_dtype(
-    func: Callable[..., Any], samples: Sequence[Any], shape: tuple[int, ...]
-) -> np.dtype[Any]:
-    """The dtype that *func* gives for NumPy *samples*, which need no GPU."""
+def on_samples(func: Callable[..., Any], samples: Sequence[Any]) -> Any:
+    """What *func* gives for NumPy *samples*, which need no GPU."""
     try:
         with np.errstate(all="ignore"):
-            result = func(*samples)
+            return func(*samples)
     except Exception as error:
         raise ValueError(
             f"func raised {error!r} on a small NumPy sample. If it needs device arrays or "
             "real data, pass dtype= and it will not be tried."
         ) from error
-    return device_dtype(checked(result, shape).dtype)

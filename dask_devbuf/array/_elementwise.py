@@ -9,22 +9,19 @@ from typing import Any
 import numpy as np
 from dask.array.blockwise import blockwise
 from dask.array.core import Array as DaskArray
-from dask.array.core import normalize_chunks
 from dask.utils import funcname
 from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.typing import DTypeLike
 
 from dask_devbuf._compat.arrays import reduction
 from dask_devbuf._device.layout import device_dtype
+from dask_devbuf.array._aligning import aligned, as_operands, common_chunks
 from dask_devbuf.array._batches import FAN_IN, batched
-from dask_devbuf.array._chunks import Chunks, infer_dtype, require_known_chunks
-from dask_devbuf.array._convert import as_dask, upload
-from dask_devbuf.array._exchange import exchange
+from dask_devbuf.array._chunks import Chunks, checked, on_samples
 from dask_devbuf.array._fused import FusedPass
-from dask_devbuf.array._labels import without_labels
 from dask_devbuf.array._meta import device_meta
 from dask_devbuf.array._partials import REDUCTIONS, Partials, finish
-from dask_devbuf.array._planned import as_plain, keeps_kind
+from dask_devbuf.array._planned import keeps_kind
 
 #: Partial results may be as large as chunks, and then a task combines only this many.
 LEAST_FAN_IN = 4
@@ -62,12 +59,7 @@ def elementwise(
     scalars = {i: value for i, value in enumerate(arrays) if np.isscalar(value)}
     if len(scalars) == len(arrays):
         raise TypeError("elementwise needs at least one array")
-    inputs = [as_plain(x) for x in without_labels(arrays) if not np.isscalar(x)]
-    # Beside a Dask array, NumPy arrays are cut to its chunks below.
-    chunked = any(isinstance(x, DaskArray) for x in inputs)
-    inputs = [x if chunked and isinstance(x, np.ndarray) else as_dask(x) for x in inputs]
-    for x in inputs:
-        require_known_chunks(x, "elementwise")
+    inputs = as_operands(arrays, "elementwise")
     shape = np.broadcast_shapes(*(x.shape for x in inputs))
     everything = tuple(range(len(shape)))
     axes = normalize_axis_tuple(everything if axis is None else axis, len(shape)) if reduce else ()
@@ -75,10 +67,10 @@ def elementwise(
     declared = tuple(device_dtype(x.dtype) for x in inputs) if dtype is None else ()
     if dtype is None:
         samples = [np.ones((2,) * len(shape), each) for each in declared]
-        dtype = infer_dtype(func, FusedPass.merge(scalars, samples), samples[0].shape)
+        dtype = checked(on_samples(func, FusedPass.merge(scalars, samples)), samples[0].shape).dtype
     dtype = device_dtype(dtype)
-    chunks = _common_chunks(inputs, shape, axes)
-    inputs = [_aligned(x, chunks) for x in inputs]
+    chunks = common_chunks(inputs, shape, axes)
+    inputs = [aligned(x, chunks) for x in inputs]
     if reduce is None:
         return _blockwise(
             FusedPass(func, scalars, dtype, None, (), dtype, declared), inputs, chunks
@@ -145,25 +137,3 @@ def _merged(work: FusedPass, inputs: list[DaskArray], chunks: Chunks, name: str)
         meta=device_meta(partial.ndim - len(axes), work.total),
     )
     return result
-
-
-def _common_chunks(inputs: list[Any], shape: tuple[int, ...], axes: Sequence[int]) -> Chunks:
-    """On each axis, the chunks of the largest Dask array that spans it."""
-    chunked = [x for x in inputs if isinstance(x, DaskArray)]
-    chunks: list[Any] = []
-    for axis, length in enumerate(shape):
-        back = axis - len(shape)
-        spanning = (x for x in chunked if x.ndim >= -back and x.shape[back] == length)
-        largest = max(spanning, key=lambda x: (x.size, x.npartitions), default=None)
-        lengths = "auto" if largest is None else largest.chunks[back]
-        # An empty chunk has no minimum, and Dask would broadcast it on an axis of length 1.
-        dense = lengths != "auto" and (axis in axes or length <= 1)
-        chunks.append((tuple(filter(None, lengths)) or (0,)) if dense else lengths)
-    found: Chunks = normalize_chunks(tuple(chunks), shape, dtype=np.dtype(float))
-    return found
-
-
-def _aligned(x: Any, chunks: Chunks) -> DaskArray:
-    own = zip(x.shape, chunks[len(chunks) - x.ndim :], strict=True)
-    wanted = tuple(lengths if length == sum(lengths) else (1,) for length, lengths in own)
-    return exchange(x, wanted) if isinstance(x, DaskArray) else upload(x, wanted)

@@ -22,7 +22,7 @@ def without_labels(arrays: Sequence[Any]) -> list[Any]:
     if not labelled:
         return list(arrays)
     _require_same_labels(labelled)
-    dims = _common_dims(labelled)
+    dims = common_dims(labelled)
     return [_laid_out(x, dims) if is_labelled(x) else x for x in arrays]
 
 
@@ -41,7 +41,7 @@ def _require_same_labels(arrays: list[Any]) -> None:
             )
 
 
-def _common_dims(arrays: list[Any]) -> list[Hashable]:
+def common_dims(arrays: list[Any]) -> list[Hashable]:
     """Those of the first array that has them all, or else in the order in which they appear."""
     dims = list(dict.fromkeys(dim for x in arrays for dim in x.dims))
     return next((list(x.dims) for x in arrays if x.ndim == len(dims)), dims)

@@ -33,11 +33,11 @@ def pack(destination: str | None, cuts: Sequence[tuple[Box, list[Box]]], *chunks
         chunk = source_chunk(chunk, outer)
         arrays += [chunk[within(piece, outer)] for piece in pieces]
         boxes += pieces
-    buffer = pack_arrays(arrays, device, stays_here=_is_here(destination))
+    buffer = pack_arrays(arrays, device, stays_here=is_here(destination))
     return buffer, Boxes(boxes)
 
 
-def _is_here(address: str | None) -> bool:
+def is_here(address: str | None) -> bool:
     try:
         return bool(get_worker().address == address)
     except ValueError:

@@ -19,6 +19,7 @@ from dask.core import flatten
 from dask.task_spec import Alias
 from dask.utils import key_split
 
+from dask_devbuf._backends.array_proxy import leaves, map_nested
 from dask_devbuf._backends.discovery import backend_of
 from dask_devbuf._worker.steps.operands import downloaded
 from dask_devbuf.array._labels import is_labelled
@@ -72,18 +73,21 @@ def _as_planned(x: DaskArray, kind: type) -> Any:
     return from_graph(graph, numpy_meta(x), x.chunks, last, key_split(x.name))
 
 
-def keeps_kind(operation: Callable[P, Any]) -> Callable[P, DaskArray]:
+def keeps_kind(operation: Callable[P, Any]) -> Callable[P, Any]:
     """Has *operation* give the kind of Dask array that it is given, or else Dask's own."""
 
     @functools.wraps(operation)
     def call(*args: P.args, **kwargs: P.kwargs) -> Any:
-        given = (*args, *kwargs.values())
+        given = leaves([x for x in (*args, *kwargs.values()) if not isinstance(x, list | tuple)])
         kinds = (type(x) for x in map(_data_of, given) if is_planned(x))
         kind = next(kinds, dask.array.Array)
-        result = operation(*args, **kwargs)
-        return result if isinstance(result, kind) else _as_planned(as_plain(result), kind)
+        return map_nested(functools.partial(_as_kind, kind), operation(*args, **kwargs))
 
     return call
+
+
+def _as_kind(kind: type, x: Any) -> Any:
+    return x if isinstance(x, kind) else _as_planned(as_plain(x), kind)
 
 
 def _data_of(x: Any) -> Any:

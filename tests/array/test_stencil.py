@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import dask_devbuf.array as dba
 from dask_devbuf._device.scheduler import current_device
-from dask_devbuf.array import _stencil, _sweep
+from dask_devbuf.array._stencils import rounds, tiles
 from tests.array.strategies import chunkings, data, shapes
 from tests.support import values
 
@@ -44,8 +44,8 @@ def with_stock_dask(func, array, depths, boundaries, steps):
 def test_values_are_those_of_map_overlap(local, monkeypatch, draws, shape, steps, deep):
     draw = draws.draw
     monkeypatch.setattr(current_device().backend, "tile_size", draw(st.sampled_from([30, 999])))
-    monkeypatch.setattr(_sweep, "HALOS_PER_TILE", 1)
-    monkeypatch.setattr(_stencil, "_steps_per_round", lambda x, depths: 3 if deep else 1)
+    monkeypatch.setattr(tiles, "HALOS_PER_TILE", 1)
+    monkeypatch.setattr(rounds, "steps_per_round", lambda scheme, chunks: 3 if deep else 1)
     depths = [draw(st.integers(0, 2 if len(shape) < 3 else 1)) for _ in shape]
     boundaries = [draw(st.sampled_from(BOUNDARIES)) for _ in shape]
     array, func = draw(data(shape, ["f8", "f4", "i4"])), lopsided(depths)
@@ -94,9 +94,36 @@ def test_bad_calls_get_clear_errors(local):
         ({"depth": -1}, "depth must not be negative"),
         ({"depth": 1, "steps": -1}, "steps must not be negative"),
         ({"depth": (1, 1, 1)}, "3 entries, but the array has 2 axes"),
-        ({"depth": 9}, "cannot be reflected on axis 0"),
+        ({"depth": 10**9}, "copies of the array, and the limit is 4096"),
+        ({"depth": 1, "steps": 10**12}, "the limit is 2,000,000 in all"),
+        ({"depth": 1, "boundary": {0: ("periodic", 0)}}, "on both sides or on neither"),
+        ({"depth": 1, "boundary": 1j}, "boundary=1j does not fit float64"),
     ]:
         with pytest.raises(ValueError, match=message):
             dba.stencil(abs, x, **options)
     with pytest.raises(ValueError, match="compute_chunk_sizes"):
         dba.stencil(abs, x[x > 0], 1)
+
+
+@pytest.mark.parametrize(("dtype", "value"), [("i4", np.nan), ("i4", 0.5), ("u1", -1), ("?", 2)])
+def test_a_constant_that_the_dtype_cannot_hold_is_refused(dtype, value):
+    with pytest.raises(ValueError, match=r"boundary=.* does not fit"):
+        dba.stencil(lambda a: a * 1.0, da.ones(4, dtype=dtype, chunks=2), 1, boundary=value)
+
+
+@pytest.mark.parametrize("dtype", [None, "f8"], ids=["while building", "on the worker"])
+def test_a_depth_that_is_too_small_is_refused(local, dtype):
+    x = dba.asarray(np.ones((2, 12)), (1, 4))
+    with pytest.raises(ValueError, match="depth is 1 on axis 1, but func reads 2 cells away"):
+        values(dba.stencil(lambda a: np.roll(a, 2, 1) + a, x, (0, 1), dtype=dtype))
+    with pytest.raises(ValueError, match="give that axis one chunk and depth 0"):
+        values(dba.stencil(lambda a: a - a[0], x, (0, 1), dtype=dtype))
+
+
+@pytest.mark.parametrize("dtype", ["M8[s]", "f2"])
+def test_dtypes_that_have_no_kernels_are_stepped_too(local, dtype):
+    if local != "host" and dtype != "f2":
+        pytest.skip("A device holds dates, but does not compute with them.")
+    array = np.arange(12).astype(dtype)
+    result = dba.stencil(lambda a: np.roll(a, 1), dba.asarray(array, 5), 1, boundary="periodic")
+    np.testing.assert_array_equal(values(result), np.roll(array, 1), strict=True)

@@ -113,3 +113,27 @@ def test_dates_that_were_put_on_the_device_come_back(local):
     back = dates.copy(data=dba.asarray(dates.values)).devbuf.to_host().compute()
     assert type(back.data) is np.ndarray
     xr.testing.assert_identical(back, dates)
+
+
+def test_a_datasets_stencil_takes_its_fields_and_options_by_name(local):
+    def step(heat, source, x):
+        return {"heat": np.roll(heat, 1, 1) + source * x, "source": source + 1}
+
+    data = xr.Dataset(
+        {"heat": (("y", "x"), GRID, {"units": "K"}), "source": ("y", GRID[0]), "name": "plate"},
+        {"x": np.arange(6) * 10},
+    )
+    result = data.chunk(x=2).devbuf.stencil(step, {"x": 1}, steps=2, boundary={"heat": {"x": 0}})
+    expected = data.copy()
+    for _ in range(2):
+        heat = expected.heat.shift(x=1, fill_value=0) + expected.source * expected.x
+        expected["heat"], expected["source"] = heat.assign_attrs(units="K"), expected.source + 1
+    xr.testing.assert_identical(result.devbuf.to_host().compute(), expected)
+
+
+def test_a_datasets_fields_line_up_whatever_the_order_of_their_dimensions(local):
+    data = xr.Dataset({"a": (("y", "x"), GRID), "b": (("x", "y"), 2 * GRID)})
+    result = data.devbuf.stencil(lambda **tiles: {"b": tiles["a"] + tiles["b"]}, 0)
+    xr.testing.assert_identical(result.devbuf.to_host().b.compute(), (data.b + data.a).rename("b"))
+    with pytest.raises(ValueError, match="there is no dimension 'z'"):
+        data.devbuf.stencil(lambda a: {"a": a}, {"z": 1})

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,9 +10,11 @@ from dask_devbuf._backends.array_proxy import unwrap
 from dask_devbuf._backends.simulated.array import SimulatedArray
 from dask_devbuf._backends.simulated.engine import engine
 from dask_devbuf._kernels.host.target import HostTarget, prepare
+from dask_devbuf._kernels.jobs import Job
+from dask_devbuf._kernels.launch import launch_one_by_one
 from dask_devbuf._kernels.library import NUMPY
 from dask_devbuf._kernels.nodes import DType
-from dask_devbuf._kernels.target import Launch
+from dask_devbuf._kernels.target import Allocate, Launch
 
 
 class SimulatedTarget:
@@ -29,6 +31,9 @@ class SimulatedTarget:
 
     def check(self, array: Any) -> None:
         """All its arrays are on the one device."""
+
+    def run_jobs(self, jobs: Sequence[Job], allocate: Allocate) -> None:
+        launch_one_by_one(self, jobs, allocate)
 
     def run(self, launch: Launch) -> None:
         inputs, outputs = unwrap((launch.inputs, launch.outputs))

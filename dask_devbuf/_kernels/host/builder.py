@@ -85,6 +85,10 @@ class Builder:
             return ""
         return self.value(call)
 
+    def call_kernel(self, address: Integer, arguments: Integer) -> None:
+        function, given = self.pointer(address, "void (i8*)"), self.pointer(arguments, "i8")
+        self._lines.append(f"call void {function}(i8* {given})")
+
     def convert(self, op: str, vector: Vector, lane: str) -> Vector:
         if lane == vector.lane:
             return vector

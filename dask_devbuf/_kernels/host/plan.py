@@ -64,6 +64,11 @@ class Plan(NamedTuple):
         padded = (scalar.ljust(8, b"\0") for scalar in scalars)
         return struct.pack(f"{len(numbers)}q", *numbers) + b"".join(padded)
 
+    def length_position(self, loop: Loop) -> int:
+        """Which of the `arguments` is the length of this very *loop*."""
+        before = next(i for i, each in enumerate(self.loops) if each is loop)
+        return len(loop.strides) + 2 + before * (1 + len(loop.strides))
+
 
 def state_bytes(program: Program, lanes: int) -> int:
     """What a vector of states takes in the scratch memory."""

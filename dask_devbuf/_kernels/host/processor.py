@@ -120,8 +120,8 @@ class Kernel:
         self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
-        address = self._engine.get_function_address(KERNEL_NAME)
-        self._function = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(address)
+        self.address: int = self._engine.get_function_address(KERNEL_NAME)
+        self._function = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(self.address)
 
     def __call__(self, arguments: bytes) -> None:
         self._function(arguments)

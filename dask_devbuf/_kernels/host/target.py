@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from dask_devbuf._kernels.host.jobs import run_jobs
 from dask_devbuf._kernels.host.kernel import source
 from dask_devbuf._kernels.host.plan import VECTOR_BYTES, Variant, plan
 from dask_devbuf._kernels.host.processor import Kernel, this_processor
+from dask_devbuf._kernels.jobs import Job
 from dask_devbuf._kernels.library import NUMPY
 from dask_devbuf._kernels.nodes import DType
-from dask_devbuf._kernels.target import KernelCache, Launch
+from dask_devbuf._kernels.target import Allocate, KernelCache, Launch
 
 
 def _build(variant: Variant) -> Kernel:
@@ -37,6 +39,9 @@ class HostTarget:
 
     def run(self, launch: Launch) -> None:
         prepare(launch)()
+
+    def run_jobs(self, jobs: Sequence[Job], allocate: Allocate) -> None:
+        run_jobs(jobs, _kernels.get)
 
 
 def prepare(launch: Launch) -> Callable[[], None]:

@@ -1,0 +1,62 @@
+"""Runs a few programs in turn over very many boxes, such as the tiles of a chunk."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dask_devbuf._kernels.layout import Shape
+from dask_devbuf._kernels.nodes import DType, Node, part_dtype
+from dask_devbuf._kernels.program import Program, routine
+
+
+class Operand(NamedTuple):
+    array: Any
+    #: For each box, the index in the array that goes with the box's first cell.
+    starts: NDArray[np.int64]
+    #: In bytes, along each axis of the boxes.
+    strides: Shape
+
+
+class Job(NamedTuple):
+    """A program and its boxes, none of which is empty. It writes no cell that it reads.
+
+    Jobs run turn by turn, and within a turn in the order in which they are listed.
+    """
+
+    program: Program
+    scalars: tuple[np.generic, ...]
+    #: The inputs, and then the outputs.
+    operands: Sequence[Operand]
+    shapes: NDArray[np.int64]
+    #: The turn of each box.
+    turns: NDArray[np.int64]
+
+
+def running_order(jobs: Sequence[Job]) -> NDArray[np.int64]:
+    """Of all the jobs' boxes, numbered one job after another."""
+    return np.argsort(np.concatenate([job.turns for job in jobs]), kind="stable")
+
+
+def boxes_in_order(jobs: Sequence[Job]) -> Iterator[tuple[Job, int]]:
+    boxes = [(job, box) for job in jobs for box in range(len(job.turns))]
+    return map(boxes.__getitem__, running_order(jobs))
+
+
+@functools.cache
+def copying(dtype: DType) -> Program:
+    count = 2 if dtype.kind == "c" else 1
+    nodes = [Node("input", (), part_dtype(dtype), (0, part)) for part in range(count)]
+    return Program((dtype,), (), (dtype,), routine(nodes), None)
+
+
+@functools.cache
+def filling(dtype: DType) -> Program:
+    """Its scalars are the parts of the value."""
+    kinds = (part_dtype(dtype),) * (2 if dtype.kind == "c" else 1)
+    nodes = [Node("scalar", (), kind, part) for part, kind in enumerate(kinds)]
+    return Program((), kinds, (dtype,), routine(nodes), None)

@@ -1,0 +1,100 @@
+"""What a stencil is, apart from its data: the function, the fields and their boundaries."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from dask_devbuf._kernels.layout import Box, Shape
+from dask_devbuf._kernels.nodes import DType
+
+#: Any other boundary is a constant.
+BOUNDARIES = ("reflect", "periodic", "nearest", "none")
+
+
+@dataclass(frozen=True)
+class Field:
+    """Outside the function, a field has all the axes: those that it does not span have one cell."""
+
+    #: None for a lone array, which the function is given by position and gives back bare.
+    name: str | None
+    #: That of the tiles which the function is given.
+    ndim: int
+    spans: tuple[bool, ...]
+    #: On each axis, those of the two sides.
+    boundaries: tuple[tuple[Any, Any], ...]
+    #: What its new values are cast to.
+    cast: DType | None = None
+
+    def wraps(self, axis: int) -> bool:
+        return self.spans[axis] and bool(self.boundaries[axis][0] == "periodic")
+
+    def as_given(self, array: Any) -> Any:
+        """A view of an *array* that has all the axes, with only the field's own."""
+        missing = len(self.spans) - self.ndim
+        return array[(*[0] * missing, ...)] if missing else array
+
+    def part(self, box: Box) -> Box:
+        """Its own cells that *box* broadcasts from."""
+        return tuple(
+            cells if spans else (0, 1) for cells, spans in zip(box, self.spans, strict=True)
+        )
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """On a periodic axis, boxes may reach beyond the array."""
+
+    func: Callable[..., Any]
+    shape: Shape
+    depths: tuple[int, ...]
+    #: The axes that the function must be given from end to end.
+    whole: tuple[bool, ...]
+    fields: tuple[Field, ...]
+
+    def call(self, tiles: Sequence[Any]) -> Any:
+        if self.fields[0].name is None:
+            return self.func(*tiles)
+        return self.func(**{str(f.name): x for f, x in zip(self.fields, tiles, strict=True)})
+
+    def by_position(self, result: Any, changing: Collection[int] | None = None) -> dict[int, Any]:
+        """The tiles that the function gave, by the positions of their fields."""
+        if self.fields[0].name is None:
+            return {0: result}
+        if not isinstance(result, Mapping):
+            raise TypeError(
+                f"func must return a dict of the fields that change, not a {type(result).__name__}"
+            )
+        names = [str(field.name) for field in self.fields]
+        if unknown := [name for name in result if name not in names]:
+            raise ValueError(f"func returned {unknown[0]!r}, but the fields are {', '.join(names)}")
+        found = {i: result[name] for i, name in enumerate(names) if name in result}
+        self.require_among(found, found if changing is None else changing)
+        return found
+
+    def require_among(self, returned: Iterable[int], changing: Collection[int]) -> None:
+        if extra := [self.fields[i].name for i in returned if i not in changing]:
+            raise ValueError(
+                f"func returned {extra[0]!r}, which the graph was built to leave as it is: "
+                "return the same fields every time, and name them all in dtype"
+            )
+
+    def sides(self, axis: int) -> list[tuple[Any, Any]]:
+        """The boundaries of the fields that have a halo on *axis*."""
+        has_halo = self.depths[axis] > 0
+        return [field.boundaries[axis] for field in self.fields if has_halo and field.spans[axis]]
+
+    def is_bare(self, axis: int, side: int) -> bool:
+        """Whether a tile ends where the array does, and keeps its outer cells there."""
+        return any(pair[side] == "none" for pair in self.sides(axis))
+
+    def reach(self, field: Field, box: Box, steps: int) -> Box:
+        """The cells of *field* on which *box* depends, *steps* steps earlier."""
+        reach = []
+        for axis, (start, stop) in enumerate(box):
+            start, stop = start - self.depths[axis] * steps, stop + self.depths[axis] * steps
+            if not field.wraps(axis):
+                start, stop = max(start, 0), min(stop, self.shape[axis])
+            reach.append((start, stop))
+        return field.part(tuple(reach))

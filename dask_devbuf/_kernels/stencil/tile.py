@@ -1,0 +1,280 @@
+"""An array with a shape, views and assignment, which records what is done to it as terms."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
+from dask_devbuf._kernels.errors import CannotFuse
+from dask_devbuf._kernels.layout import Shape
+from dask_devbuf._kernels.nodes import DType, constant
+from dask_devbuf._kernels.stencil.terms import (
+    Along,
+    Mapped,
+    Mapping,
+    Numbers,
+    Patched,
+    Term,
+    Viewed,
+    broadcasting,
+    composed,
+    fixed,
+    identity,
+    one_cell,
+)
+from dask_devbuf._kernels.tracer import FUNCTIONS, Trace, Value
+
+#: The functions that move cells or make arrays, by name. `moves` fills it.
+MOVES: dict[str, Callable[..., Any]] = {}
+#: The most elements of a NumPy array among the operands, or of an axis that is reduced.
+MOST_NUMBERS = 32
+
+
+class Memory:
+    """What an array and its views hold now."""
+
+    def __init__(self, term: Term) -> None:
+        self.term = term
+        #: False where a write would not do what NumPy's does.
+        self.writable = True
+
+
+def _refusing(reason: str) -> Any:
+    return lambda self, *args, **kwargs: self.trace.refuse(reason)
+
+
+def _method(name: str) -> Any:
+    return lambda self, *args, **kwargs: self.call(name, (self, *args), kwargs)
+
+
+class Tile(NDArrayOperatorsMixin):
+    __slots__ = ("mapping", "memory", "shape", "trace")
+
+    def __init__(self, trace: Trace, memory: Memory, shape: Shape, mapping: Mapping) -> None:
+        self.trace = trace
+        self.memory = memory
+        self.shape = shape
+        #: Where in the memory each of its cells is.
+        self.mapping = mapping
+
+    @classmethod
+    def of(cls, trace: Trace, term: Term) -> Tile:
+        trace.require(term.dtype)
+        return cls(trace, Memory(term), term.shape, identity(len(term.shape)))
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """A function that serves NumPy and CuPy takes NumPy's branch, which can be traced."""
+        return np.ndarray
+
+    @property
+    def dtype(self) -> DType:
+        return self.memory.term.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def term(self) -> Term:
+        """What it holds now, which later writes leave as it is."""
+        base = self.memory.term
+        if self.shape == base.shape and self.mapping == identity(self.ndim):
+            return base
+        return Viewed(self.shape, base.dtype, base, self.mapping)
+
+    def view(self, shape: Shape, mapping: Mapping) -> Tile:
+        return Tile(self.trace, self.memory, shape, composed(self.mapping, mapping))
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        self.trace.refuse(f"attribute {name}")
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Tile]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __getitem__(self, index: Any) -> Tile:
+        items = index if type(index) is tuple else (index,)
+        part = self._part(items)
+        if part.ndim or any(item is ... for item in items):
+            return part
+        return _scalar(Tile.of(self.trace, part.term))
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        if type(index) is Tile and index.dtype == bool and type(value) is not Tile:
+            if index.shape != self.shape or np.ndim(value):
+                self.trace.refuse("this assignment through a mask")
+            self.assign(self.call("where", (index, self._fitted(value), self), {}))
+        else:
+            self._part(index if type(index) is tuple else (index,)).assign(value)
+
+    def _part(self, items: tuple[Any, ...]) -> Tile:
+        named = sum(item is not None and item is not ... for item in items)
+        rest = [slice(None)] * (self.ndim - named)
+        gap = next((i for i, item in enumerate(items) if item is ...), len(items))
+        shape: list[int] = []
+        mapping: list[Along] = []
+        for item in (*items[:gap], *rest, *items[gap + 1 :]):
+            if item is None:
+                shape.append(1)
+            elif type(item) is slice:
+                cells = self._cells(item, self.shape[len(mapping)])
+                mapping.append(Along(len(shape), cells.start, cells.step))
+                shape.append(len(cells))
+            elif isinstance(item, int | np.integer) and type(item) is not bool:
+                mapping.append(fixed(range(self.shape[len(mapping)])[item]))
+            else:
+                self.trace.refuse("indexing with an array")
+        return self.view(tuple(shape), tuple(mapping))
+
+    def _cells(self, item: slice, length: int) -> range:
+        # NumPy cuts such a slice short, which on a larger tile it would not.
+        if any(bound is not None and abs(bound) > length for bound in (item.start, item.stop)):
+            self.trace.refuse("a slice that reaches beyond the tile")
+        return range(length)[item]
+
+    def _fitted(self, value: Any) -> Any:
+        """Numbers in this array's dtype, by assignment's own rules for what fits."""
+        cells = np.empty(np.shape(value), self.dtype)
+        cells[...] = value
+        return cells
+
+    def assign(self, value: Any) -> None:
+        if not self.memory.writable:
+            self.trace.refuse("writing to a scalar, or to a view of this kind")
+        value = as_tile(self.trace, value if type(value) is Tile else self._fitted(value))
+        while value.ndim > self.ndim and len(value) == 1:
+            value = value[0, ...]
+        if np.broadcast_shapes(value.shape, self.shape) != self.shape:
+            raise ValueError(f"cannot broadcast {value.shape} to {self.shape}")
+        if not self.size:
+            return
+        box, inverse = [], [fixed(0)] * self.ndim
+        for position, along in enumerate(self.mapping):
+            length = 1 if along.axis is None else self.shape[along.axis]
+            low, high = sorted((along.start, along.at(length - 1)))
+            if high - low + 1 != length:
+                self.trace.refuse("assignment to every second cell, or fewer")
+            if along.axis is not None and length > 1:
+                inverse[along.axis] = Along(position, -along.start * along.step, along.step)
+            box.append((low, high + 1))
+        base, term = self.memory.term, value.astype(self.dtype, copy=False).term
+        mapping = composed(broadcasting(term.shape, self.shape), tuple(inverse))
+        patch = Viewed(base.shape, base.dtype, term, mapping)
+        self.memory.term = Patched(base.shape, base.dtype, base, tuple(box), patch)
+
+    def call(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if name not in MOVES and name not in FUNCTIONS:
+            self.trace.refuse(f"function {name}")
+        try:
+            if name in MOVES:
+                return MOVES[name](self.trace, *args, **kwargs)
+            return elementwise(self.trace, name, *args, **kwargs)
+        except CannotFuse:
+            raise
+        except Exception:
+            label = args[0].__name__ if name == "ufunc" else name
+            self.trace.refuse(f"these arguments of {label}")
+
+    # NumPy and CuPy find their way to `call` as they do for a value.
+    __array_function__ = Value.__array_function__
+    __array_ufunc__ = Value.__array_ufunc__
+    __cupy_override_elementwise_kernel__ = Value.__cupy_override_elementwise_kernel__
+
+    def transpose(self, *axes: Any) -> Any:
+        return self.call("transpose", (self, axes[0] if len(axes) == 1 else axes or None), {})
+
+    __ipow__ = _method("power_in_place")
+    __pow__ = _method("power_operator")
+    __copy__ = copy = _method("copy")
+    astype = _method("astype")
+    clip = _method("clip")
+    round = _method("round")
+    conj = conjugate = _method("conjugate_method")
+    swapaxes = _method("swapaxes")
+    sum, prod, mean = _method("sum"), _method("prod"), _method("mean")
+    min, max = _method("min"), _method("max")
+    any, all = _method("any"), _method("all")
+    fill = assign
+    T = property(transpose)
+    real = property(_method("real"))
+    imag = property(_method("imag"))
+
+    __bool__ = _refusing("branching on the data")
+    __array__ = _refusing("conversion to an array")
+    __float__ = __int__ = __complex__ = _refusing("conversion to a number")
+    __repr__ = __reduce_ex__ = __deepcopy__ = _refusing("inspecting the data")
+
+
+def _scalar(tile: Tile) -> Tile:
+    """An operator in place gives a new scalar, and leaves the old one as it is."""
+    tile.memory.writable = False
+    return tile
+
+
+def as_tile(trace: Trace, value: Any) -> Tile:
+    if type(value) is Tile:
+        return value
+    if type(value) is not np.ndarray:
+        trace.kind(value)
+    values = np.array(value)
+    if values.size > MOST_NUMBERS:
+        trace.refuse(f"an array of over {MOST_NUMBERS} elements that is not a field")
+    return Tile.of(trace, Numbers(values.shape, values.dtype, values))
+
+
+def _into(out: Tile, result: Tile) -> Tile:
+    if type(out) is not Tile or not np.can_cast(result.dtype, out.dtype, "same_kind"):
+        raise TypeError("NumPy would refuse this output, or write to a real array")
+    out.assign(result)
+    return out
+
+
+def elementwise(trace: Trace, name: str, /, *args: Any, out: Any = None, **kwargs: Any) -> Tile:
+    """One of `FUNCTIONS`, which is made anew on single cells wherever a formula needs it."""
+    operands: list[Term] = []
+
+    def hole(arg: Any) -> Any:
+        if type(arg) not in (Tile, np.ndarray):
+            return arg
+        if type(arg) is np.ndarray and not arg.ndim:
+            return arg[()]
+        operands.append(as_tile(trace, arg).term)
+        return operator.itemgetter(len(operands) - 1)
+
+    if name == "clip" and len(args) > 3:
+        args, out = args[:3], args[3]
+    holes = [list(map(hole, arg)) if type(arg) in (list, tuple) else hole(arg) for arg in args]
+    func = partial(_on_cells, trace, name, holes, {k: hole(v) for k, v in kwargs.items()})
+    dtype = func(*(one_cell(trace, constant(0, x.dtype), x.dtype) for x in operands)).dtype
+    shapes = {operand.shape for operand in operands}
+    shape = shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
+    result = Tile.of(trace, Mapped(shape, dtype, func, operands))
+    if out is not None:
+        return _into(out[0] if type(out) is tuple else out, result)
+    return result if shape else _scalar(result)
+
+
+def _on_cells(
+    trace: Trace, name: str, holes: list[Any], named: dict[str, Any], *values: Value
+) -> Value:
+    def filled(arg: Any) -> Any:
+        return arg(values) if type(arg) is operator.itemgetter else arg
+
+    args = [list(map(filled, arg)) if type(arg) is list else filled(arg) for arg in holes]
+    result: Value = FUNCTIONS[name](trace, *args, **{k: filled(v) for k, v in named.items()})
+    return result

@@ -1,0 +1,255 @@
+"""One step of a stencil as programs, each with the box of the whole array that it serves.
+
+The function is traced on tiles of two sizes. If it ignores position, the two traces agree, and
+then they hold for any tile: only the cells within ``depth`` of an edge can differ from the rest.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dask_devbuf._kernels.errors import CannotFuse
+from dask_devbuf._kernels.host.target import HostTarget
+from dask_devbuf._kernels.launch import MOST_STEPS
+from dask_devbuf._kernels.layout import Box, Shape
+from dask_devbuf._kernels.library import NUMPY
+from dask_devbuf._kernels.nodes import DType, Node, parts
+from dask_devbuf._kernels.program import Program, routine
+from dask_devbuf._kernels.stencil.chance import may_draw
+from dask_devbuf._kernels.stencil.scheme import Field, Scheme
+from dask_devbuf._kernels.stencil.terms import (
+    Along,
+    Given,
+    Question,
+    Read,
+    Seam,
+    Term,
+    fixed,
+    identity,
+)
+from dask_devbuf._kernels.stencil.tile import Tile
+from dask_devbuf._kernels.tracer import Trace, Value
+
+#: The cells of the two traced tiles beyond four halos. No small shift is a multiple of both.
+_ROOM = (29, 32)
+#: Each piece may need a kernel of its own.
+MOST_PIECES = 256
+#: Further than any array reaches.
+FAR = 2**62
+_POSITION = "it depends on the tile's size, on position or on earlier calls"
+
+
+class Piece(NamedTuple):
+    """The program gives the *fields* in *box*. Its inputs are the *reads*."""
+
+    box: Box
+    fields: tuple[int, ...]
+    program: Program
+    scalars: tuple[np.generic, ...]
+    reads: tuple[Read, ...]
+
+
+class Update(NamedTuple):
+    #: The new dtypes of the fields that change.
+    dtypes: dict[int, DType]
+    pieces: list[Piece]
+    #: The fields that only take another's old values, and which one's.
+    handed_on: dict[int, int]
+
+
+def trace_step(scheme: Scheme, dtypes: Sequence[DType]) -> Update:
+    """Raises `CannotFuse`, or a ValueError if the function reads further than the depth."""
+    first = _Tracing(scheme, dtypes, _ROOM[0]).update()
+    if may_draw(scheme.func):
+        raise CannotFuse("it draws random numbers")
+    if _comparable(first) != _comparable(_Tracing(scheme, dtypes, _ROOM[1]).update()):
+        raise CannotFuse(_POSITION)
+    return first
+
+
+def _comparable(update: Update) -> Any:
+    pieces = [(*p[:3], [x.tobytes() for x in p.scalars], p.reads) for p in update.pieces]
+    return update.dtypes, pieces, update.handed_on
+
+
+class _Tracing:
+    def __init__(self, scheme: Scheme, dtypes: Sequence[DType], room: int) -> None:
+        self._scheme, self._dtypes = scheme, dtypes
+        self._trace = Trace(HostTarget(), NUMPY)
+        self._shape = tuple(
+            length if whole else 4 * depth + room
+            for length, depth, whole in zip(scheme.shape, scheme.depths, scheme.whole, strict=True)
+        )
+
+    def update(self) -> Update:
+        terms = self._record()
+        handed_on, alike = {}, defaultdict(list)
+        for i, term in terms.items():
+            field = self._scheme.fields[i]
+            if self._is_handed_on(field, term):
+                handed_on[i] = term.field  # type: ignore[attr-defined]
+            else:
+                alike[field.spans].append(i)
+        try:
+            found = [
+                (cells, fields, values)
+                for fields in alike.values()
+                for cells, values in self._cut(fields, [terms[i] for i in fields])
+            ]
+        except RecursionError:
+            raise CannotFuse("too many steps") from None
+        pieces = [self._piece(*each) for each in found]
+        for piece in pieces:
+            self._check_reach(piece)
+        dtypes = {i: term.dtype for i, term in terms.items()}
+        return Update(dtypes, list(map(self._in_array, pieces)), handed_on)
+
+    def _shape_of(self, field: Field) -> Shape:
+        return tuple(n if spans else 1 for n, spans in zip(self._shape, field.spans, strict=True))
+
+    def _record(self) -> dict[int, Term]:
+        """The new values of the fields that change, with all the axes."""
+        trace, fields, ndim = self._trace, self._scheme.fields, len(self._shape)
+        tiles = [
+            Tile.of(trace, Given(self._shape_of(field), dtype, trace, i))
+            for i, (field, dtype) in enumerate(zip(fields, self._dtypes, strict=True))
+        ]
+        tiles = [f.as_given(x) for x, f in zip(tiles, fields, strict=True)]
+        try:
+            results = self._scheme.by_position(self._scheme.call(tiles))
+        except Exception as error:
+            raise CannotFuse(trace.refusal or f"{type(error).__name__} while tracing") from None
+        if trace.refusal:
+            raise CannotFuse(trace.refusal)
+        terms = {}
+        for i, result in results.items():
+            if type(result) is not Tile or result.shape != tiles[i].shape:
+                raise CannotFuse("a result that is not a tile like the one given")
+            if fields[i].cast is not None:
+                result = result.astype(fields[i].cast, copy=False)
+            terms[i] = result[(*[None] * (ndim - result.ndim), ...)].term
+        return terms
+
+    def _is_handed_on(self, field: Field, term: Term) -> bool:
+        if type(term) is not Given or term.trace is not self._trace:
+            return False
+        # The two may then share their memory, with one boundary written round it.
+        source = self._scheme.fields[term.field]
+        return (source.spans, source.boundaries) == (field.spans, field.boundaries)
+
+    def _kept(self, field: Field) -> Box:
+        scheme = self._scheme
+        return field.part(
+            tuple(
+                (depth * (not scheme.is_bare(axis, 0)), n - depth * (not scheme.is_bare(axis, 1)))
+                for axis, (n, depth) in enumerate(zip(self._shape, scheme.depths, strict=True))
+            )
+        )
+
+    def _cut(self, fields: list[int], terms: list[Term]) -> Iterator[tuple[Box, list[Value]]]:
+        """The kept cells, in boxes within which each of the *terms* has one formula."""
+        pending, count = [self._kept(self._scheme.fields[fields[0]])], 1
+        while pending:
+            cells = pending.pop()
+            question = Question(self._trace, cells)
+            try:
+                yield cells, [question.ask(term, identity(len(cells))) for term in terms]
+            except Seam as seam:
+                if (count := count + 1) > MOST_PIECES:
+                    raise CannotFuse("too many cells with formulas of their own") from None
+                axis, (start, stop) = seam.axis, cells[seam.axis]
+                for half in ((start, seam.position), (seam.position, stop)):
+                    pending.append((*cells[:axis], half, *cells[axis + 1 :]))
+
+    def _piece(self, cells: Box, fields: list[int], values: list[Value]) -> Piece:
+        reads: dict[Read, int] = {}
+        scalars: list[np.generic] = []
+
+        def number(node: Node) -> Any:
+            if node.op == "scalar":
+                scalars.append(node.detail)
+                return len(scalars) - 1
+            (field, mapping), part = node.detail
+            spans = self._scheme.fields[field].spans
+            mapping = tuple(x if s else fixed(0) for x, s in zip(mapping, spans, strict=True))
+            return reads.setdefault(Read(field, mapping), len(reads)), part
+
+        body = routine([node for value in values for node in parts(value.element)], number)
+        if len(body.steps) > MOST_STEPS:
+            raise CannotFuse("too many steps")
+        inputs = tuple(self._dtypes[read.field] for read in reads)
+        outputs = tuple(value.dtype for value in values)
+        program = Program(inputs, tuple(x.dtype for x in scalars), outputs, body, None)
+        return Piece(cells, tuple(fields), program, tuple(scalars), tuple(reads))
+
+    def _is_edge(self, piece: Piece, axis: int) -> bool:
+        """Whether it lies within the depth of a bare end of *axis*."""
+        (start, stop), depth = piece.box[axis], self._scheme.depths[axis]
+        spans = self._scheme.fields[piece.fields[0]].spans[axis]
+        return spans and (stop <= depth or start >= self._shape[axis] - depth)
+
+    def _moving(self, read: Read) -> Iterator[tuple[int, Along]]:
+        """Where it reads on those axes along which a tile could lie anywhere."""
+        spans, whole = self._scheme.fields[read.field].spans, self._scheme.whole
+        return ((i, along) for i, along in enumerate(read.mapping) if spans[i] and not whole[i])
+
+    def _check_reach(self, piece: Piece) -> None:
+        for read in piece.reads:
+            for axis, along in self._moving(read):
+                depth = self._scheme.depths[axis]
+                is_shift = (along.axis, along.step) == (axis, 1)
+                if self._is_edge(piece, axis) or (is_shift and abs(along.start) <= depth):
+                    continue
+                # A roll is seen where it has wrapped round, too.
+                cells = min(abs(along.start), self._shape[axis] - abs(along.start))
+                if is_shift and cells > depth:
+                    raise ValueError(
+                        f"depth is {depth} on axis {axis}, but func reads {cells} cells away"
+                    )
+                if not is_shift:
+                    raise ValueError(
+                        f"func picks or reorders cells along axis {axis}, which no depth covers: "
+                        "give that axis one chunk and depth 0"
+                    )
+                raise CannotFuse(_POSITION)
+
+    def _in_array(self, piece: Piece) -> Piece:
+        """With the array's positions in place of the traced tile's."""
+        spans, whole = self._scheme.fields[piece.fields[0]].spans, self._scheme.whole
+        box = tuple(
+            (self._bound(axis, start), self._bound(axis, stop))
+            if spans[axis] and not whole[axis]
+            else (start, stop)
+            for axis, (start, stop) in enumerate(piece.box)
+        )
+        reads = []
+        for read in piece.reads:
+            mapping = list(read.mapping)
+            for axis, along in self._moving(read):
+                if self._is_edge(piece, axis):
+                    mapping[axis] = self._at_edge(piece.box[axis], axis, along)
+            reads.append(Read(read.field, tuple(mapping)))
+        return piece._replace(box=box, reads=tuple(reads))
+
+    def _bound(self, axis: int, position: int) -> int:
+        scheme, depth, length = self._scheme, self._scheme.depths[axis], self._shape[axis]
+        if depth < position < length - depth:
+            raise CannotFuse(_POSITION)
+        side = int(position > depth)
+        if not scheme.is_bare(axis, side):
+            return FAR if side else -FAR
+        if scheme.shape[axis] <= 2 * depth:
+            raise CannotFuse("an axis with no boundary that is not longer than two halos")
+        return position + side * (scheme.shape[axis] - length)
+
+    def _at_edge(self, cells: tuple[int, int], axis: int, along: Along) -> Along:
+        depth = self._scheme.depths[axis]
+        is_near = all(abs(along.at(i) - i) <= depth for i in (cells[0], cells[1] - 1))
+        if along.axis not in (axis, None) or not is_near:
+            raise CannotFuse("it reads further than depth at an edge with no boundary")
+        shift = 0 if cells[1] <= depth else self._scheme.shape[axis] - self._shape[axis]
+        return along._replace(start=along.start + shift * (1 - along.step))
