@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import dask.array as da
@@ -39,6 +39,25 @@ def five_point_steps(a: Any) -> Any:
     return a
 
 
+def _five_point_loops(a: Any, out: Any) -> None:
+    for i in range(1, a.shape[0] - 1):
+        for j in range(1, a.shape[1] - 1):
+            out[i, j] = 0.2 * (a[i, j] + a[i - 1, j] + a[i + 1, j] + a[i, j - 1] + a[i, j + 1])
+
+
+@cache
+def _compiled_loops() -> Any:
+    return importlib.import_module("numba").njit(nogil=True)(_five_point_loops)
+
+
+def five_point_steps_with_numba(a: Any) -> Any:
+    """Two buffers take turns. What they hold in their outer cells is discarded."""
+    buffers = np.empty_like(a), np.empty_like(a)
+    for step in range(STEPS):
+        _compiled_loops()(a, a := buffers[step % 2])
+    return a
+
+
 def chain_with_numexpr(x: Any) -> Any:
     return importlib.import_module("numexpr").evaluate(CHAIN, {"x": x})
 
@@ -70,6 +89,15 @@ def _check(result: Any) -> float:
     return float(result.map_blocks(_fingerprint, chunks=ones, meta=np.empty((0, 0))).sum())
 
 
+def persisted(x: da.Array, stock: bool, settings: Settings) -> da.Array:
+    """*x* on the workers, in the memory that its side computes in."""
+    if stock and settings.backend == "cuda":
+        x = x.map_blocks(to_cupy, meta=to_cupy(x._meta))
+    x = (x if stock else ops().asarray(x)).persist()
+    wait(x)
+    return x
+
+
 def prepare(
     build: Callable[[da.Array, Settings], da.Array],
     chunks: Callable[[Settings], Any],
@@ -78,11 +106,7 @@ def prepare(
     settings: Settings,
 ) -> Trial:
     x = da.random.default_rng(0).random((settings.size,) * 2, chunks=chunks(settings))
-    stock_cuda = stock and settings.backend == "cuda"
-    if stock_cuda:
-        x = x.map_blocks(to_cupy, meta=to_cupy(x._meta))
-    x = (x if stock else ops().asarray(x)).persist()
-    wait(x)
+    x, stock_cuda = persisted(x, stock, settings), stock and settings.backend == "cuda"
 
     def run() -> Any:
         """Building the graph is part of the work."""
@@ -121,8 +145,8 @@ def _overlap_each_step(x: da.Array, settings: Settings) -> da.Array:
     return x
 
 
-def _one_overlap(x: da.Array, settings: Settings) -> da.Array:
-    return x.map_overlap(five_point_steps, depth=STEPS, boundary="reflect", meta=x._meta)
+def _one_overlap(func: Any, x: da.Array, settings: Settings) -> da.Array:
+    return x.map_overlap(func, depth=STEPS, boundary="reflect", meta=x._meta)
 
 
 CASES = [
@@ -145,8 +169,19 @@ CASES = [
         f"5-point stencil, {STEPS} steps",
         _side(OURS, lambda x, s: ops().stencil(five_point, x, 1, steps=STEPS)),
         [
-            _side("map_overlap each step", _overlap_each_step, target=(5, 9)),
-            _side(f"one map_overlap of depth {STEPS}", _one_overlap, target=(1.5,)),
+            _side("map_overlap each step", _overlap_each_step, target=(18, 35)),
+            _side(
+                f"one map_overlap of depth {STEPS}",
+                partial(_one_overlap, five_point_steps),
+                target=(1.5,),
+            ),
+            _side(
+                "Numba under one map_overlap",
+                partial(_one_overlap, five_point_steps_with_numba),
+                target=(1.5, 3),
+                backends=("host",),
+                needs="numba",
+            ),
         ],
         "movement",
     ),

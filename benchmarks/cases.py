@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from benchmarks import arrays, frames, one_chunk, plumbing, unchanged, workflows
+from benchmarks import arrays, frames, one_chunk, plumbing, stencils, unchanged, workflows
 from benchmarks.harness import Case
 
 #: The sides of one batch take their turns before the next starts, so that the times which are
@@ -15,6 +15,7 @@ BATCHES = [
     unchanged.ON_GPU,
     workflows.CASES,
     one_chunk.CASES,
+    stencils.CASES,
     [*arrays.CASES, *plumbing.CASES, *frames.CASES, *unchanged.SMALL],
     unchanged.COLD,
 ]

@@ -13,9 +13,9 @@ from distributed import Client
 ROOT = Path(__file__).parent.parent
 OURS = "dask-devbuf"
 
-#: One cluster for many sides, each of which warms up; a new one for every run; or no cluster,
-#: in a process that is pinned to one core.
-Place = Literal["cluster", "new cluster", "one core"]
+#: One cluster for many sides, each of which warms up; the same with a single worker; a new one
+#: for every run; or no cluster, in a process that is pinned to one core.
+Place = Literal["cluster", "one worker", "new cluster", "one core"]
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -145,6 +145,8 @@ def _measurer(stack: ExitStack, turn: Turn, settings: Settings) -> Callable[[Sid
         return partial(measure_alone, settings=settings)
     if turn.place == "new cluster":
         return on_new_clusters
+    if turn.place == "one worker":
+        settings = replace(settings, workers=1)
     return Bench(stack.enter_context(open_client(settings, **options)), settings).measure
 
 

@@ -111,7 +111,7 @@ class _DatasetAccessor(_Accessor[xr.Dataset]):
 
     def _fields_of(self, func: Callable[..., Any]) -> list[Any]:
         dataset, parameters = self._labelled, inspect.signature(func).parameters.values()
-        names = [each.name for each in parameters if each.name in dataset.variables]
+        names: list[Any] = [each.name for each in parameters if each.name in dataset.variables]
         if any(each.kind is each.VAR_KEYWORD for each in parameters):
             names += [name for name in dataset.data_vars if name not in names]
         if not names:

@@ -7,7 +7,7 @@ import itertools
 import math
 import operator
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from dask.array.core import Array as DaskArray
@@ -98,20 +98,19 @@ class Rounds:
             packs = [*self._pack(HALO + own, self._changing, now, state), *lasting]
             for index, box in self._boxes.items():
                 # A chunk's own halo is among them so that `placement` can keep the two together.
-                near: list[Any] = [(pack, *other) for pack in packs for other in around[index]]
-                halos = map(TaskRef, near)
+                halos = _refs((pack, *other) for pack in packs for other in around[index])
                 key, inputs = (name, *index), (state[index], constants[index], *halos)
                 self._tasks[key] = Task(key, sweep, scheme, box, now, declared, *inputs)
-                state[index] = TaskRef(key)
+                (state[index],) = _refs([key])
         return self._results(name, declared)
 
     def _given(self, fields: Sequence[int], index: Index) -> Any:
-        keys: list[Any] = []
+        keys = []
         for i in fields:
             field, x = self._scheme.fields[i], self._arrays[i]
             own = [at * spans for at, spans in zip(index, field.spans, strict=True)]
             keys.append((x.name, *own[len(own) - x.ndim :]))
-        return List(*map(TaskRef, keys))
+        return List(*_refs(keys))
 
     def _pack(
         self, name: str, fields: Sequence[int], steps: int, chunks: dict[Index, Any]
@@ -179,6 +178,10 @@ class Rounds:
                 key, source = (name, *index), TaskRef((last, *first, *index))
                 tasks[key] = Task(key, pick, source, position)
         return tasks
+
+
+def _refs(keys: Iterable[Any]) -> list[TaskRef]:
+    return list(map(TaskRef, keys))
 
 
 def pick(chunks: Any, position: int) -> Any:
