@@ -20,26 +20,25 @@ class Operand(NamedTuple):
     starts: NDArray[np.int64]
     #: In bytes, along each axis of the boxes.
     strides: Shape
+    #: Whether it is used again and again, and so stays in the cache.
+    is_scratch: bool
 
 
 class Job(NamedTuple):
-    """A program and its boxes, none of which is empty. It writes no cell that it reads.
-
-    Jobs run turn by turn, and within a turn in the order in which they are listed.
-    """
+    """A program and its boxes, none of which is empty. In a box, it writes no cell that it reads."""
 
     program: Program
     scalars: tuple[np.generic, ...]
     #: The inputs, and then the outputs.
     operands: Sequence[Operand]
     shapes: NDArray[np.int64]
-    #: The turn of each box.
+    #: The boxes of all the jobs run in the order of these numbers.
     turns: NDArray[np.int64]
 
 
 def running_order(jobs: Sequence[Job]) -> NDArray[np.int64]:
     """Of all the jobs' boxes, numbered one job after another."""
-    return np.argsort(np.concatenate([job.turns for job in jobs]), kind="stable")
+    return np.argsort(np.concatenate([job.turns for job in jobs]))
 
 
 def boxes_in_order(jobs: Sequence[Job]) -> Iterator[tuple[Job, int]]:

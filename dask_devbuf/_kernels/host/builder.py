@@ -72,6 +72,9 @@ class Builder:
     def lesser(self, a: Integer, b: Integer) -> str:
         return self.value(f"select i1 {self.integer('icmp slt', a, b)}, i64 {a}, i64 {b}")
 
+    def greater(self, a: Integer, b: Integer) -> str:
+        return self.value(f"select i1 {self.integer('icmp sgt', a, b)}, i64 {a}, i64 {b}")
+
     def moved(self, start: Integer, count: Integer, stride: Integer) -> str:
         return self.integer("add", start, self.integer("mul", count, stride))
 

@@ -38,11 +38,19 @@ def _table(job: Job, kernel_for: Callable[[Variant], Kernel]) -> tuple[Kernel, N
     found = plan(Launch(job.program, (), job.scalars, (), nest, np.empty))
     row = found.arguments([0] * len(operands), [x.tobytes() for x in job.scalars], 0)
     table = np.tile(np.frombuffer(row, np.int64), (len(job.shapes), 1))
-    for column, (array, starts, _) in enumerate(operands):
-        table[:, column] = array.ctypes.data + starts @ np.array(array.strides, np.int64)
+    for column, x in enumerate(operands):
+        table[:, column] = x.array.ctypes.data + x.starts @ np.array(x.array.strides, np.int64)
     for axis, loop in loops.items():
         table[:, found.length_position(loop)] = job.shapes[:, axis]
-    return kernel_for(found.variant), table
+    return kernel_for(_for_tiles(found.variant, job)), table
+
+
+def _for_tiles(variant: Variant, job: Job) -> Variant:
+    if variant.inner or not variant.outer or variant.accesses[-1] != "contiguous":
+        return variant
+    pairs = enumerate(zip(job.operands, variant.accesses, strict=True))
+    far = tuple(i for i, (x, access) in pairs if access == "contiguous" and not x.is_scratch)
+    return variant._replace(next_rows=far, aligns=True)
 
 
 @functools.cache

@@ -84,7 +84,9 @@ class KernelWriter:
     def write(self) -> str:
         reduction = self._program.reduction
         with self._nest(self._outer, self._addresses) as addresses:
-            if reduction is None or self._variant.is_short:
+            if self._variant.aligns:
+                self._map_aligned(addresses)
+            elif reduction is None or self._variant.is_short:
                 self._map(reduction, addresses)
             elif self._variant.reduces_lanes:
                 self._reduce_lanes(reduction, addresses)
@@ -125,6 +127,11 @@ class KernelWriter:
     def _prefetch(self, addresses: Addresses, ahead: int) -> None:
         """Ask for the memory that this vector's successors need, so many bytes *ahead*."""
         builder, crosses = self._builder, self._variant.crosses
+        if self._variant.next_rows is not None:
+            for i in self._variant.next_rows:
+                address = builder.integer("add", addresses[i], self._outer[-1].strides[i])
+                self._memory.prefetch(address, self._lanes * self._dtypes[i].itemsize)
+            return
         count = len(self._program.inputs if self._program.reduction else self._dtypes)
         for i, access in enumerate(self._variant.accesses[:count]):
             row = self._inner[-1].strides[i] if crosses else 0
@@ -170,6 +177,16 @@ class KernelWriter:
                 self._store(addresses, self._body(addresses, AHEAD))
             else:
                 self._store(addresses, self._fold_in_registers(reduction, addresses))
+
+    def _map_aligned(self, row: Addresses) -> None:
+        """The second vector steps back, so that no later store straddles two cache lines."""
+        builder, lanes = self._builder, self._lanes
+        element = builder.integer("udiv", row[-1], self._dtypes[-1].itemsize)
+        back = builder.integer("sub", 0, builder.integer("and", element, lanes - 1))
+        with builder.loop(back, builder.integer("add", self._last_start, lanes), lanes) as start:
+            start = builder.lesser(builder.greater(start, 0), self._last_start)
+            addresses = self._moved(row, start, self._strides)
+            self._store(addresses, self._body(addresses, AHEAD))
 
     def _fold_in_registers(self, reduction: Reduction, first: Addresses) -> list[Vector]:
         call = self._operations.call

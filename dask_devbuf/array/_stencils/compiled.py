@@ -45,7 +45,7 @@ def sweep_compiled(
     for done, update in enumerate(updates[:-1], 1):
         plan.step(update, steps - done)
     outputs = plan.last_step(updates[-1], changing)
-    device.backend.kernels.run_jobs(plan.schedule.jobs, device.empty)
+    device.backend.kernels.run_jobs(plan.schedule.jobs(), device.empty)
     tally.note_kernel()
     return outputs
 
@@ -89,6 +89,19 @@ class _Sweep:
         tiles = list(split(box, tile))
         bounds = np.array(tiles, np.int64).reshape(len(tiles), len(box), 2)
         self._tiles = Boxes(bounds[..., 0], bounds[..., 1])
+        self._own_tiles = [(self._tiles.low * f.spans, self._tiles.high) for f in scheme.fields]
+        self._limits = [scheme.reach(field, box, self._steps) for field in scheme.fields]
+        #: The fields and axes on which a cell reads another position than its own.
+        self._shifted = sorted(
+            {
+                (read.field, axis)
+                for update in distinct
+                for piece in update.pieces
+                for read in piece.reads
+                for axis, along in enumerate(read.mapping)
+                if along != Along(axis) and scheme.fields[read.field].spans[axis]
+            }
+        )
         self._scratch: list[tuple[tuple[bool, ...], Window]] = []
         #: Where each field's values are.
         self._state: list[Window] = []
@@ -96,13 +109,8 @@ class _Sweep:
 
     def _reach(self, field: int, steps: int) -> Boxes:
         """`Scheme.reach` of each tile."""
-        own, cells = self._scheme.fields[field], self._depths * steps
-        limits = own.part(tuple((-FAR, FAR) if own.wraps(i) else (0, n) for i, n in self._axes()))
-        low, high = self._tiles.low * own.spans - cells, self._tiles.high + cells
-        return clipped(Boxes(low, high), limits)
-
-    def _axes(self) -> Iterator[tuple[int, int]]:
-        return enumerate(self._scheme.shape)
+        cells, (low, high) = self._depths * steps, self._own_tiles[field]
+        return clipped(Boxes(low - cells, high + cells), self._limits[field])
 
     def _read_for(self, field: int, left: int) -> Boxes:
         """The cells that a step reads, boundary included, with *left* more to come."""
@@ -113,7 +121,7 @@ class _Sweep:
     def _free_window(self, field: int, dtype: DType, taken: Sequence[Window]) -> Window:
         spans = self._scheme.fields[field].spans
         for kind, window in self._scratch:
-            if (kind, window.array.dtype) == (spans, dtype) and all(window is not w for w in taken):
+            if (kind, window.array.dtype) == (spans, dtype) and window not in taken:
                 return window
         # Fields that span the same axes can take each other's memory, so it suits any boundary.
         cells = self._depths * self._steps * spans
@@ -121,7 +129,7 @@ class _Sweep:
         if len(shape) and shape[-1] > 1:
             shape[-1] += -shape[-1] % max(1, LINE // dtype.itemsize)
         array = self._device.empty(tuple(shape.tolist()), dtype)
-        window = Window(array, self._tiles.low * spans - cells)
+        window = Window(array, self._tiles.low * spans - cells, is_scratch=True)
         self._scratch.append((spans, window))
         return window
 
@@ -129,7 +137,9 @@ class _Sweep:
         for field, own in enumerate(pieces):
             window = self._free_window(field, own[0][1].dtype, self._state)
             self._state.append(window)
-            region = self._reach(field, self._steps)
+            # The outermost cells are read only by their neighbours.
+            is_shifted = any(field == shifted for shifted, _ in self._shifted)
+            region = self._reach(field, self._steps - (not is_shifted))
             for box, array in own:
                 self._device.backend.kernels.check(array)
                 source = window_at(array, box), self._everything
@@ -161,15 +171,8 @@ class _Sweep:
         return outputs
 
     def _run(self, update: Update, left: int, after: Sequence[Window]) -> None:
-        shifted = {
-            (read.field, axis)
-            for piece in update.pieces
-            for read in piece.reads
-            for axis, along in enumerate(read.mapping)
-            if along != Along(axis) and self._scheme.fields[read.field].spans[axis]
-        }
         # A later axis covers the corners.
-        for field, axis in sorted(shifted):
+        for field, axis in self._shifted:
             self._write_boundary(field, axis, left)
         for piece in update.pieces:
             self.schedule.add(
@@ -190,9 +193,9 @@ class _Sweep:
                 continue
             window, read = self._state[field], self._read_for(field, left)
             for cells, along in _margins(axis, length, depth, side, kind):
-                box = tuple(cells if i == axis else (-FAR, FAR) for i, _ in self._axes())
+                box = tuple(cells if i == axis else (-FAR, FAR) for i in range(len(self._box)))
                 if along is None:
-                    self.schedule.fill(clipped(read, box), kind, window)
+                    self.schedule.fill(clipped(read, box), kind, window, axis)
                 else:
                     mapping: Mapping = (
                         *self._everything[:axis],

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,14 +32,20 @@ def clipped(boxes: Boxes, box: Box) -> Boxes:
     return Boxes(np.maximum(boxes.low, low), np.minimum(boxes.high, high))
 
 
-class Window(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Window:
     array: Array
-    #: Where its first element lies while each tile has its turn; or one row, for all of them.
+    #: Where its first element lies: a row for each tile if it is scratch memory, else just one.
     origins: Positions
+    is_scratch: bool = False
 
 
 def window_at(array: Array, box: Box) -> Window:
     return Window(array, np.array([[start for start, _ in box]], np.int64))
+
+
+#: A window, and where in it each cell of a box reads or writes.
+Access = tuple[Window, Mapping]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -51,36 +58,64 @@ def _as_matrix(mapping: Mapping) -> tuple[Positions, Positions]:
     return steps, np.array([along.start for along in mapping], np.int64)
 
 
+class _Work(NamedTuple):
+    program: Program
+    scalars: tuple[np.generic, ...]
+    accesses: tuple[Access, ...]
+    #: Each time that it was added: how much had been added before, and its boxes.
+    uses: list[tuple[int, Boxes]]
+
+
 class Schedule:
+    """Each tile in turn has all the work done on it, in the order in which that was added."""
+
     def __init__(self) -> None:
-        self.jobs: list[Job] = []
+        self._work: dict[object, _Work] = {}
+        self._added = 0
 
     def add(
         self,
         program: Program,
         scalars: tuple[np.generic, ...],
         boxes: Boxes,
-        inputs: Sequence[tuple[Window, Mapping]],
+        inputs: Sequence[Access],
         outputs: Sequence[Window],
+        *,
+        kind: object = None,
     ) -> None:
-        shapes = boxes.high - boxes.low
-        turns = np.flatnonzero((shapes > 0).all(axis=1))
-        if not len(turns):
-            return
-        low, operands = boxes.low[turns], []
-        everything = identity(low.shape[1])
-        for (array, origins), mapping in (*inputs, *((each, everything) for each in outputs)):
-            steps, starts = _as_matrix(mapping)
-            starts = low @ steps + starts - (origins[turns] if len(origins) > 1 else origins)
-            strides = steps @ np.array(array.strides, np.int64)
-            operands.append(Operand(array, starts, tuple(strides.tolist())))
-        self.jobs.append(Job(program, scalars, operands, shapes[turns], turns))
+        """Work of one *kind*, whose boxes are shaped alike, shares a job over the steps."""
+        everything = identity(boxes.low.shape[1])
+        accesses = (*inputs, *((window, everything) for window in outputs))
+        key = id(program), tuple(x.tobytes() for x in scalars), accesses, kind
+        work = self._work.setdefault(key, _Work(program, scalars, accesses, []))
+        work.uses.append((self._added, boxes))
+        self._added += 1
 
-    def copy(self, boxes: Boxes, source: tuple[Window, Mapping], target: Window) -> None:
+    def copy(self, boxes: Boxes, source: Access, target: Window) -> None:
         self.add(copying(target.array.dtype), (), boxes, [source], [target])
 
-    def fill(self, boxes: Boxes, value: Any, target: Window) -> None:
+    def fill(self, boxes: Boxes, value: Any, target: Window, axis: int) -> None:
+        """The boxes are thin on *axis*."""
         dtype = target.array.dtype
-        cell: Any = np.array(value).astype(dtype)[()]
+        cell: Any = np.array(value if dtype.kind == "c" else np.real(value), dtype)[()]
         scalars = (cell.real, cell.imag) if dtype.kind == "c" else (cell,)
-        self.add(filling(dtype), scalars, boxes, [], [target])
+        self.add(filling(dtype), scalars, boxes, [], [target], kind=axis)
+
+    def jobs(self) -> list[Job]:
+        return [job for work in self._work.values() if (job := self._job(work))]
+
+    def _job(self, work: _Work) -> Job | None:
+        low = np.stack([boxes.low for _, boxes in work.uses])
+        shapes = np.stack([boxes.high for _, boxes in work.uses]) - low
+        uses, tiles = np.nonzero((shapes > 0).all(axis=2))
+        if not len(tiles):
+            return None
+        low, operands = low[uses, tiles], []
+        for window, mapping in work.accesses:
+            steps, starts = _as_matrix(mapping)
+            origins = window.origins[tiles] if window.is_scratch else window.origins
+            strides = tuple((steps @ np.array(window.array.strides, np.int64)).tolist())
+            starts = low @ steps + starts - origins
+            operands.append(Operand(window.array, starts, strides, window.is_scratch))
+        turns = tiles * self._added + np.array([number for number, _ in work.uses])[uses]
+        return Job(work.program, work.scalars, operands, shapes[uses, tiles], turns)
