@@ -8,6 +8,7 @@ that mean the same; so must every public name. tests/test_format_1.py holds each
 ``_comm.parcel``       ``revive``
 ``_comm.skeleton``     ``_array``, ``_device_buffer``, ``_communication_buffer``
 ``_device.pool``       ``PoolStats``
+``_kernels.stencil``   ``Field`` and ``Scheme``, in ``scheme``
 ``_worker.graphs``     ``arrive``, ``Named``
 ``_worker.steps``      ``downloaded`` and ``upload_chunk``, in ``operands``
 ``array._batches``     ``_fold_blocks``
@@ -16,10 +17,13 @@ that mean the same; so must every public name. tests/test_format_1.py holds each
 ``array._files``       ``File``
 ``array._frames``      ``_partition``
 ``array._fused``       ``FusedPass`` and its ``reduce``
+``array._merging``     ``merge``
 ``array._meta``        ``Placeholder``
-``array._pieces``      ``assemble``, ``pack``, ``Boxes``
+``array._partials``    ``Partials``, ``divided``, ``finish``
+``array._pieces``      ``assemble``, ``pack``, ``pack_pieces``, ``Boxes``
 ``array._random``      ``DevicePCG64``, ``RandomState``
 ``array._sources``     ``File``, ``MappedArray``, ``Hdf5Array``, ``ZarrArray``, ``ZarrState``
+``array._stencils``    ``halos.Cut``, ``halos.cut_faces``, ``rounds.pick``, ``sweep.sweep``
 ``array._sweep``       ``Rule`` and its ``sweep``
 =====================  ===============================================================
 """

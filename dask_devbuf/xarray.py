@@ -14,7 +14,8 @@ import dask_devbuf.array as dba
 from dask_devbuf._backends.cuda_rules import has_kernels
 from dask_devbuf._backends.discovery import backend_of
 from dask_devbuf._compat.xarray import held_by
-from dask_devbuf.array._chunks import chunks_for_store, on_host
+from dask_devbuf.array._automatic import chunks_for_store
+from dask_devbuf.array._chunks import on_host
 from dask_devbuf.array._labels import common_dims, without_labels
 from dask_devbuf.array._stencil import changed_fields
 

@@ -16,20 +16,24 @@ pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parent.parent
 #: Each example's arguments, and the packages that it needs.
 EXAMPLES = {
+    "acoustic_wave": (["--side", "64"], ["matplotlib"]),
     "conjugate_gradients": (["--size", "5000"], []),
     "count_nuclei": (["--copies", "1"], ["dask_image", "skimage", "zarr"]),
     "diffuse_image": (["--copies", "1", "--steps", "5"], ["skimage"]),
     "existing_cupy_code": (["--size", "80"], []),
+    "gray_scott": (["--side", "64", "--steps", "30"], ["matplotlib"]),
     "maps_to_time_series": (["--side", "64"], ["xarray", "zarr"]),
     "parquet_columns": (["--rows", "2000"], ["pandas", "pyarrow"]),
     "sea_temperature": (["--degrees", "2"], ["h5netcdf", "iris_sample_data", "xarray", "zarr"]),
 }
 
 
-def run(script, arguments, backend):
+def run(script, arguments, backend, folder):
     environment = {**os.environ, "DASK_DEVBUF__BACKEND": backend}
     command = [sys.executable, script, *arguments]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=200)
+    done = subprocess.run(
+        command, cwd=folder, env=environment, capture_output=True, text=True, timeout=200
+    )
     assert done.returncode == 0, done.stderr
     return done.stdout
 
@@ -40,13 +44,13 @@ def test_every_example_is_listed():
 
 @pytest.mark.parametrize("backend", DEVICES)
 @pytest.mark.parametrize("name", EXAMPLES)
-def test_an_example_matches_its_independent_answer(name, backend):
+def test_an_example_matches_its_independent_answer(name, backend, tmp_path):
     if (name, backend) == ("existing_cupy_code", "cuda"):
         skip_on_stand_in()  # CuPy's random numbers come from kernels that it ships compiled.
     arguments, packages = EXAMPLES[name]
     for package in packages:
         pytest.importorskip(package)
-    printed = run(ROOT / "examples" / f"{name}.py", arguments, backend)
+    printed = run(ROOT / "examples" / f"{name}.py", arguments, backend, tmp_path)
     assert f"{backend}:0" in printed
     assert "match" in printed.splitlines()[-1]
 
@@ -58,4 +62,4 @@ def test_the_code_in_the_docs_runs(page, backend, tmp_path):
     assert blocks
     for number, block in enumerate(blocks):
         (script := tmp_path / f"block_{number}.py").write_text(block)
-        assert run(script, [], backend)
+        assert run(script, [], backend, tmp_path)

@@ -9,6 +9,7 @@ import cupy
 from cupy._core.core import assemble_cupy_compiler_options
 from cupy.cuda import compiler, runtime
 
+from dask_devbuf._backends.cuda_rules import assign
 from dask_devbuf._kernels.cuda.cupy_library import CUPY
 from dask_devbuf._kernels.cuda.generator import Generator, Kernel
 from dask_devbuf._kernels.cuda.source import COMPLEX_HEADER, KERNEL_NAME, Source
@@ -16,6 +17,7 @@ from dask_devbuf._kernels.errors import CannotFuse
 from dask_devbuf._kernels.jobs import Job
 from dask_devbuf._kernels.launch import launch_one_by_one
 from dask_devbuf._kernels.nodes import DType
+from dask_devbuf._kernels.tally import note_unfused
 from dask_devbuf._kernels.target import KERNELS_KEPT, Allocate, Launch
 
 
@@ -52,6 +54,17 @@ class CudaTarget:
     def run(self, launch: Launch) -> None:
         with cupy.cuda.Device(self._device_id):
             self._generator.run(launch)
+
+    def copy_all(self, pairs: Sequence[tuple[Any, Any]]) -> None:
+        with cupy.cuda.Device(self._device_id):
+            # A kernel cannot read another card's memory.
+            pairs = [(target, cupy.asarray(source)) for target, source in pairs]
+            try:
+                self._generator.copy_all(pairs, cupy.asarray)
+            except CannotFuse as refusal:
+                note_unfused(str(refusal))
+                for target, source in pairs:
+                    assign(target, source)
 
     def _build(self, source: Source) -> Kernel:
         """Not a ``RawKernel``: CuPy keeps those for ever, and makes them all flush denormals."""

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from dask_devbuf._backends.cuda_rules import assign
 from dask_devbuf._backends.hostmem import address, host_owner
 from dask_devbuf._backends.protocol import Array
 from dask_devbuf._device import ordering
@@ -71,35 +70,32 @@ def aligned(offset: int) -> int:
     return -(-offset // PACK_ALIGNMENT) * PACK_ALIGNMENT
 
 
-def pack_arrays(
-    arrays: Sequence[Array], device: Device, *, stays_here: bool = False
-) -> CommunicationBuffer:
-    """Copy device *arrays* into one buffer. One that *stays_here* is never staged."""
+def empty_pack(layouts: Sequence[Layout], device: Device) -> CommunicationBuffer:
+    """A buffer with room for arrays of *layouts*. It is in device memory on any route.
+
+    A staged transfer then downloads and uploads it once, however many tasks read it, and those
+    on its own worker need neither.
+    """
     index, end = [], 0
-    for array in arrays:
-        index.append((aligned(end), Layout(array.shape, array.dtype)))
-        end = aligned(end) + array.nbytes
-    packed = Storage(device, device.pool.allocate(end), end, index=tuple(index))
-    for array, (offset, layout) in zip(arrays, index, strict=True):
-        assign(packed.view(layout.shape, layout.dtype, offset), array)
-    packed.forget_views()
-    return buffer_over(CommunicationBuffer, _moved(packed, on_device=stays_here or device.direct))
-
-
-def unpack_arrays(buffer: CommunicationBuffer) -> list[Array]:
-    """Views of all the packed arrays, on the device. A staged buffer is uploaded in one copy."""
-    storage = storage_of(buffer)
-    storage = storage if storage.on_device else _copied(storage, on_device=True)
-    return [storage.view(layout.shape, layout.dtype, offset) for offset, layout in storage.index]
+    for layout in layouts:
+        index.append((aligned(end), layout))
+        end = aligned(end) + layout.nbytes
+    storage = Storage(device, device.pool.allocate(end), end, index=tuple(index))
+    return buffer_over(CommunicationBuffer, storage)
 
 
 def packed_array(buffer: CommunicationBuffer, position: int) -> Array:
-    """A view of one packed array: on the device if direct, else a NumPy array."""
+    """A view of one array of a pack."""
     storage = storage_of(buffer)
     offset, layout = storage.index[position]
-    if storage.on_device:
-        return storage.view(layout.shape, layout.dtype, offset)
-    return layout.on_host(storage.host_bytes()[offset : offset + layout.nbytes])
+    return storage.view(layout.shape, layout.dtype, offset)
+
+
+def pack_arrays(arrays: Sequence[Array], device: Device) -> CommunicationBuffer:
+    """Copy device *arrays* into a new pack."""
+    buffer = empty_pack([Layout(array.shape, array.dtype) for array in arrays], device)
+    device.backend.kernels.copy_all([(packed_array(buffer, i), x) for i, x in enumerate(arrays)])
+    return buffer
 
 
 def adopt_host(data: NDArray[np.uint8]) -> Block:

@@ -1,6 +1,14 @@
 """The private names of dask.array that the operations need."""
 
-# Under ``array.query-planning`` the public name takes only the planner's arrays.
-from dask.array._reductions_generic import reduction
+from __future__ import annotations
 
-__all__ = ["reduction"]
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+# The package has a function of this name, which under ``array.query-planning`` is the planner's.
+_rechunk = import_module("dask.array.rechunk")
+
+stock_rechunk: Callable[..., Any] = _rechunk.rechunk
+#: One axis's chunks, as ``rechunk`` makes them with ``balance=True``.
+balanced: Callable[[tuple[int, ...]], tuple[int, ...]] = _rechunk._balance_chunksizes

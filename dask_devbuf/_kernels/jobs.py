@@ -25,7 +25,7 @@ class Operand(NamedTuple):
 
 
 class Job(NamedTuple):
-    """A program and its boxes, none of which is empty. In a box, it writes no cell that it reads."""
+    """A program and its boxes, none of which is empty. It writes no cell that it reads."""
 
     program: Program
     scalars: tuple[np.generic, ...]
@@ -34,6 +34,11 @@ class Job(NamedTuple):
     shapes: NDArray[np.int64]
     #: The boxes of all the jobs run in the order of these numbers.
     turns: NDArray[np.int64]
+
+    @property
+    def gathers(self) -> bool:
+        """Whether it reads other memory than scratch, which a job only ever copies as it is."""
+        return any(not x.is_scratch for x in self.operands[: len(self.program.inputs)])
 
 
 def running_order(jobs: Sequence[Job]) -> NDArray[np.int64]:

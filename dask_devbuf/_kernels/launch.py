@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -75,18 +76,33 @@ class Runner(NamedTuple):
 
 def launch_one_by_one(target: Target, jobs: Sequence[Job], allocate: Allocate) -> None:
     """`Target.run_jobs`, for a target whose boxes are few and large."""
-    for job, box in boxes_in_order(jobs):
-        shape, count = tuple(job.shapes[box].tolist()), len(job.program.inputs)
-        arrays = tuple(
-            x.array[(*(slice(start, None) for start in x.starts[box].tolist()), ...)]
-            for x in job.operands
-        )
-        for array in arrays:
-            target.check(array)
-        loops = _loops(shape, (), [Layout(shape, x.strides) for x in job.operands], reduces=False)
-        target.run(
-            Launch(job.program, arrays[:count], job.scalars, arrays[count:], loops, allocate)
-        )
+    for gathers, boxes in itertools.groupby(boxes_in_order(jobs), lambda pair: pair[0].gathers):
+        if gathers:
+            target.copy_all([_copy_of(job, box) for job, box in boxes])
+        else:
+            for job, box in boxes:
+                target.run(_launch_of(target, job, box, allocate))
+
+
+def _copy_of(job: Job, box: int) -> tuple[Any, Any]:
+    shape = job.shapes[box]
+    source, target = (
+        x.array[(*map(slice, x.starts[box].tolist(), (x.starts[box] + shape).tolist()), ...)]
+        for x in job.operands
+    )
+    return target, source
+
+
+def _launch_of(target: Target, job: Job, box: int, allocate: Allocate) -> Launch:
+    shape, count = tuple(job.shapes[box].tolist()), len(job.program.inputs)
+    arrays = tuple(
+        x.array[(*(slice(start, None) for start in x.starts[box].tolist()), ...)]
+        for x in job.operands
+    )
+    for array in arrays:
+        target.check(array)
+    loops = _loops(shape, (), [Layout(shape, x.strides) for x in job.operands], reduces=False)
+    return Launch(job.program, arrays[:count], job.scalars, arrays[count:], loops, allocate)
 
 
 class _Leaves:

@@ -74,6 +74,12 @@ class Target(Protocol):
     def run_jobs(self, jobs: Sequence[Job], allocate: Allocate) -> None:
         """Run or queue each box of each job. CannotFuse may come after some have run."""
 
+    def copy_all(self, pairs: Sequence[tuple[Any, Any]]) -> None:
+        """Copy the second array of each pair into the first, on a device in one launch.
+
+        The two have one shape and one dtype, which may be any. No copy reads what another writes.
+        """
+
 
 class KernelCache(Generic[Key, Kernel]):
     """Compiles each key once, and remembers the failures too. Thread-safe."""

@@ -41,8 +41,8 @@ from dask_devbuf._worker.transfer.wire import Traffic
 
 #: The key of our figures in a worker's heartbeat.
 HEARTBEAT = "devbuf"
-#: The scheduler's metadata has the backend of the latest registration under this key.
-ANNOUNCED = "devbuf-backend"
+#: The scheduler's metadata has the backend and the limit of the latest registration under this key.
+ANNOUNCED = "devbuf-pool"
 
 #: By worker address.
 agents: dict[str, Agent] = {}
@@ -114,7 +114,7 @@ class Agent:
         for extend in extensions:
             extend(self)
         if not is_starting(worker):
-            await announce(worker, device.context.backend)
+            await announce(worker, {"backend": device.context.backend, "limit": device.pool.limit})
 
     def _start_executor(self, host_memory: int) -> None:
         worker, undo, device = self.worker, self.undo, self.device
@@ -203,10 +203,10 @@ class Agent:
         }
 
 
-async def announce(worker: Worker, backend: str | None) -> None:
-    """Tell clients which type their chunks will have, before the next heartbeat does.
+async def announce(worker: Worker, pool: dict[str, Any] | None) -> None:
+    """Tell clients what kind of pool their chunks will be in, before the next heartbeat does.
 
     An extra heartbeat would do, but Dask closes a worker if two of them overlap.
     """
     with suppress(OSError):
-        await worker.scheduler.set_metadata(keys=[ANNOUNCED], value=backend)
+        await worker.scheduler.set_metadata(keys=[ANNOUNCED], value=pool)

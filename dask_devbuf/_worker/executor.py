@@ -27,6 +27,7 @@ from dask_devbuf._worker.memory import policy
 from dask_devbuf._worker.memory.demand import Demand, Demands
 from dask_devbuf._worker.memory.holders import Holder, current_holder
 from dask_devbuf._worker.memory.store import ResultStore, withheld
+from dask_devbuf._worker.memory.turns import Deferred, can_read_in_turn
 from dask_devbuf._worker.process import Process, off_loop
 from dask_devbuf._worker.steps.fuser import Fuser
 from dask_devbuf._worker.threads import TaskThreads
@@ -83,6 +84,10 @@ class Executor:
         demand = self._demands.of(key, task.run_spec, all_bytes)
         holder = Holder(key, is_task=True, inputs=inputs, always_ends=type(key) is tuple)
         holder.no_rerun = None
+        limit = self._arbiter.pool.limit
+        if inputs and all_bytes > limit * policy.IN_TURN_FROM and can_read_in_turn(task.run_spec):
+            holder.inputs, holder.deferred = {}, tuple(inputs)
+            holder.expected = int(limit * policy.IN_TURN_FROM) + 1
         while True:
             self._holders[key] = holder
             try:
@@ -204,7 +209,7 @@ class Executor:
             )
         if attempt:
             loaded = attempt
-        token = withheld.set(holder.inputs if attempt else ())
+        token = withheld.set({*holder.inputs, *holder.deferred} if attempt else ())
         Patch.RUN_SPEC.set(loaded, task)
         try:
             return await execute(task.key, stimulus_id=stimulus_id)
@@ -228,7 +233,8 @@ class Executor:
         kind = AsyncAttempt if spec.is_coro else Attempt
         parts = holder, self._process, self._fuser.run, self._threads
         attempt = kind(spec, *parts, checksum=checksum)
-        attempt.keep({key: self._store[key] for key in holder.inputs})
+        deferred = {key: Deferred(self._store, key) for key in holder.deferred}
+        attempt.keep({key: self._store[key] for key in holder.inputs} | deferred)
         if holder.inputs:
             holder.recall = partial(self._recall, attempt, holder, asyncio.get_running_loop())
             self._arbiter.ring()

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 from dask.array.core import Array as DaskArray
-from dask.array.core import normalize_chunks
 
+from dask_devbuf.array._automatic import full_chunks
 from dask_devbuf.array._chunks import Chunks, require_known_chunks
 from dask_devbuf.array._convert import as_dask, upload
-from dask_devbuf.array._exchange import exchange
 from dask_devbuf.array._labels import without_labels
 from dask_devbuf.array._planned import as_plain
+from dask_devbuf.array._rechunk import exchange
 
 
 def as_operands(arrays: Sequence[Any], operation: str) -> list[Any]:
@@ -38,8 +38,7 @@ def common_chunks(inputs: list[Any], shape: tuple[int, ...], axes: Sequence[int]
         # An empty chunk has no minimum, and Dask would broadcast it on an axis of length 1.
         dense = lengths != "auto" and (axis in axes or length <= 1)
         chunks.append((tuple(filter(None, lengths)) or (0,)) if dense else lengths)
-    found: Chunks = normalize_chunks(tuple(chunks), shape, dtype=np.dtype(float))
-    return found
+    return full_chunks(tuple(chunks), shape, np.dtype(float))
 
 
 def aligned(x: Any, chunks: Chunks) -> DaskArray:

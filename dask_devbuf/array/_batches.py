@@ -15,17 +15,18 @@ import numpy as np
 from dask.array.core import Array as DaskArray
 from dask.base import tokenize
 from dask.blockwise import Blockwise
-from dask.task_spec import List, Task, TaskRef
+from dask.task_spec import List, TaskRef
 from distributed import futures_of
 from tlz import partition_all
 
 from dask_devbuf._backends.protocol import Array
+from dask_devbuf._compat.distributed import UnfusedTask
+from dask_devbuf._worker.memory.turns import loaded, reads_in_turn
 from dask_devbuf.array._chunks import Chunks, Graph, make_array
+from dask_devbuf.array._cluster import Cluster, current_client, find_slots, snapshot
 from dask_devbuf.array._fused import FusedPass
-from dask_devbuf.array._placement import current_client, describe_workers, find_holders
+from dask_devbuf.array._merging import FAN_IN, merge
 
-#: The most blocks, or partial results, that one task takes.
-FAN_IN = 64
 #: The share of a worker's pool that one task's chunks may fill.
 TASK_SHARE = 0.125
 #: Each thread is left at least this many tasks, to even out the load.
@@ -49,24 +50,24 @@ def batched(
         block = [(name, *(index[i] for i in np.argsort(order))) for name, order in origins]
         by_chunks[frozenset(block)].append(block)
     groups = list(by_chunks.values())
-    if persisted:
+    if persisted and (client := current_client()):
+        cluster = snapshot(client)
+        holders = find_slots(client, cluster, {key for group in groups for key in group[0]})
         largest = math.prod(map(max, chunks)) * sum(x.dtype.itemsize for x in inputs)
-        groups = _join_neighbours(groups, largest)
+        groups = _join_neighbours(groups, largest, cluster, holders)
     if len(groups) == inputs[0].npartitions:
         return None
 
-    name, orders = f"{label}-{tokenize(work, origins, str(groups))}", [o for _, o in origins]
+    name, orders = f"batch-{label}-{tokenize(work, origins, str(groups))}", [o for _, o in origins]
     tasks: Graph = {}
-    for i, blocks in enumerate(groups):
-        key, operands = (f"batch-{name}", i), (List(*map(TaskRef, block)) for block in blocks)
-        tasks[key] = Task(key, _fold_blocks, work, orders, *operands)
-    # Dask's reduction would add a task for each of these, so gather them first.
-    parts = list(partition_all(FAN_IN, tasks))
     extra = work.partials.extra_shape
-    for i, keys in enumerate(parts):
-        gathered = (name, i, *[0] * len(extra))
-        tasks[gathered] = Task(gathered, np.concatenate, List(*map(TaskRef, keys)))
-    lengths = (tuple(map(len, parts)), *((width,) for width in extra))
+    for i, blocks in enumerate(groups):
+        key, operands = (
+            (name, i, *[0] * len(extra)),
+            (List(*map(TaskRef, block)) for block in blocks),
+        )
+        tasks[key] = UnfusedTask(key, _fold_blocks, work, orders, *operands)
+    lengths = ((1,) * len(groups), *((width,) for width in extra))
     return make_array(name, tasks, lengths, work.total, inputs)
 
 
@@ -81,30 +82,30 @@ def _untransposed(x: DaskArray) -> tuple[str, tuple[int, ...]]:
     return x.name, tuple(range(x.ndim))
 
 
-def _join_neighbours(groups: list[list[Block]], block_bytes: int) -> list[list[Block]]:
+def _join_neighbours(
+    groups: list[list[Block]], block_bytes: int, cluster: Cluster, holders: dict[Any, list[int]]
+) -> list[list[Block]]:
     """Merge *groups* whose chunks are all on the same worker."""
-    client = current_client()
-    if client is None:
+    if cluster.pool_limit is None:
         return groups
-    holders = find_holders(client, list({key for group in groups for key in group[0]}))
     joined = []
-    by_worker: defaultdict[str, list[list[Block]]] = defaultdict(list)
+    by_worker: defaultdict[int, list[list[Block]]] = defaultdict(list)
     for group in groups:
-        if common := set.intersection(*(set(holders[key]) for key in group[0])):
+        if common := set.intersection(*(set(holders.get(key, ())) for key in group[0])):
             by_worker[min(common, key=lambda worker: len(by_worker[worker]))].append(group)
         else:
             joined.append(group)
-    workers = describe_workers(client) if by_worker else None
-    if workers is None or workers.pool_limit is None:
-        return groups
-    fitting = min(FAN_IN, int(workers.pool_limit * TASK_SHARE) // max(block_bytes, 1))
+    fitting = min(FAN_IN, int(cluster.pool_limit * TASK_SHARE) // max(block_bytes, 1))
     for local in by_worker.values():
-        size = max(1, min(fitting, math.ceil(len(local) / TASKS_PER_THREAD / workers.threads)))
+        size = max(1, min(fitting, math.ceil(len(local) / TASKS_PER_THREAD / cluster.threads)))
         joined += [[b for group in batch for b in group] for batch in partition_all(size, local)]
     return joined
 
 
-def _fold_blocks(work: FusedPass, orders: list[tuple[int, ...]], *blocks: list[Array]) -> Array:
-    shape = (1, *work.partials.extra_shape)
-    parts = [work(*map(np.transpose, block, orders)).reshape(shape) for block in blocks]
-    return work.reduce(np.concatenate(parts), (0,))
+@reads_in_turn
+def _fold_blocks(work: FusedPass, orders: list[tuple[int, ...]], *blocks: list[Any]) -> Array:
+    shape, parts = (1, *work.partials.extra_shape), []
+    for block in blocks:
+        with loaded(block) as chunks:
+            parts.append(work(*map(np.transpose, chunks, orders)).reshape(shape))
+    return merge(work.partials, (0,), True, *parts)

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 from dask.array.core import Array as DaskArray
-from dask.array.core import normalize_chunks
 from dask.highlevelgraph import HighLevelGraph
 from numpy.typing import NDArray
 
@@ -73,27 +72,6 @@ def check_dtype(chunk: Array, declared: np.dtype[Any]) -> None:
             "that unpacks its values may: declare the true dtype, with "
             f"dask.array.from_array(x).astype({found.name!r})"
         )
-
-
-def chunks_for_store(
-    chunks: Any, shape: tuple[int, ...], dtype: np.dtype[Any], stored: Any
-) -> Chunks:
-    """*chunks* in full. Those that are automatic are multiples of the store's own, *stored*.
-
-    Otherwise a stored chunk is read several times, and writes into the same layout collide.
-    """
-    found: Chunks = normalize_chunks(chunks, shape, dtype=dtype, previous_chunks=stored)
-    if not isinstance(stored, tuple) or not all(isinstance(unit, int) for unit in stored):
-        return found
-    if isinstance(chunks, dict):
-        chunks = [chunks.get(axis) for axis in range(len(shape))]
-    wishes = chunks if isinstance(chunks, tuple | list) else [chunks] * len(shape)
-    whole: list[Any] = list(found)
-    for axis, (wish, unit) in enumerate(zip(wishes, stored, strict=False)):
-        if isinstance(wish, str) and len(found[axis]) > 1:
-            whole[axis] = max(found[axis][0] // unit, 1) * unit
-    found = normalize_chunks(tuple(whole), shape)
-    return found
 
 
 def edges(lengths: Sequence[int]) -> list[int]:

@@ -18,22 +18,22 @@ from dask_devbuf._backends.protocol import Array
 from dask_devbuf._device.layout import device_dtype
 from dask_devbuf._worker.steps import operands
 from dask_devbuf.array import _frames
+from dask_devbuf.array._automatic import chunks_for_store
 from dask_devbuf.array._chunks import (
     Box,
     Chunks,
     Graph,
     check_dtype,
     chunk_boxes,
-    chunks_for_store,
     make_array,
     on_host,
     pooled,
 )
-from dask_devbuf.array._exchange import exchange
+from dask_devbuf.array._cluster import current_client
 from dask_devbuf.array._labels import is_labelled
 from dask_devbuf.array._meta import device_meta
-from dask_devbuf.array._placement import current_client
 from dask_devbuf.array._planned import as_plain, is_dask_array, keeps_kind, map_chunks, numpy_meta
+from dask_devbuf.array._rechunk import exchange
 from dask_devbuf.array._sources import file_reader, is_hdf5
 
 
@@ -91,12 +91,22 @@ def as_dask(x: Any) -> DaskArray:
 
 
 @keeps_kind
-def rechunk(x: Any, chunks: Any = "auto") -> DaskArray:
-    """The same values in other chunks. *chunks* is anything that Dask's ``rechunk`` takes.
+def rechunk(
+    x: Any,
+    chunks: Any = "auto",
+    threshold: int | None = None,
+    block_size_limit: float | str | None = None,
+    balance: bool = False,
+    method: str | None = None,
+) -> DaskArray:
+    """The same values in other chunks. The arguments are those of Dask's ``rechunk``.
 
-    Pieces that change worker travel once, packed by destination, and never through disk.
+    Pieces that change worker travel packed by destination, and never through disk. *threshold*
+    and *method* choose among Dask's own plans, so here they have no effect.
     """
-    return exchange(as_dask(x), chunks)
+    if method not in (None, "tasks", "p2p"):
+        raise ValueError(f"method={method!r} is not 'tasks' or 'p2p'")
+    return exchange(as_dask(x), chunks, block_size_limit, balance)
 
 
 def to_host(x: Any) -> DaskArray:

@@ -13,18 +13,15 @@ from dask.utils import funcname
 from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.typing import DTypeLike
 
-from dask_devbuf._compat.arrays import reduction
 from dask_devbuf._device.layout import device_dtype
 from dask_devbuf.array._aligning import aligned, as_operands, common_chunks
-from dask_devbuf.array._batches import FAN_IN, batched
+from dask_devbuf.array._batches import batched
 from dask_devbuf.array._chunks import Chunks, checked, on_samples
 from dask_devbuf.array._fused import FusedPass
+from dask_devbuf.array._merging import merged
 from dask_devbuf.array._meta import device_meta
-from dask_devbuf.array._partials import REDUCTIONS, Partials, finish
+from dask_devbuf.array._partials import REDUCTIONS, Partials, divided, finish
 from dask_devbuf.array._planned import keeps_kind
-
-#: Partial results may be as large as chunks, and then a task combines only this many.
-LEAST_FAN_IN = 4
 
 
 @keeps_kind
@@ -87,7 +84,8 @@ def elementwise(
         meta = device_meta(result.ndim - 1, final)
         result = result.map_blocks(finish, reduce, final, drop_axis=result.ndim - 1, meta=meta)
     elif reduce.endswith("mean"):
-        result = result / count
+        meta = device_meta(result.ndim, final)
+        result = result.map_blocks(divided, count, final, meta=meta)
     if keepdims and axes:
         result = result[tuple(None if i in axes else slice(None) for i in everything)]
     reduced: DaskArray = result.astype(final)
@@ -124,16 +122,7 @@ def _merged(work: FusedPass, inputs: list[DaskArray], chunks: Chunks, name: str)
         axes = (0,)
     else:
         partial = _blockwise(work, inputs, chunks)
-    shrinkage = math.prod(max(chunks[i], default=1) for i in work.axes)
-    # Not partial.min(), which mistakes the shape of an empty chunk.
-    result: DaskArray = reduction(
-        partial,
-        work.reduce,
-        work.reduce,
-        axis=axes,
-        dtype=work.total,
-        split_every=min(max(shrinkage, LEAST_FAN_IN), FAN_IN),
-        name=name,
-        meta=device_meta(partial.ndim - len(axes), work.total),
-    )
-    return result
+    cells = math.prod(max(chunks[i], default=1) for i in work.axes)
+    partial_bytes = work.total.itemsize * math.prod(work.partials.extra_shape)
+    shrinkage = cells * max(x.dtype.itemsize for x in inputs) / partial_bytes
+    return merged(partial, work.partials, axes, shrinkage, name)

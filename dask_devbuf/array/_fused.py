@@ -12,8 +12,10 @@ from typing import Any
 import numpy as np
 from dask.utils import funcname
 
+from dask_devbuf._backends.cuda_rules import has_kernels
+from dask_devbuf._backends.discovery import backend_of
+from dask_devbuf._backends.host import HostBackend
 from dask_devbuf._backends.protocol import Array
-from dask_devbuf._device.device import Device
 from dask_devbuf._device.scheduler import current_device
 from dask_devbuf._kernels import tally
 from dask_devbuf._kernels.errors import CannotFuse
@@ -21,7 +23,16 @@ from dask_devbuf._kernels.launch import Runner
 from dask_devbuf._kernels.layout import c_layout
 from dask_devbuf._kernels.library import NUMPY
 from dask_devbuf._kernels.tracer import Trace, Value
-from dask_devbuf.array._chunks import check_dtype, checked, row_tile, shape_of, split, to_device
+from dask_devbuf._worker.steps.fallback import current_fallback
+from dask_devbuf.array._chunks import (
+    check_dtype,
+    checked,
+    on_host,
+    row_tile,
+    shape_of,
+    split,
+    to_device,
+)
 from dask_devbuf.array._partials import Partials
 
 
@@ -62,8 +73,7 @@ class FusedPass:
         kept = tuple(1 if i in self.axes else length for i, length in enumerate(shape))
         out = device.empty(kept + self.partials.extra_shape, self.total)
         if not math.prod(shape):
-            out[...] = self.partials.identity
-            return out
+            return to_device(np.full(out.shape, self.partials.identity), device)
         try:
             self._compiled(Runner(device.backend.kernels, device.empty), inputs, out)
         except CannotFuse as refusal:
@@ -73,8 +83,15 @@ class FusedPass:
         tally.note_unfused(f"elementwise: {reason}")
         if device.warns_of_unfused:
             _warn_once(funcname(self.func), reason)
-        self._tiled(device, inputs, out)
-        return out
+        if all(has_kernels(x.dtype) for x in (*inputs, out)) or not backend_of(out):
+            self._tiled(device.backend.tile_size, inputs, out)
+            return out
+        # A device holds dates and strings, but cannot compute with them.
+        if fallback := current_fallback.get():
+            fallback.note(f"elementwise.{funcname(self.func)}", f"there is no kernel for: {reason}")
+        values = np.empty(out.shape, out.dtype)
+        self._tiled(HostBackend.tile_size, list(map(on_host, inputs)), values)
+        return to_device(values, device)
 
     def reduce(self, values: Array, axis: tuple[int, ...], keepdims: bool = True) -> Array:
         return self.partials.merge(values, axis, keepdims)
@@ -104,9 +121,9 @@ class FusedPass:
         folds = partials.folds(value.element)
         runner.reduce(folds, inputs[0].shape, self.axes, partials.outputs(out))
 
-    def _tiled(self, device: Device, inputs: list[Array], out: Array) -> None:
+    def _tiled(self, size: int, inputs: list[Array], out: Array) -> None:
         shape = inputs[0].shape
-        tile = _choose_tile([*inputs, *([] if self.fold else [out])], device.backend.tile_size)
+        tile = _choose_tile([*inputs, *([] if self.fold else [out])], size)
         for box in split(tuple((0, length) for length in shape), tile):
             index = (*(slice(*bounds) for bounds in box), ...)
             # The function may write to its arguments.

@@ -14,10 +14,9 @@ from dask_devbuf._device.context import DeviceContext
 from dask_devbuf._device.scheduler import current_device
 from dask_devbuf._device.thread import this_thread
 from dask_devbuf._options import Options
-from dask_devbuf._worker.agent import ANNOUNCED, HEARTBEAT
 from dask_devbuf._worker.graphs import HostCopy
 from dask_devbuf.array._adapters import adapt_libraries
-from dask_devbuf.array._placement import current_client
+from dask_devbuf.array._cluster import current_client, snapshot
 
 #: For this many seconds, the scheduler is not asked again.
 ANSWER_SECONDS = 1.0
@@ -61,12 +60,9 @@ def _backend_of_cluster(client: Client) -> str | None:
     known, asked = _answers.get(client, (None, 0.0))
     if known and time.monotonic() - asked < ANSWER_SECONDS:
         return known
-    workers = client.scheduler_info()["workers"].values()
-    beats = filter(None, (worker["metrics"].get(HEARTBEAT) for worker in workers))
-    announced = client.get_metadata(ANNOUNCED, None)
-    if not (backends := {announced, *(beat["backend"] for beat in beats)} - {None}):
+    if not (backends := snapshot(client).backends):
         return None
     # Steps that are chosen for NumPy are the only ones that run on any worker.
-    backend: str = backends.pop() if len(backends) == 1 else "host"
+    backend = min(backends) if len(backends) == 1 else "host"
     _answers[client] = backend, time.monotonic()
     return backend

@@ -10,13 +10,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dask_devbuf._backends.cuda_rules import has_kernels
 from dask_devbuf._backends.protocol import Array
+from dask_devbuf._device.scheduler import current_device
 from dask_devbuf._kernels.folds import Fold, fold
 from dask_devbuf._kernels.nodes import DType, Element, constant, convert
+from dask_devbuf.array._chunks import on_host, to_device
 
 _PLAIN = ("sum", "prod", "mean", "var", "std", "min", "max")
 REDUCTIONS = (*_PLAIN, *(f"nan{name}" for name in _PLAIN), "any", "all")
 _FOLDS = {"mean": "sum", "std": "var", "nanstd": "nanvar"}
+_FOR_TIMES: dict[str, Any] = {
+    "sum": np.add,
+    "min": np.minimum,
+    "max": np.maximum,
+    "nanmin": np.fmin,
+    "nanmax": np.fmax,
+}
 _WIDTHS = {"nanmean": 2, "var": 3, "nanvar": 3}
 
 
@@ -27,8 +37,10 @@ class Partials(NamedTuple):
     @classmethod
     def of(cls, reduce: str, dtype: DType, final: DType) -> Partials:
         """Those of the reduction *reduce* of elements of *dtype*, which gives *final*."""
-        if reduce.startswith("nan") and dtype.kind not in "fc":
-            if dtype.kind not in "biu":
+        # Of dates and durations, only NumPy's nanmin and nanmax skip NaT.
+        skips = dtype.kind in "fc" or (dtype.kind in "mM" and reduce.endswith(("min", "max")))
+        if reduce.startswith("nan") and not skips:
+            if dtype.kind not in "bium":
                 raise TypeError(f"reduce={reduce!r} needs numbers, but func gives {dtype}")
             reduce = reduce.removeprefix("nan")
         name = _FOLDS.get(reduce, reduce)
@@ -79,6 +91,9 @@ class Partials(NamedTuple):
             counts, sums, *squares = self.outputs(partial)
             return self._pooled(counts.real, sums, sum(squares), axes, keepdims)
         name, options = self.fold.removeprefix("nan"), {"axis": axes, "keepdims": keepdims}
+        if self.dtype.kind in "mM":
+            # NumPy takes no unit in a reduction's dtype.
+            return _FOR_TIMES[self.fold].reduce(partial, **options)
         if self.fold in ("nanmin", "nanmax"):
             missing = np.isnan(partial)
             filled: Any = np.where(missing, np.inf if name == "min" else -np.inf, partial)
@@ -108,3 +123,11 @@ def finish(partial: Array, reduce: str, dtype: DType) -> Array:
             return (total / count).astype(dtype)
         variance = np.where(np.isfinite(total), partial[..., 2].real / count, np.nan)
     return (np.sqrt(variance) if reduce.endswith("std") else variance).astype(dtype)
+
+
+def divided(total: Array, count: int, dtype: DType) -> Array:
+    """The mean of *count* elements."""
+    if has_kernels(dtype):
+        with np.errstate(invalid="ignore"):
+            return (total / count).astype(dtype, copy=False)
+    return to_device(np.asarray(on_host(total) / count, dtype), current_device())

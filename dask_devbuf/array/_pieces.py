@@ -6,12 +6,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from distributed import get_worker
 
-from dask_devbuf._backends.cuda_rules import assign
 from dask_devbuf._backends.protocol import Array
-from dask_devbuf._comm.buffer import CommunicationBuffer, pack_arrays, packed_array
+from dask_devbuf._comm.buffer import CommunicationBuffer, empty_pack, packed_array
+from dask_devbuf._device.layout import Layout
 from dask_devbuf._device.scheduler import current_device
+from dask_devbuf._kernels.nodes import DType
+from dask_devbuf._worker.memory.turns import read_each, reads_in_turn
 from dask_devbuf.array._chunks import Box, check_dtype, overlap, shape_of, to_device, within
 
 #: A buffer of packed pieces, and where each lies in the whole array.
@@ -25,23 +26,24 @@ class Boxes:
         self.boxes = boxes
 
 
-def pack(destination: str | None, cuts: Sequence[tuple[Box, list[Box]]], *chunks: Any) -> Pack:
-    """Pack pieces of *chunks*. *cuts* has each chunk's box and the boxes of its pieces."""
-    device = current_device()
-    arrays, boxes = [], []
-    for chunk, (outer, pieces) in zip(chunks, cuts, strict=True):
-        chunk = source_chunk(chunk, outer)
-        arrays += [chunk[within(piece, outer)] for piece in pieces]
-        boxes += pieces
-    buffer = pack_arrays(arrays, device, stays_here=is_here(destination))
-    return buffer, Boxes(boxes)
+@reads_in_turn
+def pack_pieces(dtype: DType, cuts: Sequence[tuple[Box, Box]], *chunks: Any) -> Pack:
+    """Pack a piece of each of *chunks*. *cuts* has each chunk's box and that of its piece."""
+    buffer = empty_pack([Layout(shape_of(piece), dtype) for _, piece in cuts], current_device())
+
+    def cut(position: int, chunk: Any) -> tuple[Array, Array]:
+        outer, piece = cuts[position]
+        return packed_array(buffer, position), source_chunk(chunk, outer)[within(piece, outer)]
+
+    read_each(chunks, lambda positions, values: _put(list(map(cut, positions, values))))
+    return buffer, Boxes([piece for _, piece in cuts])
 
 
-def is_here(address: str | None) -> bool:
-    try:
-        return bool(get_worker().address == address)
-    except ValueError:
-        return True
+def pack(destination: object, cuts: Sequence[tuple[Box, list[Box]]], *chunks: Any) -> Pack:
+    """`pack_pieces`, as a pickle of format 1 calls it: with any number of pieces of each chunk."""
+    each = [(i, (outer, piece)) for i, (outer, pieces) in enumerate(cuts) for piece in pieces]
+    dtype = np.result_type(*(chunk.dtype for chunk in chunks))
+    return pack_pieces(dtype, [cut for _, cut in each], *(chunks[i] for i, _ in each))
 
 
 def source_chunk(chunk: Any, box: Box) -> Array:
@@ -53,28 +55,29 @@ def source_chunk(chunk: Any, box: Box) -> Array:
     return to_device(chunk, current_device())
 
 
-def unpack(packed: Pack, wanted: Box) -> Iterator[tuple[Box, Array]]:
-    """The parts of *packed* that lie in *wanted*. Of a staged pack, only those are uploaded."""
-    buffer, contents = packed
-    device = current_device()
-    for index, box in enumerate(contents.boxes):
-        if common := overlap(box, wanted):
-            yield common, to_device(packed_array(buffer, index)[within(common, box)], device)
-
-
-def assemble(box: Box, dtype: np.dtype[Any], boxes: Sequence[Box], *sources: Any) -> Array:
+@reads_in_turn
+def assemble(box: Box, dtype: DType, boxes: Sequence[Box], *sources: Any) -> Array:
     """The chunk at *box*, from chunks that lie at *boxes* and then from packs."""
     out = current_device().empty(shape_of(box), dtype)
-    for outer, chunk in zip(boxes, sources, strict=False):
-        if (common := overlap(outer, box)) is not None:
-            _put(out[within(common, box)], source_chunk(chunk, outer)[within(common, outer)])
-    for packed in sources[len(boxes) :]:
-        for common, piece in unpack(packed, box):
-            _put(out[within(common, box)], piece)
+
+    def parts(position: int, source: Any) -> Iterator[tuple[Array, Array]]:
+        is_chunk = position < len(boxes)
+        for i, outer in enumerate([boxes[position]] if is_chunk else source[1].boxes):
+            if (common := overlap(outer, box)) is not None:
+                array = source_chunk(source, outer) if is_chunk else packed_array(source[0], i)
+                yield out[within(common, box)], array[within(common, outer)]
+
+    def put(positions: Sequence[int], values: list[Any]) -> None:
+        _put([pair for found in map(parts, positions, values) for pair in found])
+
+    read_each(sources, put)
     return out
 
 
-def _put(target: Array, piece: Array) -> None:
-    if piece.dtype != target.dtype:
-        check_dtype(piece, target.dtype)
-    assign(target, piece)
+def _put(pairs: list[tuple[Array, Array]]) -> None:
+    """Copy the second array of each pair into the first."""
+    for i, (target, piece) in enumerate(pairs):
+        if piece.dtype != target.dtype:
+            check_dtype(piece, target.dtype)
+            pairs[i] = target, piece.astype(target.dtype)
+    current_device().backend.kernels.copy_all(pairs)

@@ -6,14 +6,14 @@ chunks to even out the load; they are not annotations, which optimisation drops.
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, cast
 
 from dask.typing import Key
-from distributed import Client, Scheduler, SchedulerPlugin, Worker
+from distributed import Client, Scheduler, SchedulerPlugin
 from distributed.scheduler import TaskState
 
 from dask_devbuf._compat.distributed import forbid_stealing
-from dask_devbuf._worker.agent import agents
 
 #: Keys ``(HALO + token, ...)``: a task that reads both this and its chunk runs beside them.
 HALO = "devbuf-halo-"
@@ -45,8 +45,9 @@ class Placement(SchedulerPlugin):
                 if task.dependencies <= sweep.dependencies:
                     _pin(sweep, {worker.address for worker in task.who_has or ()})
 
-    def _slots(self) -> list[str]:
-        return sorted(self._scheduler.workers)
+    def _slots(self) -> Sequence[str]:
+        """Dask keeps them sorted."""
+        return cast(Sequence[str], self._scheduler.workers.keys())
 
     def _keep_in_place(self, task: TaskState) -> None:
         ours = (task, *task.dependencies)
@@ -70,43 +71,5 @@ def _pin(task: TaskState, workers: set[str]) -> None:
         task.loose_restrictions = True
 
 
-class Workers(NamedTuple):
-    """What a graph's builder may know of the cluster."""
-
-    #: In the order of the slots.
-    addresses: list[str]
-    #: The smallest pool_limit, if the workers have the plugin.
-    pool_limit: int | None
-    #: The most threads that one has.
-    threads: int = 1
-
-
-def current_client() -> Client | None:
-    """The client that would compute a collection, if it can be asked things from here."""
-    try:
-        client: Client = Client.current()
-    except ValueError:
-        return None
-    return client if client.status == "running" and not client.asynchronous else None
-
-
 def use_placement(client: Client) -> None:
     client.register_plugin(Placement())
-
-
-def describe_workers(client: Client) -> Workers:
-    found = client.run(_describe, on_error="ignore")
-    limit = min((limit for limit, _ in found.values() if limit), default=None)
-    return Workers(sorted(found), limit, max((n for _, n in found.values()), default=1))
-
-
-def find_holders(client: Client, keys: list[Any]) -> dict[Any, list[str]]:
-    """The workers that hold each of *keys* now."""
-    assert client.scheduler is not None
-    holders: dict[Any, list[str]] = client.sync(client.scheduler.who_has, keys=keys)
-    return holders
-
-
-def _describe(dask_worker: Worker) -> tuple[int | None, int]:
-    agent = agents.get(dask_worker.address)
-    return agent.device.pool.limit if agent else None, dask_worker.state.nthreads

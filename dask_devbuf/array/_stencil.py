@@ -15,9 +15,10 @@ from dask_devbuf._kernels.nodes import DType
 from dask_devbuf._kernels.stencil.scheme import Field, Scheme
 from dask_devbuf.array._aligning import aligned, as_operands, common_chunks
 from dask_devbuf.array._chunks import Chunks, require_known_chunks
+from dask_devbuf.array._cluster import current_client
 from dask_devbuf.array._convert import as_dask
 from dask_devbuf.array._labels import is_labelled
-from dask_devbuf.array._placement import current_client, use_placement
+from dask_devbuf.array._placement import use_placement
 from dask_devbuf.array._planned import keeps_kind
 from dask_devbuf.array._stencils import arguments
 from dask_devbuf.array._stencils.outcomes import new_dtypes

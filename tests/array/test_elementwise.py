@@ -257,3 +257,24 @@ def test_the_steps_of_a_stored_graph_still_run(local):
     x = np.arange(5)
     assert on_host(reduce(work(x), axis=(0,), keepdims=False)) == 30
     assert on_host(fold_blocks(work, [(0,)], [x], [x + 1])).tolist() == [75]
+
+
+@pytest.mark.parametrize("axis", [None, 0, 1])
+@pytest.mark.parametrize(
+    ("dtype", "reduce"),
+    [
+        *(("M8[s]", name) for name in ("min", "max", "nanmin", "nanmax")),
+        *(
+            ("m8[ms]", name)
+            for name in ("min", "nanmax", "sum", "nansum", "mean", "nanmean", "any")
+        ),
+    ],
+)
+def test_dates_and_durations_reduce_as_in_numpy(local, dtype, reduce, axis):
+    times = np.random.default_rng(0).integers(0, 10**6, (5, 7)).astype(dtype)
+    times[1, 2] = "NaT"
+    for array in (times, times[2:]):
+        later = np.timedelta64(3, "s")
+        result = dba.elementwise(np.add, dba.asarray(array, 2), later, reduce=reduce, axis=axis)
+        expected = getattr(np, reduce)(array + later, axis=axis)
+        np.testing.assert_array_equal(values(result), expected, strict=True)

@@ -119,6 +119,22 @@ def test_a_stencil_sends_only_halos(client):
     np.testing.assert_array_equal(values(result), np.roll(array, 4, 0))
 
 
+def test_a_constant_fields_halo_moves_once(client):
+    def step(u, k):
+        return {"u": np.roll(u, 1, 0) * np.roll(k, -1, 0)}
+
+    array = np.random.default_rng(0).random((400, 500))
+    fields = {"u": spread(client, array, (200, -1)), "k": spread(client, array + 1, (200, -1))}
+    result = dba.stencil(step, fields, (1, 0), steps=200, boundary="periodic")["u"]
+    result, sent = sent_by(client, result)
+    # Four rounds of 50 steps, in each of which both chunks send two faces.
+    assert 4 <= sent / (2 * 2 * 50 * 500 * 8) <= 5.05
+    expected = array
+    for _ in range(200):
+        expected = step(expected, array + 1)["u"]
+    np.testing.assert_allclose(values(result), expected)
+
+
 def test_files_that_workers_cannot_open_are_sent_chunk_by_chunk(client, tmp_path):
     h5py = pytest.importorskip("h5py")
     np.save(tmp_path / "a.npy", DATA)

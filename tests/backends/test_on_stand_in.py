@@ -13,6 +13,7 @@ pytestmark = pytest.mark.slow
 #: Each kernel costs a run of g++, so only a share of the tests that compile many is here.
 KERNEL_TESTS = [
     "test_target.py",
+    "test_copying.py",
     "follow_cupy",
     "lie_in_memory",
     "(on_cupys_arrays and tiles and two)",

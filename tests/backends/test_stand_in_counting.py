@@ -112,11 +112,28 @@ def workers_inherit_it_and_ucx_moves_no_large_frame():
         assert sum(call.nbytes for call in made[worker] if call.name == name) == CHUNK
 
 
+def a_pack_takes_one_launch_to_make_and_one_to_take_apart():
+    import cupy
+
+    from dask_devbuf.array._pieces import assemble, pack_pieces
+
+    rows = [((start, start + 100), (0, 9000)) for start in range(0, 4000, 100)]
+    chunks, dtype = [cupy.empty((100, 9000)) for _ in rows], np.dtype(float)
+    calls.take()
+    pack = pack_pieces(dtype, [(box, (box[0], (3000, 6000))) for box in rows], *chunks)
+    assemble(((0, 4000), (4000, 5000)), dtype, (), pack)
+    made = calls.take()
+    assert [call.kernel for call in made if call.name == "launch"] == ["devbuf_kernel"] * 2
+    # These are the two tables.
+    assert [call.nbytes < 2**13 for call in made if call.name == "copy"] == [True] * 2
+
+
 @pytest.mark.parametrize(
     "scenario",
     [
         large_work_is_logged_and_not_done,
         small_copies_arrive_and_waits_name_their_thread,
+        a_pack_takes_one_launch_to_make_and_one_to_take_apart,
         pytest.param(workers_inherit_it_and_ucx_moves_no_large_frame, marks=pytest.mark.ucx),
     ],
 )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from dask_devbuf._backends.array_proxy import unwrap
@@ -34,6 +35,9 @@ class SimulatedTarget:
 
     def run_jobs(self, jobs: Sequence[Job], allocate: Allocate) -> None:
         launch_one_by_one(self, jobs, allocate)
+
+    def copy_all(self, pairs: Sequence[tuple[Any, Any]]) -> None:
+        engine.enqueue(engine.current, partial(HostTarget().copy_all, unwrap(list(pairs))))
 
     def run(self, launch: Launch) -> None:
         inputs, outputs = unwrap((launch.inputs, launch.outputs))

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from dask_devbuf._kernels.cuda.form import PACK_BYTES, THREADS, Form
+from dask_devbuf._kernels.cuda.pieces import Copying, source_of_copying, table_of
 from dask_devbuf._kernels.cuda.plan import plan_of
 from dask_devbuf._kernels.cuda.source import Source, source_of
 from dask_devbuf._kernels.target import KernelCache, Launch
@@ -22,7 +23,11 @@ class Generator:
     """Thread-safe. *build* compiles and loads a kernel, and *address* locates an array."""
 
     def __init__(self, build: Callable[[Source], Kernel], address: Callable[[Any], int]) -> None:
-        self._kernels: KernelCache[Form, Kernel] = KernelCache(lambda form: build(source_of(form)))
+        self._kernels: KernelCache[Form | Copying, Kernel] = KernelCache(
+            lambda form: build(
+                source_of_copying(form) if isinstance(form, Copying) else source_of(form)
+            )
+        )
         self._address = address
 
     def run(self, launch: Launch) -> None:
@@ -40,3 +45,11 @@ class Generator:
             pointers = map(np.uint64, inputs + written)
             kernel((stage.blocks,), (THREADS,), (*pointers, *scalars, stage.geometry))
             inputs, scalars = written, ()
+
+    def copy_all(self, pairs: Sequence[tuple[Any, Any]], upload: Callable[[Any], Any]) -> None:
+        """*upload* queues a copy to the device, which lives as long as work on this stream."""
+        if pairs := [(target, source) for target, source in pairs if target.size]:
+            table = table_of(pairs, self._address)
+            kernel, rows = self._kernels.get(table.form), upload(table.rows)
+            arguments = np.uint64(self._address(rows)), np.uint32(len(pairs))
+            kernel((table.blocks,), (THREADS,), arguments)

@@ -32,14 +32,14 @@ def source_of(form: Form) -> Source:
     has_complex_function = any(step.op == "complex" for step in program.body.steps)
     items = "tiles" if form.tile_loops else "packs"
     pieces = [COMPLEX_HEADER] if has_complex_function else []
-    pieces += [_constants(form), _template("common"), _template(items)]
-    pieces += [_template("complex")] if has_complex_function else []
+    pieces += [_constants(form), template("common"), template(items)]
+    pieces += [template("complex")] if has_complex_function else []
     pieces += [*_memory(form), *_body(program)]
     if program.reduction:
-        pieces += [_template("lanes"), *_reduction(program.reduction), _put(program, "Results")]
-        pieces += [_template("reduce"), _template(f"reduce_{items}")]
+        pieces += [template("lanes"), *_reduction(program.reduction), _put(program, "Results")]
+        pieces += [template("reduce"), template(f"reduce_{items}")]
     else:
-        pieces += [_put(program, "Values"), _template(f"map_{items}")]
+        pieces += [_put(program, "Values"), template(f"map_{items}")]
     pieces.append(_entry(program))
     # The libraries round after every step, so no product may be merged into a sum.
     options = ("--std=c++17", "--fmad=false", f"--ftz={str(form.flushes_denormals).lower()}")
@@ -47,7 +47,7 @@ def source_of(form: Form) -> Source:
 
 
 @functools.lru_cache(maxsize=16)
-def _template(name: str) -> str:
+def template(name: str) -> str:
     return (resources.files(__package__) / "templates" / f"{name}.cuh").read_text().strip()
 
 

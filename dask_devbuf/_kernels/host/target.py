@@ -43,6 +43,10 @@ class HostTarget:
     def run_jobs(self, jobs: Sequence[Job], allocate: Allocate) -> None:
         run_jobs(jobs, _kernels.get)
 
+    def copy_all(self, pairs: Sequence[tuple[Any, Any]]) -> None:
+        for target, values in pairs:
+            target[...] = values
+
 
 def prepare(launch: Launch) -> Callable[[], None]:
     """Compile the kernel, and give a function that runs it and keeps the arrays alive."""

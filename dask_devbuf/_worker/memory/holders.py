@@ -27,6 +27,8 @@ class Holder:
     is_task: bool = False
     #: The device bytes of each input, wherever that is now.
     inputs: Mapping[Key, int] = field(default_factory=dict)
+    #: The inputs that it takes in turn instead, and so does not keep in the pool.
+    deferred: tuple[Key, ...] = ()
     #: What it is expected to allocate at most, beside its inputs.
     expected: int = 0
     #: It cannot be waiting for another task, so others may be kept from starting until it ends.
@@ -73,6 +75,7 @@ class Holder:
             self.name,
             is_task=True,
             inputs=self.inputs,
+            deferred=self.deferred,
             expected=self.needed,
             always_ends=self.always_ends,
             seceded=self.seceded,

@@ -25,3 +25,6 @@ LONG_WAIT = 10.0
 LAST_CHANCE = 0.5
 #: Other libraries free memory without a word, so while they hold any it is read this often.
 FOREIGN_POLL = 0.05
+#: A task that can takes its inputs in turn, if together they are above this share of the pool.
+#: It is then expected to need as much, so that no two such tasks run together.
+IN_TURN_FROM = 0.5

@@ -23,7 +23,7 @@ from dask_devbuf._kernels.stencil.update import FAR, Update, trace_step
 from dask_devbuf.array._chunks import shape_of, split
 from dask_devbuf.array._stencils.halos import Placed
 from dask_devbuf.array._stencils.schedule import Boxes, Schedule, Window, clipped, window_at
-from dask_devbuf.array._stencils.tiles import tile_shape
+from dask_devbuf.array._stencils.tiles import tile_cells, tile_shape
 
 #: The rows of scratch memory start on cache lines of this many bytes.
 LINE = 64
@@ -40,7 +40,7 @@ def sweep_compiled(
     """Raises `CannotFuse` if the function cannot be traced or compiled."""
     dtypes = tuple(own[0][1].dtype for own in pieces)
     updates = list(_updates(scheme, dtypes, steps, changing))
-    plan = _Sweep(device, scheme, box, updates)
+    plan = _Sweep(device, scheme, box, dtypes, updates)
     plan.gather(pieces)
     for done, update in enumerate(updates[:-1], 1):
         plan.step(update, steps - done)
@@ -76,7 +76,14 @@ def _is_local(scheme: Scheme, updates: Sequence[Update], axis: int) -> bool:
 
 
 class _Sweep:
-    def __init__(self, device: Device, scheme: Scheme, box: Box, updates: Sequence[Update]) -> None:
+    def __init__(
+        self,
+        device: Device,
+        scheme: Scheme,
+        box: Box,
+        dtypes: Sequence[DType],
+        updates: Sequence[Update],
+    ) -> None:
         self._device, self._scheme, self._box, self._steps = device, scheme, box, len(updates)
         self._depths = np.array(scheme.depths, np.int64)
         self._everything = identity(len(box))
@@ -85,7 +92,9 @@ class _Sweep:
         written = {i for update in distinct for piece in update.pieces for i in piece.fields}
         buffers = sum(all(f.spans) * (1 + (i in written)) for i, f in enumerate(scheme.fields))
         halos = (self._depths * self._steps).tolist()
-        tile = tile_shape(shape_of(box), halos, whole, device.backend.tile_size // max(buffers, 1))
+        tile = tile_shape(
+            shape_of(box), halos, whole, tile_cells(device, dtypes) // max(buffers, 1)
+        )
         tiles = list(split(box, tile))
         bounds = np.array(tiles, np.int64).reshape(len(tiles), len(box), 2)
         self._tiles = Boxes(bounds[..., 0], bounds[..., 1])
@@ -141,7 +150,6 @@ class _Sweep:
             is_shifted = any(field == shifted for shifted, _ in self._shifted)
             region = self._reach(field, self._steps - (not is_shifted))
             for box, array in own:
-                self._device.backend.kernels.check(array)
                 source = window_at(array, box), self._everything
                 self.schedule.copy(clipped(region, box), source, window)
 

@@ -7,12 +7,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from dask_devbuf._backends.protocol import Array
-from dask_devbuf._comm.buffer import CommunicationBuffer, pack_arrays, unpack_arrays
+from dask_devbuf._comm.buffer import CommunicationBuffer, pack_arrays, packed_array
 from dask_devbuf._device.scheduler import current_device
 from dask_devbuf._kernels.layout import Box
 from dask_devbuf._kernels.stencil.scheme import Scheme
+from dask_devbuf._worker.memory.turns import Deferred, read_each
 from dask_devbuf.array._chunks import check_dtype, overlap, within
-from dask_devbuf.array._pieces import is_here, source_chunk
+from dask_devbuf.array._pieces import source_chunk
 
 #: An array with all the axes, and where it lies.
 Placed = tuple[Box, Array]
@@ -70,7 +71,7 @@ def cut_faces(cuts: Sequence[Cut], chunks: Any) -> Halo:
         chunk = with_all_axes(chunk, cut.ndim, cut.box)
         arrays += [chunk[within(face, cut.box)] for face in cut.faces]
         places += [(cut.field, face) for face in cut.faces]
-    return pack_arrays(arrays, current_device(), stays_here=is_here(None)), Faces(places)
+    return pack_arrays(arrays, current_device()), Faces(places)
 
 
 def surroundings(
@@ -78,42 +79,49 @@ def surroundings(
 ) -> list[list[Placed]]:
     """For each field, its chunk and then the pieces around it, wrapped round the periodic axes."""
     owns = [field.part(box) for field in scheme.fields]
-    known: list[list[Placed]] = [[pair] for pair in zip(owns, chunks, strict=True)]
-    for buffer, faces in halos:
-        foreign = [not overlap(face, owns[field]) for field, face in faces.places]
-        if any(foreign):
-            pairs = zip(faces.places, unpack_arrays(buffer), strict=True)
-            for (field, face), array in itertools.compress(pairs, foreign):
-                # The chunks of an array that declares a wrong dtype can differ in theirs.
-                check_dtype(array, dtype := chunks[field].dtype)
-                known[field].append((face, array.astype(dtype, copy=False)))
-    return [
-        _without_repeats(_within_reach(scheme, scheme.reach(field, box, steps), pieces))
-        for field, pieces in zip(scheme.fields, known, strict=True)
+    regions = [scheme.reach(field, box, steps) for field in scheme.fields]
+    known = [
+        list(_within_reach(scheme, region, own, chunk))
+        for region, own, chunk in zip(regions, owns, chunks, strict=True)
     ]
 
+    def take(positions: Sequence[int], values: list[Halo]) -> None:
+        for position, (buffer, faces) in zip(positions, values, strict=True):
+            found: list[list[Placed]] = [[] for _ in chunks]
+            for i, (field, face) in enumerate(faces.places):
+                if not overlap(face, owns[field]):
+                    found[field] += _within_reach(
+                        scheme, regions[field], face, packed_array(buffer, i)
+                    )
+            # A halo that was loaded for this task must be let go of before the next.
+            copies = type(halos[position]) is Deferred
+            for pieces, new, chunk in zip(known, found, chunks, strict=True):
+                for place, array in _without_repeats(new):
+                    # The chunks of an array that declares a wrong dtype can differ in theirs.
+                    check_dtype(array, chunk.dtype)
+                    pieces.append((place, array.astype(chunk.dtype, copy=copies)))
 
-def _within_reach(scheme: Scheme, region: Box, pieces: list[Placed]) -> Iterator[Placed]:
+    read_each(halos, take)
+    return known
+
+
+def _within_reach(scheme: Scheme, region: Box, outer: Box, array: Array) -> Iterator[Placed]:
+    """The parts of *array*, which lies at *outer*, that are in *region* on some lap."""
     laps = [
         range(start // length * length, stop, length)
         for (start, stop), length in zip(region, scheme.shape, strict=True)
     ]
     for shift in itertools.product(*laps):
-        wanted = _moved(region, [-cells for cells in shift])
-        for outer, array in pieces:
-            if (common := overlap(outer, wanted)) is not None:
-                yield _moved(common, shift), array[within(common, outer)]
+        if (common := overlap(outer, _moved(region, [-cells for cells in shift]))) is not None:
+            yield _moved(common, shift), array[within(common, outer)]
 
 
-def _without_repeats(pieces: Iterator[Placed]) -> list[Placed]:
+def _without_repeats(pieces: list[Placed]) -> list[Placed]:
     """A chunk's faces overlap at its edges, so a neighbour often needs only one of them."""
     kept: list[Placed] = []
-    for box, array in pieces:
-        # Those of one chunk come one after another, at most two for each axis.
-        recent = kept[len(kept) - 2 * len(box) :] if len(kept) > 2 * len(box) else kept
-        if not any(overlap(box, other) == box for other, _ in recent):
-            covered = [other for other, _ in recent if overlap(box, other) == other]
-            kept = [pair for pair in kept if pair[0] not in covered] if covered else kept
+    for box, array in sorted(pieces, key=lambda pair: -pair[1].size):
+        # Only a halo that laps the array many times has more pieces than a chunk has faces.
+        if not any(overlap(box, other) == box for other, _ in kept[: 2 * len(box)]):
             kept.append((box, array))
     return kept
 

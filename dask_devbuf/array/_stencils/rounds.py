@@ -100,7 +100,7 @@ class Rounds:
                 # A chunk's own halo is among them so that `placement` can keep the two together.
                 halos = _refs((pack, *other) for pack in packs for other in around[index])
                 key, inputs = (name, *index), (state[index], constants[index], *halos)
-                self._tasks[key] = Task(key, sweep, scheme, box, now, declared, *inputs)
+                self._tasks[key] = UnfusedTask(key, sweep, scheme, box, now, declared, *inputs)
                 (state[index],) = _refs([key])
         return self._results(name, declared)
 

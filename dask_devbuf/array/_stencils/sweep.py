@@ -14,12 +14,14 @@ from dask_devbuf._kernels.errors import CannotFuse
 from dask_devbuf._kernels.layout import Box
 from dask_devbuf._kernels.nodes import DType
 from dask_devbuf._kernels.stencil.scheme import Scheme
+from dask_devbuf._worker.memory.turns import loaded, reads_in_turn
 from dask_devbuf.array._chunks import check_dtype
 from dask_devbuf.array._stencils.compiled import sweep_compiled
-from dask_devbuf.array._stencils.halos import Halo, as_list, surroundings, with_all_axes
+from dask_devbuf.array._stencils.halos import Halo, Placed, as_list, surroundings, with_all_axes
 from dask_devbuf.array._stencils.uncompiled import sweep_uncompiled
 
 
+@reads_in_turn
 def sweep(
     scheme: Scheme,
     box: Box,
@@ -33,12 +35,21 @@ def sweep(
 
     *declared* has the positions of those fields, and the dtypes that they are to have.
     """
-    device, given = current_device(), (iter(constants), iter(as_list(changing)))
-    chunks = [
-        with_all_axes(next(given[i in declared]), field.ndim, field.part(box))
-        for i, field in enumerate(scheme.fields)
-    ]
-    pieces = surroundings(scheme, box, steps, chunks, halos)
+    with loaded([*as_list(changing), *constants]) as values:
+        # The sweep before this one gives all its fields as one value.
+        given = [chunk for value in values for chunk in as_list(value)]
+        order = sorted(range(len(given)), key=lambda i: i not in declared)
+        chunks = [
+            with_all_axes(given[order.index(i)], field.ndim, field.part(box))
+            for i, field in enumerate(scheme.fields)
+        ]
+        return _swept(scheme, box, steps, declared, surroundings(scheme, box, steps, chunks, halos))
+
+
+def _swept(
+    scheme: Scheme, box: Box, steps: int, declared: Mapping[int, DType], pieces: list[list[Placed]]
+) -> Any:
+    device = current_device()
     try:
         results = sweep_compiled(device, scheme, box, steps, list(declared), pieces)
     except CannotFuse as refusal:

@@ -5,12 +5,22 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from dask_devbuf._device.device import Device
 from dask_devbuf._kernels.layout import Shape
+from dask_devbuf._kernels.nodes import DType
 
 #: A tile is at least this many halos wide, which bounds the work that is done twice.
 HALOS_PER_TILE = 8
 #: A tile is this many times as long on its last axis, along which the inner loop runs.
 ELONGATION = 8
+#: Tiles take at most this share of the pool, and their halos about as much again.
+POOL_SHARE = 0.125
+
+
+def tile_cells(device: Device, dtypes: Sequence[DType], copies: int = 1) -> int:
+    """The cells of all the tiles that are in use at a time, if there are so many *copies*."""
+    room = int(device.pool.limit * POOL_SHARE) // (copies * max(x.itemsize for x in dtypes))
+    return min(device.backend.tile_size, room)
 
 
 def tile_shape(shape: Shape, halos: Sequence[int], whole: Sequence[bool], size: int) -> list[int]:

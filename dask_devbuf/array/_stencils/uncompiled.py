@@ -13,11 +13,13 @@ from dask_devbuf._kernels.layout import Box
 from dask_devbuf._kernels.stencil.scheme import Field, Scheme
 from dask_devbuf.array._chunks import check_dtype, checked, overlap, shape_of, split, within
 from dask_devbuf.array._stencils.halos import Placed
-from dask_devbuf.array._stencils.tiles import tile_shape
+from dask_devbuf.array._stencils.tiles import tile_cells, tile_shape
 
 #: NumPy copies strided operands whose rows are much shorter than its buffer, which by
 #: default is every slice of a tile.
 UFUNC_BUFFER = 512
+#: The function is expected to hold about this many arrays for each that it is given.
+TEMPORARIES = 4
 
 
 @np.errstate()  # Restores the buffer size.
@@ -31,7 +33,8 @@ def sweep_uncompiled(
 ) -> dict[int, Array]:
     np.setbufsize(UFUNC_BUFFER)
     fields, halos = scheme.fields, [depth * steps for depth in scheme.depths]
-    size = device.backend.tile_size // max(1, sum(all(field.spans) for field in fields))
+    size = tile_cells(device, [own[0][1].dtype for own in pieces], TEMPORARIES)
+    size //= max(1, sum(all(field.spans) for field in fields))
     outputs: dict[int, Array] = {}
     for tile in split(box, tile_shape(shape_of(box), halos, scheme.whole, size)):
         regions = (scheme.reach(field, tile, steps) for field in fields)

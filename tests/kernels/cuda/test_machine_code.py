@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from dask_devbuf._kernels.cuda.cupy_library import CUPY
+from dask_devbuf._kernels.cuda.pieces import Copying, source_of_copying
 from tests.kernels.cuda.cubins import cubin_of, disassembled, machine_code
 from tests.kernels.cuda.harness import Case, fenced, sources_of
 from tests.kernels.cuda.shapes import SHAPES
@@ -109,6 +110,14 @@ def test_no_shape_of_kernel_spills(tmp_path):
     jobs += [lambda runner, case=case: case.run(runner, far_apart) for case in WIDE.values()]
     for source, kernel in machine_code(sources_of(*jobs), tmp_path).items():
         assert kernel.stack == 0 and kernel.registers <= MOST_REGISTERS, source.text
+
+
+@pytest.mark.parametrize("form", [Copying(2, wide=False), Copying(4, wide=True)], ids=str)
+def test_pieces_are_copied_with_several_wide_loads_in_flight(form, tmp_path):
+    source = source_of_copying(form)
+    (kernel,) = disassembled(cubin_of(source.text, source.options), tmp_path).values()
+    assert kernel.stack == 0 and kernel.registers <= MOST_REGISTERS
+    assert kernel.loads_in_flight(r"LDG?\.E\.128") >= 3
 
 
 def test_denormals_are_flushed_for_cupys_programs_and_not_for_numpys(tmp_path):

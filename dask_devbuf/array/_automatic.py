@@ -1,0 +1,82 @@
+"""Spells out chunks, and chooses the size of those that are automatic."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import dask
+import numpy as np
+from dask.array.core import normalize_chunks
+from dask.utils import parse_bytes
+
+from dask_devbuf._options import Options
+from dask_devbuf.array._chunks import Chunks
+from dask_devbuf.array._cluster import Cluster, current_client, snapshot
+
+#: Dask's default for ``array.chunk-size``.
+USUAL_BYTES = 2**27
+#: A kernel over this much outlasts the millisecond that Dask spends on its task.
+CARD_BYTES = 2**30
+#: A pool holds at least this many automatic chunks.
+CHUNKS_PER_POOL = 16
+
+
+def chunk_bytes(cluster: Cluster, nbytes: float) -> int:
+    """For an array of *nbytes* on *cluster*."""
+    size = parse_bytes(dask.config.get("array.chunk-size"))
+    if size == USUAL_BYTES and cluster.backends == {"cuda"}:
+        # Each card is still left a chunk.
+        size = max(size, int(min(CARD_BYTES, nbytes / max(len(cluster.addresses), 1))))
+    return min(size, cluster.pool_limit // CHUNKS_PER_POOL) if cluster.pool_limit else size
+
+
+def automatic_bytes(nbytes: float) -> int:
+    """`chunk_bytes` for the current cluster. What that does not tell comes from Dask's config."""
+    client = current_client()
+    cluster = snapshot(client) if client else Cluster()
+    if not cluster.backends:
+        options = Options.load()
+        limit = options.pool_limit if isinstance(options.pool_limit, int) else None
+        cluster = cluster._replace(pool_limit=limit, backends=frozenset([options.backend]))
+    return chunk_bytes(cluster, nbytes)
+
+
+def full_chunks(
+    chunks: Any, shape: tuple[int, ...], dtype: np.dtype[Any], before: Any = None, limit: Any = None
+) -> Chunks:
+    """Dask's `normalize_chunks`, with automatic chunks that suit the workers."""
+    wishes = _wishes(chunks, len(shape))
+    words = {wish for wish in wishes if isinstance(wish, str)}
+    if words and 0 in shape and len(wishes) == len(shape):
+        # Dask would divide by the length of the empty axis.
+        chunks = tuple(-1 if isinstance(wish, str) else wish for wish in wishes)
+    elif words == {"auto"} and limit is None:
+        limit = automatic_bytes(math.prod(shape) * dtype.itemsize)
+    found: Chunks = normalize_chunks(chunks, shape, limit, dtype, previous_chunks=before)
+    return found
+
+
+def chunks_for_store(
+    chunks: Any, shape: tuple[int, ...], dtype: np.dtype[Any], stored: Any
+) -> Chunks:
+    """*chunks* in full. Those that are automatic are multiples of the store's own, *stored*.
+
+    Otherwise a stored chunk is read several times, and writes into the same layout collide.
+    """
+    found = full_chunks(chunks, shape, dtype, stored)
+    if not isinstance(stored, tuple) or not all(isinstance(unit, int) for unit in stored):
+        return found
+    whole: list[Any] = list(found)
+    for axis, (wish, unit) in enumerate(zip(_wishes(chunks, len(shape)), stored, strict=False)):
+        if isinstance(wish, str) and len(found[axis]) > 1:
+            whole[axis] = max(found[axis][0] // unit, 1) * unit
+    found = normalize_chunks(tuple(whole), shape)
+    return found
+
+
+def _wishes(chunks: Any, ndim: int) -> list[Any]:
+    """What *chunks* asks for on each axis."""
+    if isinstance(chunks, dict):
+        return [chunks.get(axis) for axis in range(ndim)]
+    return list(chunks) if isinstance(chunks, tuple | list) else [chunks] * ndim

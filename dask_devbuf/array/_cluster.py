@@ -1,0 +1,50 @@
+"""What a planner may know of the cluster. It comes from the scheduler, and no worker is asked."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from distributed import Client
+
+from dask_devbuf._worker.agent import ANNOUNCED, HEARTBEAT
+
+
+class Cluster(NamedTuple):
+    #: In the order of the slots by which `_placement` knows them.
+    addresses: tuple[str, ...] = ()
+    #: The smallest pool_limit, if a worker has the plugin.
+    pool_limit: int | None = None
+    #: The most threads that a worker has.
+    threads: int = 1
+    backends: frozenset[str] = frozenset()
+
+
+def current_client() -> Client | None:
+    """The client that would compute a collection, if it can be asked things from here."""
+    try:
+        client: Client = Client.current()
+    except ValueError:
+        return None
+    return client if client.status == "running" and not client.asynchronous else None
+
+
+def snapshot(client: Client) -> Cluster:
+    workers = client.scheduler_info(n_workers=-1)["workers"]
+    beats = [worker["metrics"].get(HEARTBEAT) for worker in workers.values()]
+    pools = list(filter(None, [client.get_metadata(ANNOUNCED, None), *beats]))
+    return Cluster(
+        tuple(sorted(workers)),
+        min((pool["limit"] for pool in pools), default=None),
+        max((worker["nthreads"] for worker in workers.values()), default=1),
+        frozenset(pool["backend"] for pool in pools),
+    )
+
+
+def find_slots(client: Client, cluster: Cluster, keys: Iterable[Any]) -> dict[Any, list[int]]:
+    """For those of *keys* that are in memory now, the slots of the workers that hold them."""
+    assert client.scheduler is not None
+    slots = {address: slot for slot, address in enumerate(cluster.addresses)}
+    holders: dict[Any, list[str]] = client.sync(client.scheduler.who_has, keys=list(keys))
+    found = {key: sorted(slots[x] for x in some if x in slots) for key, some in holders.items()}
+    return {key: some for key, some in found.items() if some}

@@ -1,0 +1,26 @@
+"""The tests of `rechunk` that ship with Dask, with ours in its place."""
+
+import dask
+import dask.array as da
+import pytest
+
+import dask_devbuf.array as dba
+
+theirs = pytest.importorskip("dask.array.tests.test_rechunk")
+
+#: These look at the tasks of Dask's own plan.
+ABOUT_DASKS_GRAPH = set()
+
+globals().update(
+    (name, test)
+    for name, test in vars(theirs).items()
+    if name.startswith("test_") and name not in ABOUT_DASKS_GRAPH
+)
+
+
+@pytest.fixture(autouse=True)
+def ours(monkeypatch):
+    for owner in (theirs, da, da.Array):
+        monkeypatch.setattr(owner, "rechunk", dba.rechunk)
+    with dask.config.set({"devbuf.backend": "host", "scheduler": "sync"}):
+        yield
