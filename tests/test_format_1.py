@@ -15,7 +15,7 @@ from distributed import SchedulerPlugin
 import dask_devbuf as db
 import dask_devbuf.array as dba
 from dask_devbuf._backends.discovery import backend_of
-from dask_devbuf.array._pieces import assemble, unpack
+from dask_devbuf.array._pieces import assemble
 from tests.backends import stand_in
 from tests.clusters import cluster_client
 from tests.support import DEVICES, need, on_host, values
@@ -65,7 +65,10 @@ def test_buffers_load_on_any_backend(backend, protocol):
     for route in ("direct", "staged"):
         assert route in repr(stored[route])
         assert_same(stored[route].into_device_buffer().to_host(), GRID[1])
-        (_, first), (_, second) = unpack(stored[f"{route} pack"], ((0, 4), (0, 6)))
+        first, second = (
+            assemble(box, GRID.dtype, (), stored[f"{route} pack"])
+            for box in (((0, 1), (0, 2)), ((1, 3), (2, 5)))
+        )
         assert_same(first, GRID[:1, :2])
         assert_same(second, GRID[1:3, 2:5])
 

@@ -88,6 +88,9 @@ def packed_array(buffer: CommunicationBuffer, position: int) -> Array:
     """A view of one array of a pack."""
     storage = storage_of(buffer)
     offset, layout = storage.index[position]
+    if not storage.on_device:
+        # Only a pickle of format 1 has a staged pack.
+        return storage.device.upload(layout.on_host(storage.host_bytes()[offset:][: layout.nbytes]))
     return storage.view(layout.shape, layout.dtype, offset)
 
 

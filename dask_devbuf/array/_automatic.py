@@ -71,8 +71,7 @@ def chunks_for_store(
     for axis, (wish, unit) in enumerate(zip(_wishes(chunks, len(shape)), stored, strict=False)):
         if isinstance(wish, str) and len(found[axis]) > 1:
             whole[axis] = max(found[axis][0] // unit, 1) * unit
-    found = normalize_chunks(tuple(whole), shape)
-    return found
+    return full_chunks(tuple(whole), shape, dtype)
 
 
 def _wishes(chunks: Any, ndim: int) -> list[Any]:

@@ -76,7 +76,10 @@ def elementwise(
     count = math.prod(shape[i] for i in axes)
     if reduce.endswith(("min", "max")) and not count:
         raise ValueError(f"there is no {reduce} of zero elements")
-    final = getattr(np, reduce)(np.ones(1, dtype)).dtype
+    try:
+        final = getattr(np, reduce)(np.ones(1, dtype)).dtype
+    except TypeError as error:
+        raise TypeError(f"func gives {dtype}, of which NumPy takes no {reduce}") from error
     partials = Partials.of(reduce, dtype, final)
     work = FusedPass(func, scalars, dtype, partials.fold, axes, partials.dtype, declared)
     result = _merged(work, inputs, chunks, f"elementwise-{reduce}")

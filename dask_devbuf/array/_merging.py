@@ -43,8 +43,8 @@ def merged(
             for part in parts:
                 keys.append(key := (f"{label}-partial-{token}", len(tasks)))
                 tasks[key] = Task(key, merge, partials, axes, True, *map(TaskRef, part))
-        key = (name, *index)
-        tasks[key] = Task(key, merge, partials, axes, False, *map(TaskRef, keys))
+        last = (name, *index)
+        tasks[last] = Task(last, merge, partials, axes, False, *map(TaskRef, keys))
     chunks = tuple(partial.chunks[i] for i in kept)
     return make_array(name, tasks, chunks, partials.dtype, [partial])
 

@@ -40,8 +40,6 @@ class Partials(NamedTuple):
         # Of dates and durations, only NumPy's nanmin and nanmax skip NaT.
         skips = dtype.kind in "fc" or (dtype.kind in "mM" and reduce.endswith(("min", "max")))
         if reduce.startswith("nan") and not skips:
-            if dtype.kind not in "bium":
-                raise TypeError(f"reduce={reduce!r} needs numbers, but func gives {dtype}")
             reduce = reduce.removeprefix("nan")
         name = _FOLDS.get(reduce, reduce)
         if name in _WIDTHS:

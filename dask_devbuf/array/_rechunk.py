@@ -25,8 +25,6 @@ GUESSED_WORKERS = 4
 
 def exchange(x: DaskArray, chunks: Any, limit: Any = None, balance: bool = False) -> DaskArray:
     """*x* in other *chunks*. Those that are automatic have at most *limit* bytes."""
-    if x.ndim and not any(x.shape):
-        return x
     chunks = normalized(x, chunks, limit)
     chunks = tuple(map(balanced, chunks)) if balance else chunks
     if chunks == x.chunks:

@@ -8,8 +8,8 @@ import dask_devbuf.array as dba
 
 theirs = pytest.importorskip("dask.array.tests.test_rechunk")
 
-#: These look at the tasks of Dask's own plan.
-ABOUT_DASKS_GRAPH = set()
+#: It asks for at least as many tasks as Dask's own plan has.
+ABOUT_DASKS_GRAPH = {"test_rechunk_intermediates"}
 
 globals().update(
     (name, test)

@@ -232,8 +232,8 @@ def test_bad_calls_get_clear_errors(local):
         dba.elementwise(abs, x, reduce="median")
     with pytest.raises(ValueError, match="keepdims means nothing without reduce"):
         dba.elementwise(abs, x, keepdims=True)
-    with pytest.raises(TypeError, match="needs numbers"):
-        dba.elementwise(lambda v: v, x, dtype="m8[s]", reduce="nanmin")
+    with pytest.raises(TypeError, match="NumPy takes no nansum"):
+        dba.elementwise(lambda v: v, x, dtype="M8[s]", reduce="nansum")
     with pytest.raises(ValueError, match="without reduce"):
         dba.elementwise(abs, x, axis=0)
     with pytest.raises(np.exceptions.AxisError):
@@ -259,6 +259,7 @@ def test_the_steps_of_a_stored_graph_still_run(local):
     assert on_host(fold_blocks(work, [(0,)], [x], [x + 1])).tolist() == [75]
 
 
+@pytest.mark.filterwarnings("ignore:elementwise runs")
 @pytest.mark.parametrize("axis", [None, 0, 1])
 @pytest.mark.parametrize(
     ("dtype", "reduce"),

@@ -16,6 +16,7 @@ from tests.support import MiB, total, values
 CHUNK, GiB = MiB // 2, 2**30
 DATA = np.random.default_rng(0).random((1024, 1024))
 
+pytestmark = pytest.mark.filterwarnings("ignore:Sending large graph")
 tight = on_clusters(
     {"backend": "host", "threads_per_worker": 3},
     {"backend": "simulated", "threads_per_worker": 3},
@@ -29,7 +30,6 @@ def smooth(a):
 
 
 def spread(array, chunks):
-    """Its chunks are made on the workers, since a large graph draws a warning."""
     return dba.asarray(da.from_array(array, chunks))
 
 

@@ -108,7 +108,7 @@ def plan(launch: Launch) -> Plan:
 
     levels = 0 if is_short else count.bit_length()
     scratch = levels * state_bytes(program, lanes) * (tile if reduced else 1)
-    counts = map(len, (outer, inner, reduced))
+    counts = len(outer), len(inner), len(reduced)
     long_inner = [loop for loop in inner[-1:] if loop.length >= SHORTEST_REDUCED]
     crosses = any(_shares_cache_lines(loop, vector) for loop in long_inner)
     variant = Variant(program, lanes, accesses, vector.reduced, is_short, crosses, *counts)

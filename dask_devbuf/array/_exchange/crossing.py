@@ -11,7 +11,7 @@ import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dask.base import tokenize
 from dask.task_spec import TaskRef
@@ -82,7 +82,7 @@ class Crossing:
             self._build_region(slot, region, self._bring(slot, parts))
 
     def _chunk(self, index: Index, box: Box) -> tuple[Key, Box | None]:
-        key = (self._source, *index)
+        key: Any = (self._source, *index)
         self._sizes[key] = self._bytes(box)
         return key, box
 

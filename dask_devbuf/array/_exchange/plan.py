@@ -67,7 +67,7 @@ def plan_exchange(
             crossing.build(leg.regions)
             tasks |= crossing.tasks
             source, places = target, crossing.new_places
-    return make_array(name, tasks, chunks, dtype, [x])
+    return make_array(name, tasks, chunks, dtype, [x] if x.size else [])
 
 
 def _legs(old: Grid, new: Grid, setting: Setting, *, is_placed: bool) -> list[Leg]:
