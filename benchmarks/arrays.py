@@ -194,7 +194,7 @@ CASES = [
                 f"rechunk, {method}",
                 lambda x, s, method=method: x.rechunk(_columns(s), method=method),
                 _rows,
-                target=(2.5, 4),
+                target=(4.5, 6),
             )
             for method in ("tasks", "p2p")
         ],

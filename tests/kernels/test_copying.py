@@ -1,11 +1,13 @@
 """Many strided pieces are copied at once, on every backend."""
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dask_devbuf._device.scheduler import current_device
 from dask_devbuf._kernels.cuda.pieces import table_of
+from dask_devbuf._kernels.host import copying
 from dask_devbuf.array._chunks import on_host
 from tests.support import examples
 
@@ -49,6 +51,18 @@ def test_each_piece_arrives_and_nothing_around_it_changes(backend, draws):
     device.backend.kernels.copy_all(pairs)
     for found, expected in checks:
         assert on_host(found).tobytes() == expected.tobytes()
+
+
+@pytest.mark.parametrize("start", [0, 1, 63])
+@pytest.mark.parametrize("run", [4096, 4159, 9001])
+def test_the_host_streams_long_runs_wherever_they_start(start, run):
+    rows = 2 * copying.STREAMS_FROM // (3 * run)
+    source = np.random.default_rng(0).integers(1, 255, (3, rows + 1, run + 5), "u1")
+    source, target = source[::-1, 1:, 2:-3], np.zeros((3, rows + 2, run + 64), "u1")
+    expected, window = target.copy(), np.s_[:, 1:-1, start : start + run]
+    expected[window] = source
+    copying.copy_all([(target[window], source)])
+    assert np.array_equal(target, expected)
 
 
 def test_a_card_copies_rows_in_the_widest_units_that_they_allow():

@@ -10,6 +10,7 @@ from typing import Any
 from dask_devbuf._backends.array_proxy import unwrap
 from dask_devbuf._backends.simulated.array import SimulatedArray
 from dask_devbuf._backends.simulated.engine import engine
+from dask_devbuf._kernels.host.copying import copy_all
 from dask_devbuf._kernels.host.target import HostTarget, prepare
 from dask_devbuf._kernels.jobs import Job
 from dask_devbuf._kernels.launch import launch_one_by_one
@@ -37,7 +38,7 @@ class SimulatedTarget:
         launch_one_by_one(self, jobs, allocate)
 
     def copy_all(self, pairs: Sequence[tuple[Any, Any]]) -> None:
-        engine.enqueue(engine.current, partial(HostTarget().copy_all, unwrap(list(pairs))))
+        engine.enqueue(engine.current, partial(copy_all, unwrap(list(pairs))))
 
     def run(self, launch: Launch) -> None:
         inputs, outputs = unwrap((launch.inputs, launch.outputs))

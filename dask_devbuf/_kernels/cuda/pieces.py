@@ -12,12 +12,10 @@ from numpy.typing import NDArray
 from dask_devbuf._kernels.cuda.form import PACK_BYTES, THREADS
 from dask_devbuf._kernels.cuda.geometry import NARROW_LIMIT
 from dask_devbuf._kernels.cuda.source import Source, template
+from dask_devbuf._kernels.pieces import Stretch, byte_loops
 
 #: The units that each thread copies.
 DEPTH = 4
-
-#: A length, and the strides of the target and of the source in bytes.
-_Loop = tuple[int, int, int]
 
 
 class Copying(NamedTuple):
@@ -57,18 +55,9 @@ def table_of(pairs: Sequence[tuple[Any, Any]], address: Callable[[Any], int]) ->
 
 def _piece(
     target: Any, source: Any, address: Callable[[Any], int]
-) -> tuple[int, int, int, list[_Loop]]:
+) -> tuple[int, int, int, list[Stretch]]:
     """The two addresses, the widest load that suits them, and the loops in such units."""
-    axes = zip(target.shape, target.strides, source.strides, strict=True)
-    # The innermost loop is over the bytes that lie together on both sides.
-    loops: list[_Loop] = [(target.itemsize, 1, 1)]
-    for length, *strides in sorted((x for x in axes if x[0] > 1), key=lambda x: abs(x[1])):
-        inner, *steps = loops[-1]
-        if strides == [inner * step for step in steps]:
-            loops[-1] = inner * length, steps[0], steps[1]
-        else:
-            loops.append((length, strides[0], strides[1]))
-    (run, _, _), *outer = loops
-    starts = address(target), address(source)
+    (run, outer), starts = byte_loops(target, source), (address(target), address(source))
     unit = math.gcd(PACK_BYTES, run, *starts, *(step for _, *steps in outer for step in steps))
-    return *starts, unit, outer if run == unit and outer else [(run // unit, unit, unit), *outer]
+    inner = [] if run == unit and outer else [Stretch(run // unit, unit, unit)]
+    return *starts, unit, inner + outer

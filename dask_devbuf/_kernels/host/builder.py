@@ -18,6 +18,7 @@ from dask_devbuf._kernels.nodes import DType
 Integer = str | int
 
 _RARELY = '!prof !{!"branch_weights", i32 1, i32 1000}'
+_STREAMING = "!nontemporal !{i32 1}"
 
 
 class Vector(NamedTuple):
@@ -126,6 +127,14 @@ class Builder:
 
     def store(self, address: Integer, kind: str, name: str) -> None:
         self._lines.append(f"store {kind} {name}, {kind}* {self.pointer(address, kind)}, align 1")
+
+    def stream(self, address: Integer, kind: str, name: str) -> None:
+        """Store a whole cache line, round the cache. Other threads see it only after a `fence`."""
+        pointer = self.pointer(address, kind)
+        self._lines.append(f"store {kind} {name}, {kind}* {pointer}, align 64, {_STREAMING}")
+
+    def fence(self) -> None:
+        self._lines.append("fence seq_cst")
 
     def _enter(self, block: str) -> None:
         self._lines.append(f"{block}:")

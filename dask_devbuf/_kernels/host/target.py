@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from dask_devbuf._kernels.host.copying import copy_all
 from dask_devbuf._kernels.host.jobs import run_jobs
 from dask_devbuf._kernels.host.kernel import source
 from dask_devbuf._kernels.host.plan import VECTOR_BYTES, Variant, plan
@@ -44,8 +45,7 @@ class HostTarget:
         run_jobs(jobs, _kernels.get)
 
     def copy_all(self, pairs: Sequence[tuple[Any, Any]]) -> None:
-        for target, values in pairs:
-            target[...] = values
+        copy_all(pairs)
 
 
 def prepare(launch: Launch) -> Callable[[], None]:

@@ -30,7 +30,7 @@ from dask_devbuf.array._stencils.sweep import sweep
 #: The deepest halo, in cells, by how many axes have one. A deeper halo saves exchanges,
 #: but the cells that are computed twice grow with its depth to the power of those axes.
 DEEPEST_HALO = {0: 64, 1: 64, 2: 16}
-DEEPEST_HALO_BEYOND = 4
+DEEPEST_HALO_BEYOND = 5
 #: Rounds times chunks. A larger graph takes minutes to build, and gigabytes on the scheduler.
 MOST_SWEEPS = 2_000_000
 

@@ -10,9 +10,11 @@ from dask_devbuf._kernels.layout import Shape
 from dask_devbuf._kernels.nodes import DType
 
 #: A tile is at least this many halos wide, which bounds the work that is done twice.
-HALOS_PER_TILE = 8
+HALOS_PER_TILE = 6
 #: A tile is this many times as long on its last axis, along which the inner loop runs.
-ELONGATION = 8
+ELONGATION = 32
+#: Short rows are slow, so they are at least this many times as many halos long.
+ROW_HALOS = 8
 #: Tiles take at most this share of the pool, and their halos about as much again.
 POOL_SHARE = 0.125
 
@@ -35,7 +37,8 @@ def tile_shape(shape: Shape, halos: Sequence[int], whole: Sequence[bool], size: 
         later = spread[done:]
         stretch = ELONGATION if last in later else 1
         side = (size / stretch) ** (1 / len(later)) * (stretch if axis == last else 1)
-        tile[axis] = min(shape[axis], max(math.ceil(side), HALOS_PER_TILE * halos[axis], 1))
+        least = HALOS_PER_TILE * halos[axis] * (ROW_HALOS if axis == last else 1)
+        tile[axis] = min(shape[axis], max(math.ceil(side), least, 1))
         size //= tile[axis]
     for axis in reversed(free):
         if axis not in spread:
