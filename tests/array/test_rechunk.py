@@ -21,7 +21,7 @@ def planned(x, chunks, workers=2, pool_limit=None, places=None):
 def test_every_plan_keeps_the_values(local, monkeypatch, draws, shape, workers, pool_limit):
     draw = draws.draw
     monkeypatch.setattr(crossing, "LARGEST_PACK", draw(st.sampled_from([64, 2**20])))
-    monkeypatch.setattr(plan, "LARGEST_PACK", crossing.LARGEST_PACK)
+    monkeypatch.setattr(plan, "SMALLEST_REGION", crossing.LARGEST_PACK // 8)
     monkeypatch.setattr(plan, "PACKS_PER_CHUNK", draw(st.sampled_from([1, 16])))
     array = draw(data(shape))
     x = dba.asarray(array, draw(chunkings(shape)))

@@ -25,9 +25,9 @@ from dask_devbuf.array._exchange.grids import Grid, Index
 from dask_devbuf.array._pieces import assemble, pack_pieces
 from dask_devbuf.array._placement import ADDRESSED
 
-LARGEST_PACK = 64 * 2**20
+LARGEST_PACK = 2**28
 #: A pack is also no larger than this many chunks, so that it fits any pool that they do.
-CHUNKS_PER_PACK = 2
+CHUNKS_PER_PACK = 4
 #: The most sources that a task reads, where stages can make them fewer.
 FAN_IN = 64
 #: With fewer input chunks Dask takes their dependents for root tasks, and scatters them.

@@ -18,7 +18,7 @@ from dask.task_spec import Task
 from dask_devbuf._device.layout import device_dtype
 from dask_devbuf.array._chunks import Box, Chunks, chunk_boxes, edges, make_array, shape_of
 from dask_devbuf.array._exchange import grids
-from dask_devbuf.array._exchange.crossing import FAN_IN, LARGEST_PACK, Crossing, Places, Setting
+from dask_devbuf.array._exchange.crossing import FAN_IN, Crossing, Places, Setting
 from dask_devbuf.array._exchange.grids import Grid
 from dask_devbuf.array._pieces import assemble
 
@@ -30,6 +30,8 @@ TASK_BYTES = 2**30
 #: regions need less memory. They also need more tasks, unless the inputs' places are known
 #: and one task can pack from several.
 PLACED_REGIONS, LAZY_REGIONS = 4, 2
+#: A worker has fewer regions, if they would have fewer bytes than this.
+SMALLEST_REGION = 2**23
 #: A crossing has at most this many packs for each chunk.
 PACKS_PER_CHUNK = 16
 #: A piece in a pack costs much less than a task, so this many are allowed in any case.
@@ -89,7 +91,7 @@ def _leg(old: Grid, new: Grid, setting: Setting, is_placed: bool) -> tuple[Leg, 
     if workers == 1 or all(np.isin(b, a).all() for a, b in zip(old, new, strict=True)):
         return Leg(old, new, None), True
     most = PACKS_PER_CHUNK * max(grids.count_cells(grid, whole) for grid in (old, new))
-    worth = setting.bytes_of(whole) // (workers * LARGEST_PACK // 8)
+    worth = setting.bytes_of(whole) // (workers * SMALLEST_REGION)
     for each in range(max(1, min(PLACED_REGIONS if is_placed else LAZY_REGIONS, worth)), 0, -1):
         regions = grids.regions(old, new, whole, each * workers)
         pieces = sum(grids.count_cells(old, region) for region in regions)
