@@ -30,6 +30,7 @@ class CudaTarget:
     #: launch. Fusing it saves writing and reading a temporary, 8 to 16 bytes an element, which at
     #: 1 to 3 TB/s takes that long for about 2 ** 22 elements.
     smallest_gain = 2**22
+    calls_are_cheap = False
 
     def __init__(self, device_id: int) -> None:
         self._device_id = device_id

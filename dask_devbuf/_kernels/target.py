@@ -61,6 +61,8 @@ class Target(Protocol):
     library: Library
     #: With fewer elements than this, the library is as quick as tracing and running a kernel.
     smallest_gain: int
+    #: Whether a job may as well have a box for every plane, since a box costs next to nothing.
+    calls_are_cheap: bool
 
     def sample(self, dtype: DType) -> Any:
         """An array of shape (0,), on which the library shows its dtypes and errors for free."""

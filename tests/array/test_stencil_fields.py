@@ -1,17 +1,18 @@
 """Stencils over several fields, compiled and not."""
 
+import dask
 import dask.array as da
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dask_devbuf.array as dba
 from dask_devbuf._device.scheduler import current_device
-from dask_devbuf.array._stencils import rounds, tiles
+from dask_devbuf.array._stencils import rounds, tiles, tilings
 from tests.array.stencils import computed, untraced, with_numpy
 from tests.array.strategies import chunkings, shapes
-from tests.support import values
+from tests.support import examples, values
 
 RANDOM = np.random.default_rng(0)
 both_ways = pytest.mark.parametrize(
@@ -50,11 +51,41 @@ def boundaries(draw, names):
 
 
 @both_ways
+@settings(max_examples=examples(25))
 @given(st.data(), shapes(1, 9, min_dims=1, max_dims=2), st.integers(1, 5))
 def test_values_are_those_of_stepping_the_whole_arrays(
     local, monkeypatch, way, draws, shape, steps
 ):
-    draw = draws.draw
+    check_leapfrog(monkeypatch, way, draws.draw, shape, steps)
+
+
+@settings(max_examples=examples(25))
+@given(st.data(), shapes(3, 9, min_dims=1, max_dims=3), st.integers(1, 5))
+def test_a_wavefront_gives_the_same_values(monkeypatch, draws, shape, steps):
+    monkeypatch.setattr(tilings, "FEWEST_AXES", 1)
+    monkeypatch.setattr(tilings, "SMALLEST_PLANE", 1)
+    with dask.config.set({"devbuf.backend": "host", "scheduler": "sync"}):
+        check_leapfrog(monkeypatch, lambda func: func, draws.draw, shape, steps)
+
+
+def test_a_wave_in_three_dimensions_at_a_size_that_takes_a_wavefront(monkeypatch):
+    fronts, stock = [], tilings.Wavefront
+    monkeypatch.setattr(tilings, "Wavefront", lambda *args: fronts.append(args) or stock(*args))
+    fields = {name: RANDOM.random((100, 130, 70)) for name in ("u", "before", "k")}
+    fields |= {"profile": RANDOM.random(70), "time": np.array(2)}
+    sides = dict.fromkeys(fields, (("reflect", 1), ("periodic",) * 2, (0, "nearest")))
+    with dask.config.set({"devbuf.backend": "host"}):
+        given = fields | {"u": dba.asarray(fields["u"], (64, 65, -1))}
+        found, reasons = computed(
+            dba.stencil(leapfrog([1] * 3), given, 1, steps=7, boundary=sides)["u"]
+        )
+    assert fronts and not reasons
+    np.testing.assert_array_equal(
+        found, with_numpy(leapfrog([1] * 3), fields, [1] * 3, sides, 7)["u"]
+    )
+
+
+def check_leapfrog(monkeypatch, way, draw, shape, steps):
     monkeypatch.setattr(current_device().backend, "tile_size", draw(st.sampled_from([60, 9999])))
     monkeypatch.setattr(tiles, "HALOS_PER_TILE", 1)
     monkeypatch.setattr(rounds.statistics, "median_high", lambda lengths: 24)

@@ -24,6 +24,7 @@ class SimulatedTarget:
     #: Its arrays compute with NumPy, but into memory in C order, as CuPy's do.
     library = replace(NUMPY, keeps_order=False)
     smallest_gain = HostTarget.smallest_gain
+    calls_are_cheap = False
 
     def __init__(self, sample: Callable[[DType], Any]) -> None:
         self._sample = sample

@@ -31,6 +31,7 @@ class HostTarget:
     library = NUMPY
     #: Tracing a step takes about as long as NumPy takes over this many elements.
     smallest_gain = 2**17
+    calls_are_cheap = True
 
     def sample(self, dtype: DType) -> Any:
         return np.empty(0, dtype)

@@ -7,10 +7,11 @@ then they hold for any tile: only the cells within ``depth`` of an edge can diff
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import zict
 
 from dask_devbuf._kernels.errors import CannotFuse
 from dask_devbuf._kernels.host.target import HostTarget
@@ -42,6 +43,8 @@ MOST_PIECES = 256
 FAR = 2**62
 _POSITION = "it depends on the tile's size, on position or on earlier calls"
 
+_confirmed: zict.LRU[Hashable, None] = zict.LRU(64, {})
+
 
 class Piece(NamedTuple):
     """The program gives the *fields* in *box*. Its inputs are the *reads*."""
@@ -66,14 +69,19 @@ def trace_step(scheme: Scheme, dtypes: Sequence[DType]) -> Update:
     first = _Tracing(scheme, dtypes, _ROOM[0]).update()
     if may_draw(scheme.func):
         raise CannotFuse("it draws random numbers")
-    if _comparable(first) != _comparable(_Tracing(scheme, dtypes, _ROOM[1]).update()):
-        raise CannotFuse(_POSITION)
+    code, found = getattr(scheme.func, "__code__", None), _comparable(first)
+    # Unless a variable has changed, the next chunk's trace is the same, and needs no second one.
+    if (key := (code, scheme.shape, scheme.depths, scheme.whole, found)) not in _confirmed:
+        if found != _comparable(_Tracing(scheme, dtypes, _ROOM[1]).update()):
+            raise CannotFuse(_POSITION)
+        if code:
+            _confirmed[key] = None
     return first
 
 
 def _comparable(update: Update) -> Any:
-    pieces = [(*p[:3], [x.tobytes() for x in p.scalars], p.reads) for p in update.pieces]
-    return update.dtypes, pieces, update.handed_on
+    pieces = ((*p[:3], tuple(x.tobytes() for x in p.scalars), p.reads) for p in update.pieces)
+    return tuple(update.dtypes.items()), tuple(pieces), tuple(update.handed_on.items())
 
 
 class _Tracing:

@@ -10,8 +10,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
-
 from dask_devbuf._backends.protocol import Array
 from dask_devbuf._device.device import Device
 from dask_devbuf._kernels import tally
@@ -20,10 +18,11 @@ from dask_devbuf._kernels.nodes import DType
 from dask_devbuf._kernels.stencil.scheme import Scheme
 from dask_devbuf._kernels.stencil.terms import Along, Mapping, fixed, identity
 from dask_devbuf._kernels.stencil.update import FAR, Update, trace_step
-from dask_devbuf.array._chunks import shape_of, split
+from dask_devbuf.array._chunks import shape_of
 from dask_devbuf.array._stencils.halos import Placed
-from dask_devbuf.array._stencils.schedule import Boxes, Schedule, Window, clipped, window_at
-from dask_devbuf.array._stencils.tiles import tile_cells, tile_shape
+from dask_devbuf.array._stencils.schedule import Schedule, Window, clipped, window_at
+from dask_devbuf.array._stencils.tiles import tile_cells
+from dask_devbuf.array._stencils.tilings import tiling
 
 #: The rows of scratch memory start on cache lines of this many bytes.
 LINE = 64
@@ -85,21 +84,14 @@ class _Sweep:
         updates: Sequence[Update],
     ) -> None:
         self._device, self._scheme, self._box, self._steps = device, scheme, box, len(updates)
-        self._depths = np.array(scheme.depths, np.int64)
         self._everything = identity(len(box))
         distinct = list({id(update): update for update in updates}.values())
         whole = [w and not _is_local(scheme, distinct, i) for i, w in enumerate(scheme.whole)]
         written = {i for update in distinct for piece in update.pieces for i in piece.fields}
         buffers = sum(all(f.spans) * (1 + (i in written)) for i, f in enumerate(scheme.fields))
-        halos = (self._depths * self._steps).tolist()
-        tile = tile_shape(
-            shape_of(box), halos, whole, tile_cells(device, dtypes) // max(buffers, 1)
-        )
-        tiles = list(split(box, tile))
-        bounds = np.array(tiles, np.int64).reshape(len(tiles), len(box), 2)
-        self._tiles = Boxes(bounds[..., 0], bounds[..., 1])
-        self._own_tiles = [(self._tiles.low * f.spans, self._tiles.high) for f in scheme.fields]
-        self._limits = [scheme.reach(field, box, self._steps) for field in scheme.fields]
+        cells = tile_cells(device, dtypes) // max(buffers, 1)
+        is_cheap = device.backend.kernels.calls_are_cheap
+        self._tiles = tiling(scheme, box, self._steps, whole, cells, calls_are_cheap=is_cheap)
         #: The fields and axes on which a cell reads another position than its own.
         self._shifted = sorted(
             {
@@ -114,18 +106,7 @@ class _Sweep:
         self._scratch: list[tuple[tuple[bool, ...], Window]] = []
         #: Where each field's values are.
         self._state: list[Window] = []
-        self.schedule = Schedule()
-
-    def _reach(self, field: int, steps: int) -> Boxes:
-        """`Scheme.reach` of each tile."""
-        cells, (low, high) = self._depths * steps, self._own_tiles[field]
-        return clipped(Boxes(low - cells, high + cells), self._limits[field])
-
-    def _read_for(self, field: int, left: int) -> Boxes:
-        """The cells that a step reads, boundary included, with *left* more to come."""
-        low, high = self._reach(field, left)
-        cells = self._depths * self._scheme.fields[field].spans
-        return Boxes(low - cells, high + cells)
+        self.schedule = Schedule(self._tiles.ring)
 
     def _free_window(self, field: int, dtype: DType, taken: Sequence[Window]) -> Window:
         spans = self._scheme.fields[field].spans
@@ -133,12 +114,11 @@ class _Sweep:
             if (kind, window.array.dtype) == (spans, dtype) and window not in taken:
                 return window
         # Fields that span the same axes can take each other's memory, so it suits any boundary.
-        cells = self._depths * self._steps * spans
-        shape = ((self._tiles.high - self._tiles.low).max(0) - 1) * spans + 1 + 2 * cells
+        shape, origins = self._tiles.scratch(spans)
         if len(shape) and shape[-1] > 1:
             shape[-1] += -shape[-1] % max(1, LINE // dtype.itemsize)
         array = self._device.empty(tuple(shape.tolist()), dtype)
-        window = Window(array, self._tiles.low * spans - cells, is_scratch=True)
+        window = Window(array, origins, is_scratch=True)
         self._scratch.append((spans, window))
         return window
 
@@ -148,7 +128,7 @@ class _Sweep:
             self._state.append(window)
             # The outermost cells are read only by their neighbours.
             is_shifted = any(field == shifted for shifted, _ in self._shifted)
-            region = self._reach(field, self._steps - (not is_shifted))
+            region = self._tiles.reach(field, self._steps - (not is_shifted))
             for box, array in own:
                 source = window_at(array, box), self._everything
                 self.schedule.copy(clipped(region, box), source, window)
@@ -174,7 +154,9 @@ class _Sweep:
             )
             after[field] = window_at(outputs[field], box)
             if field not in written:
-                self.schedule.copy(self._reach(field, 0), (old, self._everything), after[field])
+                self.schedule.copy(
+                    self._tiles.reach(field, 0), (old, self._everything), after[field]
+                )
         self._run(update, 0, after)
         return outputs
 
@@ -186,7 +168,7 @@ class _Sweep:
             self.schedule.add(
                 piece.program,
                 piece.scalars,
-                clipped(self._reach(piece.fields[0], left), piece.box),
+                clipped(self._tiles.reach(piece.fields[0], left), piece.box),
                 [(self._state[read.field], read.mapping) for read in piece.reads],
                 [after[field] for field in piece.fields],
             )
@@ -199,7 +181,7 @@ class _Sweep:
             is_near = stop + reach > length if side else start < reach
             if not is_near or kind in ("periodic", "none"):
                 continue
-            window, read = self._state[field], self._read_for(field, left)
+            window, read = self._state[field], self._tiles.read_for(field, left)
             for cells, along in _margins(axis, length, depth, side, kind):
                 box = tuple(cells if i == axis else (-FAR, FAR) for i in range(len(self._box)))
                 if along is None:

@@ -30,7 +30,10 @@ from dask_devbuf.array._stencils.sweep import sweep
 #: The deepest halo, in cells, by how many axes have one. A deeper halo saves exchanges,
 #: but the cells that are computed twice grow with its depth to the power of those axes.
 DEEPEST_HALO = {0: 64, 1: 64, 2: 16}
-DEEPEST_HALO_BEYOND = 5
+DEEPEST_HALO_BEYOND = 12
+#: A halo is at most a quarter of a chunk. On three axes or more, one that is deeper than
+#: `SHALLOW_HALO` is at most a sixteenth.
+SHALLOW_HALO = 4
 #: Rounds times chunks. A larger graph takes minutes to build, and gigabytes on the scheduler.
 MOST_SWEEPS = 2_000_000
 
@@ -49,7 +52,10 @@ def steps_per_round(scheme: Scheme, chunks: Chunks) -> int:
             # Cells beyond the edge could not be stepped: the fields disagree on what lies there.
             return 1
         lengths = chunks[axis]
-        cells = statistics.median_high(lengths) // 4 if len(lengths) > 1 else deepest
+        usual = statistics.median_high(lengths)
+        cells = usual // 4 if len(lengths) > 1 else deepest
+        if len(axes) not in DEEPEST_HALO:
+            cells = min(cells, max(usual // 16, SHALLOW_HALO))
         if True in wraps:
             cells = min(cells, scheme.shape[axis])
         allowed.append(min(deepest, cells) // scheme.depths[axis])

@@ -49,13 +49,11 @@ Access = tuple[Window, Mapping]
 
 
 @functools.lru_cache(maxsize=1024)
-def _as_matrix(mapping: Mapping) -> tuple[Positions, Positions]:
-    """The mapping leads from a *position* to ``position @ steps + starts``."""
-    steps = np.zeros((len(mapping), len(mapping)), np.int64)
-    for column, along in enumerate(mapping):
-        if along.axis is not None:
-            steps[along.axis, column] = along.step
-    return steps, np.array([along.start for along in mapping], np.int64)
+def _as_columns(mapping: Mapping) -> tuple[Positions, Positions, Positions]:
+    """The mapping leads from a *position* to ``position[axes] * steps + firsts``."""
+    rows = [(along.axis or 0, along.step, along.start) for along in mapping]
+    axes, steps, firsts = np.array(rows, np.int64).reshape(len(rows), 3).T
+    return axes, steps, firsts
 
 
 class _Work(NamedTuple):
@@ -69,7 +67,9 @@ class _Work(NamedTuple):
 class Schedule:
     """Each tile in turn has all the work done on it, in the order in which that was added."""
 
-    def __init__(self) -> None:
+    def __init__(self, ring: int | None) -> None:
+        """On the axis *ring*, positions in scratch memory wrap round."""
+        self._ring = ring
         self._work: dict[object, _Work] = {}
         self._added = 0
 
@@ -110,12 +110,24 @@ class Schedule:
         uses, tiles = np.nonzero((shapes > 0).all(axis=2))
         if not len(tiles):
             return None
-        low, operands = low[uses, tiles], []
-        for window, mapping in work.accesses:
-            steps, starts = _as_matrix(mapping)
-            origins = window.origins[tiles] if window.is_scratch else window.origins
-            strides = tuple((steps @ np.array(window.array.strides, np.int64)).tolist())
-            starts = low @ steps + starts - origins
-            operands.append(Operand(window.array, starts, strides, window.is_scratch))
+        low, shapes, ring = low[uses, tiles], shapes[uses, tiles], self._ring
         turns = tiles * self._added + np.array([number for number, _ in work.uses])[uses]
-        return Job(work.program, work.scalars, operands, shapes[uses, tiles], turns)
+        if ring is not None and (planes := shapes[:, ring]).max() > 1:
+            # The planes of one box need not follow each other in a ring.
+            boxes = np.repeat(np.arange(len(planes)), planes)
+            low, shapes, tiles, turns = low[boxes], shapes[boxes], tiles[boxes], turns[boxes]
+            low[:, ring] += np.arange(len(boxes)) - (planes.cumsum() - planes)[boxes]
+            shapes[:, ring] = 1
+        operands, placed = [], dict[Window, Positions]()
+        for window, mapping in work.accesses:
+            if window not in placed:
+                placed[window] = window.origins[tiles] if window.is_scratch else window.origins
+            axes, steps, firsts = _as_columns(mapping)
+            starts = low[:, axes] * steps + firsts - placed[window]
+            if ring is not None and window.is_scratch:
+                starts[:, ring] %= window.array.shape[ring]
+            strides = [0] * low.shape[1]
+            for along, stride in zip(mapping, window.array.strides, strict=True):
+                strides[along.axis or 0] += along.step * stride
+            operands.append(Operand(window.array, starts, tuple(strides), window.is_scratch))
+        return Job(work.program, work.scalars, operands, shapes, turns)
