@@ -15,7 +15,7 @@ LAYERS = {0.0: 0.2, 0.6: 0.32, 0.8: 0.42}
 SOURCE_DEPTH = 0.3
 #: Those of a second derivative to fourth order, from the middle outwards.
 WEIGHTS = (-5 / 2, 4 / 3, -1 / 12)
-STEPS_AT_A_TIME = 10
+STEPS_AT_A_TIME = 15
 CHECKED_STEPS = 3
 
 
@@ -36,8 +36,8 @@ def advance(fields, steps):
 
 def in_one_medium(side, steps):
     """The exact pressure of a Gaussian pulse that starts at rest, if the top layer had no end."""
-    cells = da.arange(side, chunks=-(-side // 2)) + 0.5
-    depth, across = cells - round(SOURCE_DEPTH * side), cells - side // 2
+    cells = da.arange(side, chunks=-1) + 0.5
+    depth, across = cells.rechunk(-(-side // 2)) - round(SOURCE_DEPTH * side), cells - side // 2
     radius = da.sqrt(depth[:, None, None] ** 2 + across[:, None] ** 2 + across**2)
     width, travelled = max(side / 48, 2), LAYERS[0] * steps
     shells = (r * da.exp(-((r / width) ** 2) / 2) for r in (radius - travelled, radius + travelled))

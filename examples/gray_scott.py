@@ -29,7 +29,7 @@ def step(u, v):
 
 
 def on_device(fields):
-    return {name: dba.asarray(x, chunks=-(-len(x) // 2)) for name, x in fields.items()}
+    return {name: dba.asarray(x, chunks=(-(-len(x) // 2), -1)) for name, x in fields.items()}
 
 
 def advance(fields, steps):

@@ -56,7 +56,7 @@ def test_an_example_matches_its_independent_answer(name, backend, tmp_path):
 
 
 @pytest.mark.parametrize("backend", ["host", CUDA])
-@pytest.mark.parametrize("page", ["README.md", "docs/getting-started.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/getting-started.md", "docs/stencils.md"])
 def test_the_code_in_the_docs_runs(page, backend, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert blocks
