@@ -41,6 +41,8 @@ Places = dict[tuple[int, ...], list[int]]
 
 class Counts(NamedTuple):
     tasks: int
+    #: How many results the tasks read, in all.
+    reads: int
     #: Results that go from one worker to another.
     messages: int
     #: Their bytes, as a multiple of the array's.
@@ -94,7 +96,10 @@ def count(operation: str, chunks: int, workers: int) -> Counts:
     graph |= {key: DataNode(key, None) for key in given}
     walk = _Walk(graph, given, 8 * math.prod(x.chunksize), 8 * math.prod(result.chunksize))
     moved, peak = walk.moved / x.nbytes, max(walk.peaks.values())
-    return Counts(len(graph) - len(given), walk.messages, moved, peak, walk.task_bytes, seconds)
+    reads = sum(len(task.dependencies) for task in graph.values())
+    return Counts(
+        len(graph) - len(given), reads, walk.messages, moved, peak, walk.task_bytes, seconds
+    )
 
 
 def _result_bytes(task: Task, usual: int) -> int:
