@@ -10,6 +10,7 @@ import dask_devbuf.array as dba
 from dask_devbuf.array._automatic import chunk_bytes
 from dask_devbuf.array._cluster import Cluster
 from dask_devbuf.array._exchange.plan import plan_exchange
+from tests.array.stencils import with_numpy
 from tests.clusters import IN_PROCESS, cluster_client, on_clusters
 from tests.support import MiB, total, values
 
@@ -46,6 +47,36 @@ def test_a_stencil_whose_halos_outweigh_the_pool_fits(client):
     cube = DATA.reshape(-1)[: 100**3].reshape(100, 100, 100)
     result = dba.stencil(smooth, spread(cube, 34), 1, steps=4, boundary="periodic")
     np.testing.assert_allclose(values(result), smooth(smooth(smooth(smooth(cube)))))
+
+
+@tight
+@pytest.mark.parametrize(
+    ("shape", "chunks", "dtype", "axes", "boundary"),
+    [
+        ((512, 512, 2), (256, 256, 2), "f4", 2, "periodic"),
+        ((4, 32768), (4, 16384), "f8", 2, "periodic"),
+        ((4, 32768), (4, 16384), "f8", 2, "reflect"),
+        ((32, 32, 32, 32), 16, "f8", 4, "periodic"),
+    ],
+    ids=["short rows", "thin and periodic", "thin", "four axes"],
+)
+def test_a_stencil_of_an_awkward_shape_fits(client, shape, chunks, dtype, axes, boundary):
+    def step(a):
+        return sum(np.roll(a, 1, axis) for axis in range(axes)) / axes
+
+    array = DATA.ravel()[: np.prod(shape)].reshape(shape).astype(dtype)
+    depths, steps = [int(axis < axes) for axis in range(len(shape))], 16 // (axes - 1)
+    result = dba.stencil(step, spread(array, chunks), depths, steps=steps, boundary=boundary)
+    sides = {"a": [(boundary, boundary)] * len(shape)}
+    expected = with_numpy(lambda a: {"a": step(a)}, {"a": array}, depths, sides, steps)
+    np.testing.assert_array_equal(values(result), expected["a"])
+
+
+def test_halos_that_dask_has_put_on_disk_are_not_charged_to_the_task():
+    config = {"distributed.worker.memory.target": 0.0038}
+    options = {"n_workers": 1, "memory_limit": "1 GiB", "pool_limit": 8 * CHUNK}
+    with cluster_client("host", config=config, **options) as client:
+        test_a_stencil_whose_halos_outweigh_the_pool_fits(client)
 
 
 @tight

@@ -15,6 +15,8 @@ from dask_devbuf._kernels.host.processor import KERNEL_NAME, Kernel, this_proces
 from dask_devbuf._kernels.jobs import Job, running_order
 from dask_devbuf._kernels.target import Launch, Loop
 
+SHORT_ROW = 64
+
 
 def run_jobs(jobs: Sequence[Job], kernel_for: Callable[[Variant], Kernel]) -> None:
     # This list keeps the code and the arguments alive.
@@ -28,6 +30,7 @@ def run_jobs(jobs: Sequence[Job], kernel_for: Callable[[Variant], Kernel]) -> No
 
 def _table(job: Job, kernel_for: Callable[[Variant], Kernel]) -> tuple[Kernel, NDArray[np.int64]]:
     """The kernel, and a row of arguments for each box."""
+    job = _with_longer_rows(job)
     operands, shortest, longest = job.operands, job.shapes.min(0), job.shapes.max(0)
     # The shortest box decides on the lanes, since no vector may be longer than its loop.
     loops = {
@@ -43,6 +46,20 @@ def _table(job: Job, kernel_for: Callable[[Variant], Kernel]) -> tuple[Kernel, N
     for axis, loop in loops.items():
         table[:, found.length_position(loop)] = job.shapes[:, axis]
     return kernel_for(_for_tiles(found.variant, job)), table
+
+
+def _with_longer_rows(job: Job) -> Job:
+    """Join a short last axis, such as the colours of an image, to the one before it if it can be."""
+    shapes = job.shapes
+    if shapes.shape[1] < 2 or not 1 < (count := int(shapes[0, -1])) < SHORT_ROW:
+        return job
+    if (shapes[:, -1] != count).any() or any(
+        x.strides[-2] != count * x.strides[-1] for x in job.operands
+    ):
+        return job
+    shapes = np.column_stack([shapes[:, :-2], shapes[:, -2] * count])
+    operands = [x._replace(strides=(*x.strides[:-2], x.strides[-1])) for x in job.operands]
+    return _with_longer_rows(job._replace(shapes=shapes, operands=operands))
 
 
 def _for_tiles(variant: Variant, job: Job) -> Variant:

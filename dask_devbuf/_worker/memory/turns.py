@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from dask.typing import Key
 from distributed import Reschedule
 
+from dask_devbuf._device.pool import current_payer
 from dask_devbuf._device.queue import wait_for_all
 from dask_devbuf._device.scheduler import current_device
 from dask_devbuf._worker.memory.holders import current_holder
@@ -52,6 +53,8 @@ class Deferred:
     async def _find(self) -> tuple[bool, Any]:
         """Only the event loop may have Dask's mapping read its disk."""
         store, key = self._store, self._key
+        # What Dask reads back is a stored result again, and no memory of the task's.
+        current_payer.set(None)
         with store.lock:
             if key not in store:
                 # The task has been cancelled, and may yet be wanted again.

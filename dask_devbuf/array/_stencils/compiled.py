@@ -21,11 +21,12 @@ from dask_devbuf._kernels.stencil.update import FAR, Update, trace_step
 from dask_devbuf.array._chunks import shape_of
 from dask_devbuf.array._stencils.halos import Placed
 from dask_devbuf.array._stencils.schedule import Schedule, Window, clipped, window_at
-from dask_devbuf.array._stencils.tiles import tile_cells
+from dask_devbuf.array._stencils.tiles import Room
 from dask_devbuf.array._stencils.tilings import tiling
 
-#: The rows of scratch memory start on cache lines of this many bytes.
+#: The rows of scratch memory start on cache lines of this many bytes, unless they are short.
 LINE = 64
+SHORTEST_PADDED = 8 * LINE
 
 
 def sweep_compiled(
@@ -89,9 +90,9 @@ class _Sweep:
         whole = [w and not _is_local(scheme, distinct, i) for i, w in enumerate(scheme.whole)]
         written = {i for update in distinct for piece in update.pieces for i in piece.fields}
         buffers = sum(all(f.spans) * (1 + (i in written)) for i, f in enumerate(scheme.fields))
-        cells = tile_cells(device, dtypes) // max(buffers, 1)
+        room = Room.on(device, [*dtypes, *updates[-1].dtypes.values()]).shared(buffers)
         is_cheap = device.backend.kernels.calls_are_cheap
-        self._tiles = tiling(scheme, box, self._steps, whole, cells, calls_are_cheap=is_cheap)
+        self._tiles = tiling(scheme, box, self._steps, whole, room, calls_are_cheap=is_cheap)
         #: The fields and axes on which a cell reads another position than its own.
         self._shifted = sorted(
             {
@@ -115,7 +116,7 @@ class _Sweep:
                 return window
         # Fields that span the same axes can take each other's memory, so it suits any boundary.
         shape, origins = self._tiles.scratch(spans)
-        if len(shape) and shape[-1] > 1:
+        if len(shape) and shape[-1] * dtype.itemsize >= SHORTEST_PADDED:
             shape[-1] += -shape[-1] % max(1, LINE // dtype.itemsize)
         array = self._device.empty(tuple(shape.tolist()), dtype)
         window = Window(array, origins, is_scratch=True)

@@ -34,6 +34,8 @@ DEEPEST_HALO_BEYOND = 12
 #: A halo is at most a quarter of a chunk. On three axes or more, one that is deeper than
 #: `SHALLOW_HALO` is at most a sixteenth.
 SHALLOW_HALO = 4
+#: A chunk with its halo has at most this many times its own cells.
+MOST_GROWTH = 2.25
 #: Rounds times chunks. A larger graph takes minutes to build, and gigabytes on the scheduler.
 MOST_SWEEPS = 2_000_000
 
@@ -45,21 +47,25 @@ DTypes = tuple[DType, ...]
 def steps_per_round(scheme: Scheme, chunks: Chunks) -> int:
     axes = [axis for axis, depth in enumerate(scheme.depths) if depth]
     deepest = DEEPEST_HALO.get(len(axes), DEEPEST_HALO_BEYOND)
-    allowed = [deepest]
+    steps, growths = deepest, []
     for axis in axes:
         wraps = {low == "periodic" for low, _ in scheme.sides(axis)}
         if len(wraps) > 1:
             # Cells beyond the edge could not be stepped: the fields disagree on what lies there.
             return 1
-        lengths = chunks[axis]
-        usual = statistics.median_high(lengths)
-        cells = usual // 4 if len(lengths) > 1 else deepest
+        lengths, depth = chunks[axis], scheme.depths[axis]
+        usual = max(statistics.median_high(lengths), 1)
+        cells = min(deepest, usual // 4) if len(lengths) > 1 else deepest
         if len(axes) not in DEEPEST_HALO:
             cells = min(cells, max(usual // 16, SHALLOW_HALO))
+        if True in wraps or len(lengths) > 1:
+            growths.append(2 * depth / usual)
         if True in wraps:
             cells = min(cells, scheme.shape[axis])
-        allowed.append(min(deepest, cells) // scheme.depths[axis])
-    return max(1, min(allowed))
+        steps = min(steps, cells // depth)
+    while steps > 1 and math.prod(1 + steps * growth for growth in growths) > MOST_GROWTH:
+        steps -= 1
+    return max(steps, 1)
 
 
 def count_rounds(scheme: Scheme, chunks: Chunks, steps: int) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from dask_devbuf._device.device import Device
 from dask_devbuf._kernels.layout import Shape
@@ -13,24 +14,48 @@ from dask_devbuf._kernels.nodes import DType
 HALOS_PER_TILE = 6
 #: A tile is this many times as long on its last axis, along which the inner loop runs.
 ELONGATION = 32
-#: Short rows are slow, so they are at least this many times as many halos long.
+#: Short rows are slow, so on the last axis the least width is this many times as large.
 ROW_HALOS = 8
-#: Tiles take at most this share of the pool, and their halos about as much again.
-POOL_SHARE = 0.125
+#: All the tiles that are in use at a time take at most this share of the pool.
+POOL_SHARE = 0.25
 
 
-def tile_cells(device: Device, dtypes: Sequence[DType], copies: int = 1) -> int:
-    """The cells of all the tiles that are in use at a time, if there are so many *copies*."""
-    room = int(device.pool.limit * POOL_SHARE) // (copies * max(x.itemsize for x in dtypes))
-    return min(device.backend.tile_size, room)
+class Room(NamedTuple):
+    """In cells."""
+
+    #: What suits the processor, for a tile without its halo.
+    best: int
+    #: What the pool allows, for a tile with its halo.
+    most: int
+
+    @classmethod
+    def on(cls, device: Device, dtypes: Sequence[DType], copies: int = 1) -> Room:
+        """For one tile, of which so many *copies* may be made."""
+        cell_bytes = copies * max(dtype.itemsize for dtype in dtypes)
+        return cls(device.backend.tile_size, int(device.pool.limit * POOL_SHARE) // cell_bytes)
+
+    def shared(self, count: int) -> Room:
+        return Room(*(cells // max(count, 1) for cells in self))
 
 
-def tile_shape(shape: Shape, halos: Sequence[int], whole: Sequence[bool], size: int) -> list[int]:
-    """About *size* cells of a chunk of *shape*, with the *whole* axes from end to end."""
-    last = len(shape) - 1
-    tile = [length if is_whole else 1 for length, is_whole in zip(shape, whole, strict=True)]
-    size //= math.prod(tile)
+def tile_shape(shape: Shape, halos: Sequence[int], whole: Sequence[bool], room: Room) -> list[int]:
+    """A part of a chunk of *shape*, with the *whole* axes from end to end."""
     free = [axis for axis in range(len(shape)) if not whole[axis]]
+    tile = _quickest(shape, halos, free, room.best)
+    while math.prod(n + 2 * halo for n, halo in zip(tile, halos, strict=True)) > room.most:
+        # Once a tile is mostly halo, a smaller one saves next to nothing.
+        if not (wide := [axis for axis in free if tile[axis] > max(halos[axis], 1)]):
+            break
+        axis = max(wide, key=lambda axis: tile[axis] / (tile[axis] + 2 * halos[axis]))
+        tile[axis] = -(-tile[axis] // 2)
+    return tile
+
+
+def _quickest(shape: Shape, halos: Sequence[int], free: Sequence[int], size: int) -> list[int]:
+    """About *size* cells, which only the *free* axes may cut short."""
+    last = len(shape) - 1
+    tile = [1 if axis in free else length for axis, length in enumerate(shape)]
+    size //= math.prod(tile)
     # Axes without a halo come last, to take what is left: thin tiles cost them nothing.
     spread = sorted((axis for axis in free if halos[axis] or axis == last), key=shape.__getitem__)
     for done, axis in enumerate(spread):

@@ -16,7 +16,7 @@ from dask_devbuf._kernels.layout import Box, Shape
 from dask_devbuf._kernels.stencil.scheme import Scheme
 from dask_devbuf.array._chunks import shape_of, split
 from dask_devbuf.array._stencils.schedule import Boxes, Positions, clipped
-from dask_devbuf.array._stencils.tiles import tile_shape
+from dask_devbuf.array._stencils.tiles import Room, tile_shape
 
 #: A wavefront needs a halo on this many axes, and this many cells in a plane of the chunk.
 #: With less, listing its calls takes longer than it saves.
@@ -54,7 +54,13 @@ class Blocks:
     def scratch(self, spans: Sequence[bool]) -> tuple[Positions, Positions]:
         """The shape of memory for any field with these *spans*, and where it lies for each tile."""
         (low, high), cells = self._tiles, self._depths * self._steps * spans
-        return ((high - low).max(0) - 1) * spans + 1 + 2 * cells, low * spans - cells
+        low, high = low - cells, high + cells
+        for axis, (length, depth) in enumerate(zip(self._scheme.shape, self._depths, strict=True)):
+            if not any(field.wraps(axis) for field in self._scheme.fields):
+                # Nothing lies further out than the boundary.
+                low[:, axis] = np.maximum(low[:, axis], -depth)
+                high[:, axis] = np.minimum(high[:, axis], length + depth)
+        return np.where(spans, (high - low).max(0), 1), low * spans
 
 
 class Wavefront(Blocks):
@@ -95,20 +101,20 @@ def tiling(
     box: Box,
     steps: int,
     whole: Sequence[bool],
-    cells: int,
+    room: Room,
     *,
     calls_are_cheap: bool,
 ) -> Blocks:
-    """Tiles of which each field's scratch memory has about so many *cells*."""
+    """Tiles of which each field's scratch memory has this *room*."""
     shape, halos = shape_of(box), [depth * steps for depth in scheme.depths]
     axes = [axis for axis, depth in enumerate(scheme.depths) if depth]
     if calls_are_cheap and len(axes) >= FEWEST_AXES and _suits_a_wavefront(scheme, shape, axes[0]):
         axis = axes[0]
         planes, halos[axis] = halos[axis] + scheme.depths[axis] + 1, 0
-        tile = tile_shape((*shape[:axis], 1, *shape[axis + 1 :]), halos, whole, cells // planes)
+        tile = tile_shape((*shape[:axis], 1, *shape[axis + 1 :]), halos, whole, room.shared(planes))
         tile[axis] = shape[axis]
         return Wavefront(scheme, box, steps, _boxes(box, tile), axis)
-    return Blocks(scheme, box, steps, _boxes(box, tile_shape(shape, halos, whole, cells)))
+    return Blocks(scheme, box, steps, _boxes(box, tile_shape(shape, halos, whole, room)))
 
 
 def _suits_a_wavefront(scheme: Scheme, shape: Shape, axis: int) -> bool:

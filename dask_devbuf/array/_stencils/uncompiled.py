@@ -13,7 +13,7 @@ from dask_devbuf._kernels.layout import Box
 from dask_devbuf._kernels.stencil.scheme import Field, Scheme
 from dask_devbuf.array._chunks import check_dtype, checked, overlap, shape_of, split, within
 from dask_devbuf.array._stencils.halos import Placed
-from dask_devbuf.array._stencils.tiles import tile_cells, tile_shape
+from dask_devbuf.array._stencils.tiles import Room, tile_shape
 
 #: NumPy copies strided operands whose rows are much shorter than its buffer, which by
 #: default is every slice of a tile.
@@ -33,10 +33,10 @@ def sweep_uncompiled(
 ) -> dict[int, Array]:
     np.setbufsize(UFUNC_BUFFER)
     fields, halos = scheme.fields, [depth * steps for depth in scheme.depths]
-    size = tile_cells(device, [own[0][1].dtype for own in pieces], TEMPORARIES)
-    size //= max(1, sum(all(field.spans) for field in fields))
+    room = Room.on(device, [own[0][1].dtype for own in pieces], TEMPORARIES)
+    room = room.shared(sum(all(field.spans) for field in fields))
     outputs: dict[int, Array] = {}
-    for tile in split(box, tile_shape(shape_of(box), halos, scheme.whole, size)):
+    for tile in split(box, tile_shape(shape_of(box), halos, scheme.whole, room)):
         regions = (scheme.reach(field, tile, steps) for field in fields)
         state = [_gathered(device, *each) for each in zip(regions, pieces, strict=True)]
         for left in reversed(range(steps)):
@@ -57,9 +57,12 @@ def _part(scheme: Scheme, position: int, state: list[Placed], tile: Box) -> Any:
 def _gathered(device: Device, region: Box, pieces: Sequence[Placed]) -> Placed:
     """Always a copy, since the function may write to its argument."""
     values = device.empty(shape_of(region), pieces[0][1].dtype)
-    for outer, piece in pieces:
-        if (common := overlap(outer, region)) is not None:
-            values[within(common, region)] = piece[within(common, outer)]
+    copies = [
+        (values[within(common, region)], piece[within(common, outer)])
+        for outer, piece in pieces
+        if (common := overlap(outer, region)) is not None
+    ]
+    device.backend.kernels.copy_all(copies)
     return region, values
 
 
