@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
@@ -112,10 +113,15 @@ class _DatasetAccessor(_Accessor[xr.Dataset]):
 
     def _fields_of(self, func: Callable[..., Any]) -> list[Any]:
         dataset, parameters = self._labelled, inspect.signature(func).parameters.values()
-        names: list[Any] = [each.name for each in parameters if each.name in dataset.variables]
+        wanted: set[Any] = {each.name for each in parameters}
         if any(each.kind is each.VAR_KEYWORD for each in parameters):
-            names += [name for name in dataset.data_vars if name not in names]
-        if not names:
+            wanted.update(dataset.data_vars)
+        if isinstance(func, functools.partial):
+            wanted -= func.keywords.keys()
+        # The order of the tiles' axes follows from this one, and so must not depend on func.
+        if not (
+            names := [name for name in (*dataset.data_vars, *dataset.coords) if name in wanted]
+        ):
             known = ", ".join(map(repr, dataset.data_vars))
             raise ValueError(f"func must name its fields, which can be {known}")
         return names

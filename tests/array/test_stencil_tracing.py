@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import dask_devbuf.array as dba
-from tests.array.stencils import computed, with_numpy
+from tests.array.stencils import computed, untraced, with_numpy
 
 RANDOM = np.random.default_rng(0)
 DATA = RANDOM.random((3, 14, 19))
@@ -64,6 +64,20 @@ def components_last(a):
     )
 
 
+def through_masks(a):
+    out, low = np.diff(a, axis=1, append=0), a < 0.5
+    out[low] += 2 * a[low] ** 2
+    a[low] = np.sqrt(abs(out[low]))
+    return a - out
+
+
+def there_and_back(a):
+    shifted, total = np.roll(a, (0, 2, -2), (0, 1, 2)), 0
+    for _ in range(5):
+        total, shifted = total + shifted, np.roll(shifted, (-1, 1), (1, 2))
+    return total
+
+
 def padded(mode):
     return lambda a: np.pad(a, ((0, 0), (2, 1), (1, 2)), mode)[:, :-3, 3:] - a
 
@@ -75,6 +89,8 @@ LOCAL = {
     "over itself": over_itself,
     "with its own edges": with_its_own_edges,
     "life": life,
+    "through masks": through_masks,
+    "listed": lambda a: a[[2, 0, -2], :] * a.T[..., np.array([1, 1, 0])].T,
     "unpacked": unpacked,
     "components last": components_last,
     "gradient": lambda a: np.hypot(*np.gradient(a, 0.5, 2, axis=(1, 2))),
@@ -92,6 +108,7 @@ LOCAL = {
 WRAPPING = {
     "roll": lambda a: sum(np.roll(a, by, axis) for by in (-2, 1) for axis in (0, 1, -1)),
     "roll of a roll": lambda a: np.roll(np.roll(a, (1, -1), (1, 2)) * a, 1, 1),
+    "there and back": there_and_back,
     "pad wrap": padded("wrap"),
 }
 
@@ -128,7 +145,8 @@ def by_position(a):
     ("func", "reason"),
     [
         (lambda a: np.cumsum(a, axis=0), "function cumsum"),
-        (lambda a: a[[2, 0, 1]], "indexing with an array"),
+        (lambda a: a[np.ones(3, bool)], "indexing with an array"),
+        (lambda a: a + a[a > 9].sum(), "this use of cells that a mask"),
         (lambda a: a + np.ones(a.shape), "an array of over 32 elements"),
         (lambda a: a if a[0, 0, 0] < 9 else -a, "branching on the data"),
         (lambda a: np.asarray(a) * 2, "conversion to an array"),
@@ -145,15 +163,30 @@ def test_what_cannot_be_traced_runs_as_it_is_and_is_counted(local, func, reason)
     [
         (by_position, "on position"),
         (lambda a: a / a.shape[1], "the tile's size"),
-        (lambda a: np.roll(a, 1, 1), "at an edge with no boundary"),
+        (lambda a: a - a.max(), "over all of a tile"),
         (lambda a: np.concatenate([a[:, :99], a[:, 99:] * 0], 1), "beyond the tile"),
     ],
 )
-def test_a_function_that_depends_on_its_tile_gets_real_ones(local, func, reason):
-    result = dba.stencil(func, dba.asarray(DATA), (0, 1, 1), boundary="none")
+def test_a_function_that_depends_on_its_tile_gets_real_ones_and_a_warning(local, func, reason):
+    with pytest.warns(UserWarning, match=f"{reason}.*may be wrong"):
+        result = dba.stencil(func, dba.asarray(DATA), (0, 1, 1), boundary="none")
     found, (counted,) = computed(result)
     np.testing.assert_array_equal(found, func(DATA.copy()))
     assert reason in counted
+
+
+def test_a_roll_over_an_edge_with_no_boundary_gets_real_tiles(local):
+    result = dba.stencil(lambda a: np.roll(a, 1, 1), dba.asarray(DATA), (0, 1, 1), boundary="none")
+    found, (counted,) = computed(result)
+    np.testing.assert_array_equal(found, np.roll(DATA, 1, 1))
+    assert "at an edge with no boundary" in counted
+
+
+@pytest.mark.parametrize("way", [lambda func: func, untraced], ids=["traced", "untraced"])
+def test_a_field_with_no_axes_can_be_set_to_a_number(local, way):
+    step = way(lambda u, kick: {"u": u + kick, "kick": 0})
+    found = dba.stencil(step, {"u": np.zeros(4), "kick": 2.5}, 1, steps=3)
+    assert [computed(x)[0].tolist() for x in found.values()] == [[2.5] * 4, 0.0]
 
 
 class Model:

@@ -1,5 +1,7 @@
 """The accessor, and the labels of what `elementwise` is given."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -137,3 +139,12 @@ def test_a_datasets_fields_line_up_whatever_the_order_of_their_dimensions(local)
     xr.testing.assert_identical(result.devbuf.to_host().b.compute(), (data.b + data.a).rename("b"))
     with pytest.raises(ValueError, match="there is no dimension 'z'"):
         data.devbuf.stencil(lambda a: {"a": a}, {"z": 1})
+
+
+def test_a_datasets_fields_depend_on_neither_a_partials_keywords_nor_the_parameters_order(local):
+    def step(b, a, scale):
+        return {"a": np.roll(a, 1, 0) * scale}
+
+    data = xr.Dataset({"a": (("y", "x"), GRID), "b": (("x", "y"), GRID), "scale": 0.5})
+    result = data.devbuf.stencil(functools.partial(step, scale=3), 1, boundary="periodic")
+    xr.testing.assert_identical(result.devbuf.to_host().a.compute(), data.a.roll(y=1) * 3)

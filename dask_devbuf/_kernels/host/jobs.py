@@ -49,7 +49,7 @@ def _table(job: Job, kernel_for: Callable[[Variant], Kernel]) -> tuple[Kernel, N
 
 
 def _with_longer_rows(job: Job) -> Job:
-    """Join a short last axis, such as the colours of an image, to the one before it if it can be."""
+    """Join a short last axis, such as the colours of an image, to the one before it."""
     shapes = job.shapes
     if shapes.shape[1] < 2 or not 1 < (count := int(shapes[0, -1])) < SHORT_ROW:
         return job

@@ -18,6 +18,8 @@ from dask_devbuf._kernels.tracer import Trace
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+OVER_TILE = "a reduction over all of a tile"
+
 
 def _traced(func: F) -> F:
     MOVES[func.__name__.removeprefix("_")] = func
@@ -52,6 +54,8 @@ def _copyto(trace: Trace, dst: Tile, src: Tile) -> None:
 
 @_traced
 def _astype(trace: Trace, x: Tile, dtype: Any, *, copy: bool = True, **options: Any) -> Tile:
+    if np.dtype(dtype) == x.dtype and options and not copy:
+        raise TypeError("whether NumPy copies depends on the order in memory")
     if np.dtype(dtype) == x.dtype:
         return _copy(trace, x) if copy else x
     return elementwise(trace, "astype", x, dtype, **options)
@@ -158,6 +162,19 @@ def _stack(trace: Trace, arrays: Sequence[Any], axis: int = 0) -> Tile:
 
 
 @_traced
+def _listed(trace: Trace, x: Tile, items: tuple[Any, ...]) -> Tile:
+    """Indexing with one list of positions, and otherwise only slices."""
+    at, *others = (i for i, item in enumerate(items) if type(item) is not slice and item is not ...)
+    positions = np.array(items[at])
+    is_short = positions.ndim == 1 and positions.size <= MOST_NUMBERS
+    if others or positions.dtype.kind not in "iu" or not is_short:
+        trace.refuse("indexing with an array")
+    axis = at - len(items) if any(item is ... for item in items[:at]) else at
+    parts = [x[(*items[:at], i, *items[at + 1 :])] for i in positions.tolist()]
+    return _stack(trace, parts, axis)
+
+
+@_traced
 def _roll(trace: Trace, x: Tile, shift: Any, axis: Any = None) -> Tile:
     if axis is None and x.ndim > 1:
         trace.refuse("np.roll with no axis")
@@ -247,7 +264,9 @@ def _fold(
     name: str, ufunc: Any, trace: Trace, x: Tile, axis: Any = None, *, keepdims: bool = False
 ) -> Tile:
     """A reduction over one short axis, from its first cell to its last."""
-    if axis is None or x.shape[axis] > MOST_NUMBERS:
+    if axis is None:
+        trace.refuse(OVER_TILE)
+    if x.shape[axis] > MOST_NUMBERS:
         trace.refuse(f"{name} over a long axis")
     axis = normalize_axis_index(axis, x.ndim)
     x = _astype(trace, x, getattr(np, name)(np.ones(1, x.dtype)).dtype)

@@ -6,6 +6,8 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from dask_devbuf._kernels.layout import Box, Shape
 from dask_devbuf._kernels.nodes import DType
 
@@ -56,7 +58,11 @@ class Scheme:
     def call(self, tiles: Sequence[Any]) -> Any:
         if self.fields[0].name is None:
             return self.func(*tiles)
-        return self.func(**{str(f.name): x for f, x in zip(self.fields, tiles, strict=True)})
+        given = {str(f.name): x for f, x in zip(self.fields, tiles, strict=True)}
+        result = self.func(**given)
+        if not isinstance(result, Mapping):
+            return result
+        return {name: _as_array(value, given.get(name)) for name, value in result.items()}
 
     def by_position(self, result: Any, changing: Collection[int] | None = None) -> dict[int, Any]:
         """The tiles that the function gave, by the positions of their fields."""
@@ -98,3 +104,10 @@ class Scheme:
                 start, stop = max(start, 0), min(stop, self.shape[axis])
             reach.append((start, stop))
         return field.part(tuple(reach))
+
+
+def _as_array(value: Any, tile: Any) -> Any:
+    """A field with no axes may be given one of Python's numbers."""
+    if type(value) in (bool, int, float, complex) and getattr(tile, "ndim", None) == 0:
+        return np.full_like(tile, value, np.result_type(tile.dtype, value))
+    return value

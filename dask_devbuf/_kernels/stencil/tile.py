@@ -6,7 +6,7 @@ import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
@@ -14,6 +14,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from dask_devbuf._kernels.errors import CannotFuse
 from dask_devbuf._kernels.layout import Shape
 from dask_devbuf._kernels.nodes import DType, constant
+from dask_devbuf._kernels.stencil.masked import Masked
 from dask_devbuf._kernels.stencil.terms import (
     Along,
     Mapped,
@@ -34,6 +35,7 @@ from dask_devbuf._kernels.tracer import FUNCTIONS, Trace, Value
 MOVES: dict[str, Callable[..., Any]] = {}
 #: The most elements of a NumPy array among the operands, or of an axis that is reduced.
 MOST_NUMBERS = 32
+BEYOND_TILE = "a slice that reaches beyond the tile"
 
 
 class Memory:
@@ -108,7 +110,11 @@ class Tile(NDArrayOperatorsMixin):
         return map(self.__getitem__, range(len(self)))
 
     def __getitem__(self, index: Any) -> Tile:
+        if type(index) is Tile and index.dtype == bool and index.shape == self.shape:
+            return cast(Tile, Masked(self.copy(), index.term))
         items = index if type(index) is tuple else (index,)
+        if any(type(item) in (list, np.ndarray) and np.ndim(item) for item in items):
+            return cast(Tile, self.call("listed", (self, items), {}))
         part = self._part(items)
         if part.ndim or any(item is ... for item in items):
             return part
@@ -116,9 +122,11 @@ class Tile(NDArrayOperatorsMixin):
 
     def __setitem__(self, index: Any, value: Any) -> None:
         if type(index) is Tile and index.dtype == bool and type(value) is not Tile:
-            if index.shape != self.shape or np.ndim(value):
+            is_picked = type(value) is Masked and value.mask is index.term
+            if index.shape != self.shape or not (is_picked or np.ndim(value) == 0):
                 self.trace.refuse("this assignment through a mask")
-            self.assign(self.call("where", (index, self._fitted(value), self), {}))
+            cells = value.values.astype(self.dtype) if is_picked else self._fitted(value)
+            self.assign(self.call("where", (index, cells, self), {}))
         else:
             self._part(index if type(index) is tuple else (index,)).assign(value)
 
@@ -144,7 +152,7 @@ class Tile(NDArrayOperatorsMixin):
     def _cells(self, item: slice, length: int) -> range:
         # NumPy cuts such a slice short, which on a larger tile it would not.
         if any(bound is not None and abs(bound) > length for bound in (item.start, item.stop)):
-            self.trace.refuse("a slice that reaches beyond the tile")
+            self.trace.refuse(BEYOND_TILE)
         return range(length)[item]
 
     def _fitted(self, value: Any) -> Any:

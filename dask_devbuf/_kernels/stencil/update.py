@@ -21,6 +21,7 @@ from dask_devbuf._kernels.library import NUMPY
 from dask_devbuf._kernels.nodes import DType, Node, parts
 from dask_devbuf._kernels.program import Program, routine
 from dask_devbuf._kernels.stencil.chance import may_draw
+from dask_devbuf._kernels.stencil.moves import OVER_TILE
 from dask_devbuf._kernels.stencil.scheme import Field, Scheme
 from dask_devbuf._kernels.stencil.terms import (
     Along,
@@ -32,7 +33,7 @@ from dask_devbuf._kernels.stencil.terms import (
     fixed,
     identity,
 )
-from dask_devbuf._kernels.stencil.tile import Tile
+from dask_devbuf._kernels.stencil.tile import BEYOND_TILE, Tile
 from dask_devbuf._kernels.tracer import Trace, Value
 
 #: The cells of the two traced tiles beyond four halos. No small shift is a multiple of both.
@@ -42,6 +43,8 @@ MOST_PIECES = 256
 #: Further than any array reaches.
 FAR = 2**62
 _POSITION = "it depends on the tile's size, on position or on earlier calls"
+#: A function that is not traced for one of these reasons is likely to be wrong on any tile.
+SUSPECT = (_POSITION, BEYOND_TILE, OVER_TILE)
 
 _confirmed: zict.LRU[Hashable, None] = zict.LRU(64, {})
 
@@ -79,9 +82,36 @@ def trace_step(scheme: Scheme, dtypes: Sequence[DType]) -> Update:
     return first
 
 
+def _formula(piece: Piece) -> Hashable:
+    return piece.fields, piece.program, tuple(x.tobytes() for x in piece.scalars), piece.reads
+
+
 def _comparable(update: Update) -> Any:
-    pieces = ((*p[:3], tuple(x.tobytes() for x in p.scalars), p.reads) for p in update.pieces)
+    pieces = ((piece.box, _formula(piece)) for piece in update.pieces)
     return tuple(update.dtypes.items()), tuple(pieces), tuple(update.handed_on.items())
+
+
+def _as_shift(along: Along, axis: int, cells: tuple[int, int] | None) -> Along:
+    """A piece that is one cell wide may as well read at a distance as at a fixed position."""
+    if cells is None or cells[1] - cells[0] > 1 or along.axis not in (None, axis):
+        return along
+    return Along(axis, along.at(cells[0]) - cells[0])
+
+
+def _joined(pieces: list[Piece]) -> list[Piece]:
+    """Join neighbours with one formula, as rolls that wrap round and back again leave them."""
+    for axis in range(len(pieces[0].box) if len(pieces) > 1 else 0):
+        rows: dict[Hashable, list[Piece]] = defaultdict(list)
+        for piece in sorted(pieces, key=lambda piece: piece.box[axis]):
+            before, after = piece.box[:axis], piece.box[axis + 1 :]
+            row = rows[before, after, _formula(piece)]
+            if row and row[-1].box[axis][1] == piece.box[axis][0]:
+                cells = row.pop().box[axis][0], piece.box[axis][1]
+                piece = piece._replace(box=(*before, cells, *after))
+            row.append(piece)
+        if sum(map(len, rows.values())) < len(pieces):
+            return _joined([piece for row in rows.values() for piece in row])
+    return pieces
 
 
 class _Tracing:
@@ -110,7 +140,7 @@ class _Tracing:
             ]
         except RecursionError:
             raise CannotFuse("too many steps") from None
-        pieces = [self._piece(*each) for each in found]
+        pieces = _joined([self._piece(*each) for each in found])
         for piece in pieces:
             self._check_reach(piece)
         dtypes = {i: term.dtype for i, term in terms.items()}
@@ -176,6 +206,8 @@ class _Tracing:
     def _piece(self, cells: Box, fields: list[int], values: list[Value]) -> Piece:
         reads: dict[Read, int] = {}
         scalars: list[np.generic] = []
+        axes = zip(self._scheme.fields[fields[0]].spans, self._scheme.whole, strict=True)
+        moves = [spans and not whole for spans, whole in axes]
 
         def number(node: Node) -> Any:
             if node.op == "scalar":
@@ -183,7 +215,12 @@ class _Tracing:
                 return len(scalars) - 1
             (field, mapping), part = node.detail
             spans = self._scheme.fields[field].spans
-            mapping = tuple(x if s else fixed(0) for x, s in zip(mapping, spans, strict=True))
+            mapping = tuple(
+                _as_shift(along, axis, cells[axis] if moves[axis] else None)
+                if spans[axis]
+                else fixed(0)
+                for axis, along in enumerate(mapping)
+            )
             return reads.setdefault(Read(field, mapping), len(reads)), part
 
         body = routine([node for value in values for node in parts(value.element)], number)

@@ -2,27 +2,37 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
+from dask.utils import funcname
 
 from dask_devbuf._device.layout import device_dtype
 from dask_devbuf._kernels.errors import CannotFuse
 from dask_devbuf._kernels.nodes import DType
 from dask_devbuf._kernels.stencil.scheme import Scheme
-from dask_devbuf._kernels.stencil.update import trace_step
+from dask_devbuf._kernels.stencil.update import SUSPECT, trace_step
 from dask_devbuf.array._chunks import checked, on_samples
 
 #: A sample has no more cells than this on an axis that is given whole, unless that fails.
 SHORT_AXIS = 64
+_ADVICE = (
+    "It is given tiles of any size and place, so its values may be wrong. For position, pass a "
+    "coordinate or a mask as a field, and reduce the whole array between two calls of stencil."
+)
 
 
 def new_dtypes(scheme: Scheme, dtypes: Sequence[DType]) -> dict[int, DType]:
     """After one step, of the fields that change, by their positions."""
-    with suppress(CannotFuse):
+    try:
         return trace_step(scheme, dtypes).dtypes
+    except CannotFuse as refusal:
+        if str(refusal) in SUSPECT and not all(scheme.whole):
+            message = f"stencil cannot trace {funcname(scheme.func)} ({refusal}). {_ADVICE}"
+            warnings.warn(message, stacklevel=2)
     whole = [
         length for length, is_whole in zip(scheme.shape, scheme.whole, strict=True) if is_whole
     ]
