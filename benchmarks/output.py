@@ -19,7 +19,9 @@ def table(rows: Sequence[Sequence[object]]) -> str:
 
 
 def _duration(seconds: float) -> str:
-    unit, scale = ("s", 1) if seconds >= 1 else ("ms", 1e3) if seconds >= 1e-3 else ("us", 1e6)
+    unit, scale = (
+        ("s", 1) if seconds >= 0.999 else ("ms", 1e3) if seconds >= 0.999e-3 else ("us", 1e6)
+    )
     return f"{seconds * scale:.3g} {unit}"
 
 

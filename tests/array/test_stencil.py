@@ -45,6 +45,7 @@ def test_values_are_those_of_map_overlap(local, monkeypatch, draws, shape, steps
     draw = draws.draw
     monkeypatch.setattr(current_device().backend, "tile_size", draw(st.sampled_from([30, 999])))
     monkeypatch.setattr(tiles, "HALOS_PER_TILE", 1)
+    monkeypatch.setattr(tiles, "SHORTEST_ROW", 1)
     monkeypatch.setattr(rounds, "steps_per_round", lambda scheme, chunks: 3 if deep else 1)
     depths = [draw(st.integers(0, 2 if len(shape) < 3 else 1)) for _ in shape]
     boundaries = [draw(st.sampled_from(BOUNDARIES)) for _ in shape]

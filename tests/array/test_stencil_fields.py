@@ -88,6 +88,8 @@ def test_a_wave_in_three_dimensions_at_a_size_that_takes_a_wavefront(monkeypatch
 def check_leapfrog(monkeypatch, way, draw, shape, steps):
     monkeypatch.setattr(current_device().backend, "tile_size", draw(st.sampled_from([60, 9999])))
     monkeypatch.setattr(tiles, "HALOS_PER_TILE", 1)
+    monkeypatch.setattr(tiles, "SHORTEST_ROW", 1)
+    monkeypatch.setattr(tiles, "POOL_SHARE", draw(st.sampled_from([1e-7, 0.25])))
     monkeypatch.setattr(rounds.statistics, "median_high", lambda lengths: 24)
     depths = [draw(st.integers(0, 2)) for _ in shape]
     random = np.random.default_rng(0)
@@ -135,6 +137,7 @@ def test_an_axis_of_one_chunk_and_no_depth_is_given_whole(local, monkeypatch, wa
         return np.stack([np.roll(stack[1], 1, 0), stack[0] + stack[-1], stack[2]])
 
     monkeypatch.setattr(current_device().backend, "tile_size", 64)
+    monkeypatch.setattr(tiles, "POOL_SHARE", 1e-6)
     array = RANDOM.random((3, 40, 40))
     result = dba.stencil(way(step), dba.asarray(array, (3, 20, 40)), {1: 1}, boundary="periodic")
     np.testing.assert_array_equal(values(result), step(array))

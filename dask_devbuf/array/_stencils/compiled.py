@@ -92,6 +92,8 @@ class _Sweep:
         buffers = sum(all(f.spans) * (1 + (i in written)) for i, f in enumerate(scheme.fields))
         room = Room.on(device, [*dtypes, *updates[-1].dtypes.values()]).shared(buffers)
         is_cheap = device.backend.kernels.calls_are_cheap
+        # On the host, the chunk passes through the cache too. On a card, launches must be few.
+        room = room._replace(best=room.best // 2 if is_cheap else room.most)
         self._tiles = tiling(scheme, box, self._steps, whole, room, calls_are_cheap=is_cheap)
         #: The fields and axes on which a cell reads another position than its own.
         self._shifted = sorted(

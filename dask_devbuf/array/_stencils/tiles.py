@@ -13,9 +13,9 @@ from dask_devbuf._kernels.nodes import DType
 #: A tile is at least this many halos wide, which bounds the work that is done twice.
 HALOS_PER_TILE = 6
 #: A tile is this many times as long on its last axis, along which the inner loop runs.
-ELONGATION = 32
-#: Short rows are slow, so on the last axis the least width is this many times as large.
-ROW_HALOS = 8
+ELONGATION = 8
+#: Short rows are slow, so those of a tile with a halo have at least this many cells.
+SHORTEST_ROW = 256
 #: All the tiles that are in use at a time take at most this share of the pool.
 POOL_SHARE = 0.25
 
@@ -62,8 +62,10 @@ def _quickest(shape: Shape, halos: Sequence[int], free: Sequence[int], size: int
         later = spread[done:]
         stretch = ELONGATION if last in later else 1
         side = (size / stretch) ** (1 / len(later)) * (stretch if axis == last else 1)
-        least = HALOS_PER_TILE * halos[axis] * (ROW_HALOS if axis == last else 1)
-        tile[axis] = min(shape[axis], max(math.ceil(side), least, 1))
+        least = max(
+            HALOS_PER_TILE * halos[axis], SHORTEST_ROW if axis == last and halos[axis] else 1
+        )
+        tile[axis] = min(shape[axis], max(math.ceil(side), least))
         size //= tile[axis]
     for axis in reversed(free):
         if axis not in spread:
