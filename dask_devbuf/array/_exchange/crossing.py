@@ -48,7 +48,11 @@ class Setting(NamedTuple):
     largest: int
 
     def bytes_of(self, box: Box) -> int:
-        return math.prod(shape_of(box)) * self.dtype.itemsize
+        # A large plan asks this millions of times.
+        nbytes = self.dtype.itemsize
+        for start, stop in box:
+            nbytes *= stop - start
+        return nbytes
 
 
 class _Piece(NamedTuple):
