@@ -3,8 +3,9 @@
     python -m benchmarks.counts
 
 The input is persisted, with an equal run of neighbouring chunks on each worker. The tasks are
-walked through one at a time, in Dask's order. Each goes where its graph prefers, or else to the
-worker that holds most of its input. A copy of a result stays until its last reader has run.
+walked through one at a time, depth first from each output. Each goes where its graph prefers, or
+else to the worker that holds most of its input. A copy of a result stays until its last reader
+has run.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ import click
 import dask
 import dask.array as da
 import numpy as np
-from dask.order import order
+from dask.core import flatten, toposort
 from dask.task_spec import DataNode, Task
 
 import dask_devbuf.array as dba
@@ -93,7 +94,8 @@ def count(operation: str, chunks: int, workers: int) -> Counts:
         graph = dict(result.dask)
         seconds = time.perf_counter() - start
     given = {(x.name, *index): slot for index, (slot,) in places.items()}
-    graph |= {key: DataNode(key, None) for key in given}
+    outputs = {key: graph[key] for key in flatten(result.__dask_keys__())}
+    graph = outputs | graph | {key: DataNode(key, None) for key in given}
     walk = _Walk(graph, given, 8 * math.prod(x.chunksize), 8 * math.prod(result.chunksize))
     moved, peak = walk.moved / x.nbytes, max(walk.peaks.values())
     reads = sum(len(task.dependencies) for task in graph.values())
@@ -125,7 +127,9 @@ class _Walk:
         #: The worker that made each result comes first.
         self._holders = {key: [slot] for key, slot in given.items()}
         readers = Counter(key for task in graph.values() for key in task.dependencies)
-        for key in sorted(graph.keys() - given.keys(), key=order(graph).__getitem__):
+        needs = {key: sorted(task.dependencies) for key, task in graph.items()}
+        # Dask's own ordering of an all-to-all graph takes time with the square of its chunks.
+        for key in (key for key in toposort(graph, needs) if key not in given):
             task = graph[key]
             self._run(key, task, _result_bytes(task, output_bytes))
             for source in task.dependencies:
@@ -149,7 +153,7 @@ class _Walk:
 
     def _worker_for(self, task: Task) -> int:
         near: Counter[int] = Counter()
-        sources: list[Any] = sorted(task.dependencies, key=str)
+        sources: list[Any] = sorted(task.dependencies)
         for source in sources:
             if source[0].startswith(ADDRESSED):
                 return int(source[1])

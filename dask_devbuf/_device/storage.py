@@ -124,10 +124,6 @@ class Storage:
         """A view of a block that is not on the device."""
         return host_view(self.live_block().ptr, self._view_token(), (self.nbytes,), BYTE, None)
 
-    def forget_views(self) -> None:
-        """Note that the views so far will never be used, though something may still hold one."""
-        self._views = None
-
     def require_no_views(self) -> None:
         self.live_block()
         # A dead view can linger in a cycle, or in a frame that Dask's profiler has sampled.

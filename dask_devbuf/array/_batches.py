@@ -62,10 +62,8 @@ def batched(
     tasks: Graph = {}
     extra = work.partials.extra_shape
     for i, blocks in enumerate(groups):
-        key, operands = (
-            (name, i, *[0] * len(extra)),
-            (List(*map(TaskRef, block)) for block in blocks),
-        )
+        key = (name, i, *[0] * len(extra))
+        operands = (List(*map(TaskRef, block)) for block in blocks)
         tasks[key] = UnfusedTask(key, _fold_blocks, work, orders, *operands)
     lengths = ((1,) * len(groups), *((width,) for width in extra))
     return make_array(name, tasks, lengths, work.total, inputs)

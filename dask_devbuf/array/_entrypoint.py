@@ -7,7 +7,6 @@ from typing import Any
 
 import dask
 from dask.array.backends import ArrayBackendEntrypoint, array_creation_dispatch
-from dask.utils import parse_bytes
 
 from dask_devbuf.array import _random
 from dask_devbuf.array._automatic import automatic_bytes
@@ -19,8 +18,9 @@ def _on_device(name: str) -> Any:
     def create(*args: Any, **kwargs: Any) -> Any:
         stock = getattr(array_creation_dispatch.dispatch("numpy"), name)
         x = stock(*args, **kwargs)
-        if (size := automatic_bytes(x.nbytes)) != parse_bytes(dask.config.get("array.chunk-size")):
-            with dask.config.set({"array.chunk-size": size}):
+        if "auto" in str(kwargs.get("chunks", "auto")):
+            # Only now is the array's size known.
+            with dask.config.set({"array.chunk-size": automatic_bytes(x.nbytes)}):
                 x = stock(*args, **kwargs)
         has_own_type = any(kwargs.get(option) is not None for option in ("meta", "like"))
         return x if has_own_type else with_uploads(x, name)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from tlz import partition_all
 
 from dask_devbuf._backends.cuda_rules import has_kernels
 from dask_devbuf._backends.protocol import Array
+from dask_devbuf._device.device import Device
 from dask_devbuf._device.scheduler import current_device
 from dask_devbuf.array._chunks import Graph, make_array, on_host, row_tile, split, to_device
 from dask_devbuf.array._partials import Partials
@@ -21,9 +23,10 @@ from dask_devbuf.array._partials import Partials
 FAN_IN = 64
 #: They may be as large as chunks, and then a task takes only this many chunks' worth.
 CHUNKS_PER_TASK = 4
-#: Large ones are merged in this many tiles for each that the task takes, to bound its temporaries.
-TILES_PER_INPUT = 8
-SMALLEST_TILE = 2**12
+#: They are merged a tile at a time. The tiles of all of them take at most this share of the pool,
+#: since a variance makes several temporaries of that size.
+POOL_SHARE = 0.02
+SMALLEST_TILE = 2**10
 
 
 def merged(
@@ -50,17 +53,24 @@ def merged(
 
 
 def merge(partials: Partials, axes: tuple[int, ...], keepdims: bool, *parts: Array) -> Array:
-    device, first = current_device(), parts[0]
-    if not has_kernels(partials.dtype):
+    device = current_device()
+    if has_kernels(partials.dtype):
+        out = _by_tiles(device, partials, axes, parts)
+    else:
         joined = np.concatenate(list(map(on_host, parts)), axes[0])
-        return to_device(np.asarray(partials.merge(joined, axes, keepdims)), device)
-    shape = tuple(1 if i in axes else length for i, length in enumerate(first.shape))
-    out, cells = (
-        device.empty(shape, partials.dtype),
-        shape[: first.ndim - len(partials.extra_shape)],
-    )
-    size = max(math.prod(cells) // (TILES_PER_INPUT * len(parts)), SMALLEST_TILE)
+        out = to_device(partials.merge(joined, axes), device)
+    # With no axes left, NumPy's result is a scalar.
+    return out if keepdims else out.squeeze(axes)[()]
+
+
+def _by_tiles(
+    device: Device, partials: Partials, axes: tuple[int, ...], parts: Sequence[Array]
+) -> Array:
+    out, extra = device.empty(parts[0].shape, partials.dtype), partials.extra_shape
+    cells = out.shape[: out.ndim - len(extra)]
+    room = int(device.pool.limit * POOL_SHARE) // (out.itemsize * math.prod(extra))
+    size = max(min(room, device.backend.tile_size) // len(parts), SMALLEST_TILE)
     for box in split(tuple((0, length) for length in cells), row_tile(cells, size)):
-        index = tuple(slice(None) if i in axes else slice(*bounds) for i, bounds in enumerate(box))
+        index = tuple(slice(*bounds) for bounds in box)
         out[index] = partials.merge(np.concatenate([x[index] for x in parts], axes[0]), axes)
-    return out if keepdims else out.squeeze(axes)
+    return out

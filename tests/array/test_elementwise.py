@@ -279,3 +279,10 @@ def test_dates_and_durations_reduce_as_in_numpy(local, dtype, reduce, axis):
         result = dba.elementwise(np.add, dba.asarray(array, 2), later, reduce=reduce, axis=axis)
         expected = getattr(np, reduce)(array + later, axis=axis)
         np.testing.assert_array_equal(values(result), expected, strict=True)
+
+
+@pytest.mark.parametrize("backend", ["host"], indirect=True)
+@pytest.mark.parametrize("reduce", ["sum", "mean", "max", "std"])
+def test_a_full_reduction_on_the_host_computes_to_a_scalar(local, reduce):
+    result = dba.elementwise(abs, dba.asarray(np.arange(6.0), 2), reduce=reduce).compute()
+    assert type(result) is np.float64

@@ -7,10 +7,11 @@ from distributed import futures_of, wait
 
 import dask_devbuf as db
 import dask_devbuf.array as dba
+from dask_devbuf.array._pieces import assemble, pack_pieces
 from tests.backends.helpers import skip_on_stand_in
 from tests.clusters import on_clusters
 from tests.probes import sent
-from tests.support import BACKENDS, values
+from tests.support import BACKENDS, on_host, values
 
 pytestmark = on_clusters(*BACKENDS)
 
@@ -98,6 +99,15 @@ def test_rechunk_sends_each_byte_at_most_once(client, persisted, rows):
     result, sent = sent_by(client, dba.rechunk(x, (-1, 50)))
     assert 0 < sent <= array.nbytes * (0.51 if persisted else 1.01)
     np.testing.assert_array_equal(values(result), array)
+
+
+def test_a_pack_arrives_on_the_device_so_that_no_reader_uploads_it(client):
+    first, second = sorted(client.nthreads())
+    whole, half = ((0, 12), (0, 12)), ((0, 12), (0, 6))
+    pack = client.submit(pack_pieces, DATA.dtype, [(whole, half)], DATA, workers=[first])
+    assert "direct" in client.submit(repr, pack, workers=[second]).result()
+    part = client.submit(assemble, half, DATA.dtype, (), pack, workers=[second])
+    np.testing.assert_array_equal(on_host(part.result()), DATA[:, :6])
 
 
 @pytest.mark.parametrize("reduce", ["sum", "min"])
