@@ -6,6 +6,8 @@ import pytest
 
 import dask_devbuf.array as dba
 
+pytestmark = pytest.mark.slow
+
 theirs = pytest.importorskip("dask.array.tests.test_rechunk")
 
 #: It asks for at least as many tasks as Dask's own plan has.

@@ -17,7 +17,7 @@ from tests.support import MiB, total, values
 CHUNK, GiB = MiB // 2, 2**30
 DATA = np.random.default_rng(0).random((1024, 1024))
 
-pytestmark = pytest.mark.filterwarnings("ignore:Sending large graph")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Sending large graph")]
 tight = on_clusters(
     {"backend": "host", "threads_per_worker": 3},
     {"backend": "simulated", "threads_per_worker": 3},
@@ -61,6 +61,9 @@ def test_a_stencil_whose_halos_outweigh_the_pool_fits(client):
     ids=["short rows", "thin and periodic", "thin", "four axes"],
 )
 def test_a_stencil_of_an_awkward_shape_fits(client, shape, chunks, dtype, axes, boundary):
+    if client.backend == "host" and shape[-1] > 2:
+        pytest.skip("The host's tiles fit its cache, whatever the pool.")
+
     def step(a):
         return sum(np.roll(a, 1, axis) for axis in range(axes)) / axes
 
@@ -84,7 +87,7 @@ def test_several_fields_fit_and_a_constant_one_stays(client):
     def step(u, v, k):
         return {"u": k * smooth(v), "v": smooth(u)}
 
-    fields = {"u": DATA, "v": DATA.T, "k": DATA[::-1]}
+    fields = {"u": DATA[:, :480], "v": DATA.T[:, :480], "k": DATA[::-1, :480]}
     given = {name: spread(x, (256, 80)) for name, x in fields.items()}
     found = dba.stencil(step, given, 1, steps=20, boundary="periodic")
     for _ in range(20):

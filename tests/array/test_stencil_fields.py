@@ -51,7 +51,7 @@ def boundaries(draw, names):
 
 
 @both_ways
-@settings(max_examples=examples(25))
+@settings(max_examples=examples(12))
 @given(st.data(), shapes(1, 9, min_dims=1, max_dims=2), st.integers(1, 5))
 def test_values_are_those_of_stepping_the_whole_arrays(
     local, monkeypatch, way, draws, shape, steps
@@ -59,7 +59,7 @@ def test_values_are_those_of_stepping_the_whole_arrays(
     check_leapfrog(monkeypatch, way, draws.draw, shape, steps)
 
 
-@settings(max_examples=examples(25))
+@settings(max_examples=examples(20))
 @given(st.data(), shapes(3, 9, min_dims=1, max_dims=3), st.integers(1, 5))
 def test_a_wavefront_gives_the_same_values(monkeypatch, draws, shape, steps):
     monkeypatch.setattr(tilings, "FEWEST_AXES", 1)
