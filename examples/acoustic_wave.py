@@ -84,17 +84,18 @@ def draw(section, path):
 
 @click.command(help=__doc__)
 @click.option("--side", default=192, type=click.IntRange(64), help="The cells along each side.")
+@click.option("--steps", type=int, help="By default, enough to reach the deepest layer.")
 @click.option("--picture", default="acoustic-wave.png", help="Where the picture goes.")
-def main(side, picture):
+def main(side, steps, picture):
     with db.local_cluster(n_workers=2) as cluster, Client(cluster) as client:
         (fields,) = dask.persist(at_the_start(side))
         check_against_numpy(fields)
         error = error_in_the_top_layer(fields, side)
         assert error < 0.05, error
-        steps = round(0.47 * side / LAYERS[0])
+        steps = round(0.47 * side / LAYERS[0]) if steps is None else steps
         with click.progressbar(range(0, steps, STEPS_AT_A_TIME), label="Travelling") as starts:
-            for _ in starts:
-                fields = advance(fields, STEPS_AT_A_TIME)
+            for done in starts:
+                fields = advance(fields, min(STEPS_AT_A_TIME, steps - done))
         draw(dba.to_host(fields["now"][:, side // 2]).compute(), picture)
         print(db.report(client))
     print(f"Wrote {picture}. The steps match NumPy's, and the exact pulse within {error:.1%}.")

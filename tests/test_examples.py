@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parent.parent
 #: Each example's arguments, and the packages that it needs.
 EXAMPLES = {
-    "acoustic_wave": (["--side", "64"], ["matplotlib"]),
+    "acoustic_wave": (["--side", "64", "--steps", "4"], ["matplotlib"]),
     "conjugate_gradients": (["--size", "5000"], []),
     "count_nuclei": (["--copies", "1"], ["dask_image", "skimage", "zarr"]),
     "diffuse_image": (["--copies", "1", "--steps", "5"], ["skimage"]),

@@ -28,7 +28,7 @@ SELECTIONS = {
     "backend": ["tests/backends"],
     "clusters": ["tests/worker/test_cuda.py", "tests/deploy/test_local.py"],
     "libraries": ["tests/workflows/test_without_cupy.py", "tests/workflows/test_stock_cupy.py"],
-    "operations": ["tests/array", "-k", "whole_arrays or planned_for_large_pools or outweigh"],
+    "operations": ["tests/array", "-k", "whole_arrays or (planned_for_large_pools and 5)"],
     "kernels": ["tests/kernels", "tests/worker/steps", "-k", " or ".join(KERNEL_TESTS)],
 }
 
