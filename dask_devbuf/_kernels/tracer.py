@@ -111,11 +111,74 @@ def _refusing(reason: str) -> Any:
     return lambda self, *args, **kwargs: self.trace.refuse(reason)
 
 
-def _method(name: str) -> Any:
+def method_for(name: str) -> Any:
     return lambda self, *args, **kwargs: self.call(name, (self, *args), kwargs)
 
 
-class Value(NDArrayOperatorsMixin):
+class StandIn(NDArrayOperatorsMixin):
+    """Takes an array's place, and leads NumPy's and CuPy's calls on it to traced functions."""
+
+    __slots__ = ()
+    trace: Trace
+
+    def _function(self, name: str) -> Callable[..., Any] | None:
+        """It takes the trace and then the library's arguments. None if *name* is not traced."""
+        raise NotImplementedError
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        self.trace.refuse(f"attribute {name}")
+
+    def call(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if (func := self._function(name)) is None:
+            self.trace.refuse(f"function {name}")
+        try:
+            return func(self.trace, *args, **kwargs)
+        except CannotFuse:
+            raise
+        except Exception:
+            label = args[0].__name__ if name == "ufunc" else name
+            self.trace.refuse(f"these arguments of {label}")
+
+    def __array_function__(self, func: Any, types: object, args: Any, kwargs: Any) -> Any:
+        ours = getattr(np, func.__name__, None) is func
+        return self.call(
+            func.__name__ if ours else f"{func.__module__}.{func.__name__}", args, kwargs
+        )
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+        name = ufunc.__name__
+        if getattr(np, name, None) is not ufunc or ufunc.nout != 1 or ufunc.signature:
+            self.trace.refuse(f"function {name}")
+        if method != "__call__":
+            self.trace.refuse(f"function {name}.{method}")
+        return self.call("ufunc", (ufunc, *args), kwargs)
+
+    def __cupy_override_elementwise_kernel__(self, kernel: Any, *args: Any, **kwargs: Any) -> Any:
+        """CuPy's hook, through which ``cupy.exp`` and its like are traced too."""
+        func = getattr(np, kernel.name.removeprefix("cupy_"), None)
+        if func is None or not kernel.name.startswith("cupy_"):
+            self.trace.refuse(f"kernel {kernel.name}")
+        return func(*args, **kwargs)
+
+    __ipow__ = method_for("power_in_place")
+    __pow__ = method_for("power_operator")
+    __copy__ = copy = method_for("copy")
+    astype = method_for("astype")
+    clip = method_for("clip")
+    round = method_for("round")
+    conj = conjugate = method_for("conjugate_method")
+    real = property(method_for("real"))
+    imag = property(method_for("imag"))
+
+    __bool__ = _refusing("branching on the data")
+    __array__ = _refusing("conversion to an array")
+    __float__ = __int__ = __complex__ = _refusing("conversion to a number")
+    __repr__ = __reduce_ex__ = __deepcopy__ = _refusing("inspecting the data")
+
+
+class Value(StandIn):
     """It has no ``shape``, on which a function of single elements has no reason to depend."""
 
     __slots__ = ("dtype", "element", "layout", "shares_memory", "trace")
@@ -132,11 +195,6 @@ class Value(NDArrayOperatorsMixin):
     def __class__(self) -> type:
         """A function that asks ``isinstance`` must take the branch that it takes for arrays."""
         return self.trace.target.array_type
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        self.trace.refuse(f"attribute {name}")
 
     def reads_only_from(self, trace: Trace) -> bool:
         inputs = (node for node in in_order(parts(self.element)) if node.op == "input")
@@ -172,55 +230,13 @@ class Value(NDArrayOperatorsMixin):
         self.element = convert(value.element, self.dtype)
         return self
 
-    def call(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def _function(self, name: str) -> Callable[..., Any] | None:
         if name not in FUNCTIONS:
-            self.trace.refuse(f"function {name}")
-        try:
-            func = self.trace.library.functions.get(name, FUNCTIONS[name])
-            return func(self.trace, *args, **kwargs)
-        except CannotFuse:
-            raise
-        except Exception:
-            label = args[0].__name__ if name == "ufunc" else name
-            self.trace.refuse(f"these arguments of {label}")
+            return None
+        return self.trace.library.functions.get(name, FUNCTIONS[name])
 
-    def __array_function__(self, func: Any, types: object, args: Any, kwargs: Any) -> Any:
-        ours = getattr(np, func.__name__, None) is func
-        return self.call(
-            func.__name__ if ours else f"{func.__module__}.{func.__name__}", args, kwargs
-        )
-
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
-        name = ufunc.__name__
-        if getattr(np, name, None) is not ufunc or ufunc.nout != 1 or ufunc.signature:
-            self.trace.refuse(f"function {name}")
-        if method != "__call__":
-            self.trace.refuse(f"function {name}.{method}")
-        return self.call("ufunc", (ufunc, *args), kwargs)
-
-    def __cupy_override_elementwise_kernel__(self, kernel: Any, *args: Any, **kwargs: Any) -> Any:
-        """CuPy's hook, through which ``cupy.exp`` and its like are traced too."""
-        func = getattr(np, kernel.name.removeprefix("cupy_"), None)
-        if func is None or not kernel.name.startswith("cupy_"):
-            self.trace.refuse(f"kernel {kernel.name}")
-        return func(*args, **kwargs)
-
-    __ipow__ = _method("power_in_place")
-    __pow__ = _method("power_operator")
-    __setitem__ = _method("setitem")
-    __copy__ = copy = _method("copy")
-    astype = _method("astype")
-    clip = _method("clip")
-    round = _method("round")
-    conj = conjugate = _method("conjugate_method")
-    real = property(_method("real"))
-    imag = property(_method("imag"))
-
-    __bool__ = _refusing("branching on the data")
-    __array__ = _refusing("conversion to an array")
-    __float__ = __int__ = __complex__ = _refusing("conversion to a number")
+    __setitem__ = method_for("setitem")
     __len__ = __iter__ = __getitem__ = _refusing("indexing")
-    __repr__ = __reduce_ex__ = __deepcopy__ = _refusing("inspecting the data")
 
 
 def reports_errors() -> bool:

@@ -67,7 +67,7 @@ def _for_tiles(variant: Variant, job: Job) -> Variant:
         return variant
     pairs = enumerate(zip(job.operands, variant.accesses, strict=True))
     far = tuple(i for i, (x, access) in pairs if access == "contiguous" and not x.is_scratch)
-    return variant._replace(next_rows=far, aligns=True)
+    return variant._replace(next_rows=far)
 
 
 @functools.cache

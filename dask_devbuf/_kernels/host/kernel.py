@@ -84,7 +84,7 @@ class KernelWriter:
     def write(self) -> str:
         reduction = self._program.reduction
         with self._nest(self._outer, self._addresses) as addresses:
-            if self._variant.aligns:
+            if self._variant.next_rows is not None:
                 self._map_aligned(addresses)
             elif reduction is None or self._variant.is_short:
                 self._map(reduction, addresses)

@@ -47,10 +47,8 @@ class Variant(NamedTuple):
     inner: int
     reduced: int
     #: For the short rows of a tile: the operands whose next row is asked for, in place of what
-    #: follows in the same row.
+    #: follows in the same row. Such a row's stores are also aligned.
     next_rows: tuple[int, ...] | None = None
-    #: Whether the vectors after the first start where the last output's cache lines do.
-    aligns: bool = False
 
 
 class Plan(NamedTuple):

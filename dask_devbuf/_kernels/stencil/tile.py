@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, cast
 
 import numpy as np
-from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from dask_devbuf._kernels.errors import CannotFuse
 from dask_devbuf._kernels.layout import Shape
 from dask_devbuf._kernels.nodes import DType, constant
 from dask_devbuf._kernels.stencil.masked import Masked
@@ -29,7 +27,7 @@ from dask_devbuf._kernels.stencil.terms import (
     identity,
     one_cell,
 )
-from dask_devbuf._kernels.tracer import FUNCTIONS, Trace, Value
+from dask_devbuf._kernels.tracer import FUNCTIONS, StandIn, Trace, Value, method_for
 
 #: The functions that move cells or make arrays, by name. `moves` fills it.
 MOVES: dict[str, Callable[..., Any]] = {}
@@ -47,15 +45,7 @@ class Memory:
         self.writable = True
 
 
-def _refusing(reason: str) -> Any:
-    return lambda self, *args, **kwargs: self.trace.refuse(reason)
-
-
-def _method(name: str) -> Any:
-    return lambda self, *args, **kwargs: self.call(name, (self, *args), kwargs)
-
-
-class Tile(NDArrayOperatorsMixin):
+class Tile(StandIn):
     __slots__ = ("mapping", "memory", "shape", "trace")
 
     def __init__(self, trace: Trace, memory: Memory, shape: Shape, mapping: Mapping) -> None:
@@ -97,11 +87,6 @@ class Tile(NDArrayOperatorsMixin):
 
     def view(self, shape: Shape, mapping: Mapping) -> Tile:
         return Tile(self.trace, self.memory, shape, composed(self.mapping, mapping))
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        self.trace.refuse(f"attribute {name}")
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -185,47 +170,20 @@ class Tile(NDArrayOperatorsMixin):
         patch = Viewed(base.shape, base.dtype, term, mapping)
         self.memory.term = Patched(base.shape, base.dtype, base, tuple(box), patch)
 
-    def call(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if name not in MOVES and name not in FUNCTIONS:
-            self.trace.refuse(f"function {name}")
-        try:
-            if name in MOVES:
-                return MOVES[name](self.trace, *args, **kwargs)
-            return elementwise(self.trace, name, *args, **kwargs)
-        except CannotFuse:
-            raise
-        except Exception:
-            label = args[0].__name__ if name == "ufunc" else name
-            self.trace.refuse(f"these arguments of {label}")
-
-    # NumPy and CuPy find their way to `call` as they do for a value.
-    __array_function__ = Value.__array_function__
-    __array_ufunc__ = Value.__array_ufunc__
-    __cupy_override_elementwise_kernel__ = Value.__cupy_override_elementwise_kernel__
+    def _function(self, name: str) -> Callable[..., Any] | None:
+        if name in MOVES or name not in FUNCTIONS:
+            return MOVES.get(name)
+        return lambda trace, /, *args, **kwargs: elementwise(trace, name, *args, **kwargs)
 
     def transpose(self, *axes: Any) -> Any:
         return self.call("transpose", (self, axes[0] if len(axes) == 1 else axes or None), {})
 
-    __ipow__ = _method("power_in_place")
-    __pow__ = _method("power_operator")
-    __copy__ = copy = _method("copy")
-    astype = _method("astype")
-    clip = _method("clip")
-    round = _method("round")
-    conj = conjugate = _method("conjugate_method")
-    swapaxes = _method("swapaxes")
-    sum, prod, mean = _method("sum"), _method("prod"), _method("mean")
-    min, max = _method("min"), _method("max")
-    any, all = _method("any"), _method("all")
+    swapaxes = method_for("swapaxes")
+    sum, prod, mean = method_for("sum"), method_for("prod"), method_for("mean")
+    min, max = method_for("min"), method_for("max")
+    any, all = method_for("any"), method_for("all")
     fill = assign
     T = property(transpose)
-    real = property(_method("real"))
-    imag = property(_method("imag"))
-
-    __bool__ = _refusing("branching on the data")
-    __array__ = _refusing("conversion to an array")
-    __float__ = __int__ = __complex__ = _refusing("conversion to a number")
-    __repr__ = __reduce_ex__ = __deepcopy__ = _refusing("inspecting the data")
 
 
 def _scalar(tile: Tile) -> Tile:

@@ -13,6 +13,7 @@ from typing import Any
 from dask_devbuf._backends.protocol import Array
 from dask_devbuf._device.device import Device
 from dask_devbuf._kernels import tally
+from dask_devbuf._kernels.host.memory import CACHE_LINE
 from dask_devbuf._kernels.layout import Box
 from dask_devbuf._kernels.nodes import DType
 from dask_devbuf._kernels.stencil.scheme import Scheme
@@ -24,9 +25,8 @@ from dask_devbuf.array._stencils.schedule import Schedule, Window, clipped, wind
 from dask_devbuf.array._stencils.tiles import Room
 from dask_devbuf.array._stencils.tilings import tiling
 
-#: The rows of scratch memory start on cache lines of this many bytes, unless they are short.
-LINE = 64
-SHORTEST_PADDED = 8 * LINE
+#: The rows of scratch memory start on cache lines, unless they have fewer bytes than this.
+SHORTEST_PADDED = 8 * CACHE_LINE
 
 
 def sweep_compiled(
@@ -119,7 +119,7 @@ class _Sweep:
         # Fields that span the same axes can take each other's memory, so it suits any boundary.
         shape, origins = self._tiles.scratch(spans)
         if len(shape) and shape[-1] * dtype.itemsize >= SHORTEST_PADDED:
-            shape[-1] += -shape[-1] % max(1, LINE // dtype.itemsize)
+            shape[-1] += -shape[-1] % max(1, CACHE_LINE // dtype.itemsize)
         array = self._device.empty(tuple(shape.tolist()), dtype)
         window = Window(array, origins, is_scratch=True)
         self._scratch.append((spans, window))
