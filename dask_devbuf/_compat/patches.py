@@ -57,6 +57,10 @@ class Patch(Enum):
     UCX_DEVICE_FRAMES = _UCXX, "device_array"
     # Do not wait for the whole device before moving frames that are known to be complete.
     UCX_SYNC = _UCXX, "synchronize_stream"
+    # Keep UCX from using memory that has been freed. These three are never undone.
+    UCX_HANDSHAKE = "ucxx._lib_async.exchange_peer_info", "exchange_peer_info"
+    UCX_LISTENER_START = "UCXXListener", "start"
+    UCX_LISTENER_STOP = "UCXXListener", "stop"
     # End the read that a closing local cluster waits for. It goes with that cluster.
     CLUSTER_STATUS_CLOSE = "Cluster._watch_worker_status_comm", "close"
     # Put off loading the parts of a message that need device memory, to load them off the loop.

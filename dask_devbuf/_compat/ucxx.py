@@ -17,6 +17,11 @@ TUNING = {
 }
 
 
+def is_ucx(address: str) -> bool:
+    """Whether an *address*, or a protocol with or without its ``://``, is UCX's."""
+    return address.partition("://")[0] in SCHEMES
+
+
 async def handlers_done(listener: Any) -> None:
     """Wait until *listener* serves nobody. UCXX complains if it is stopped before that."""
     while listener.ucxx_server.active_clients:

@@ -11,6 +11,7 @@ from distributed import Client, LocalCluster
 
 from dask_devbuf._backends.discovery import resolve_backend
 from dask_devbuf._compat import ucxx
+from dask_devbuf._compat.ucx_guards import guard_connections
 from dask_devbuf._options import NAMES, Options
 from dask_devbuf._worker.plugin import DevbufPlugin
 
@@ -33,7 +34,7 @@ def local_cluster(**options: Any) -> LocalCluster:
     plugin = DevbufPlugin(**ours)
     if options.get("asynchronous"):
         raise ValueError("local_cluster is synchronous: await a cluster and register the plugin")
-    if over_ucx := str(options.get("protocol")).removesuffix("://") in ucxx.SCHEMES:
+    if over_ucx := ucxx.is_ucx(str(options.get("protocol"))):
         _tune_ucx(loopback=not any(map(options.get, ("host", "interface", "enable_infiniband"))))
     options.setdefault("dashboard_address", "127.0.0.1:8787")
     scheduler = options["scheduler_kwargs"] = dict(options.get("scheduler_kwargs") or {})
@@ -45,6 +46,7 @@ def local_cluster(**options: Any) -> LocalCluster:
     cluster = _cuda_cluster(options) if on_gpus else LocalCluster(**options)
     try:
         if over_ucx:
+            guard_connections()
             ucxx.end_reading_on_close(cluster)
         with Client(cluster, set_as_default=False) as client:
             if on_gpus:

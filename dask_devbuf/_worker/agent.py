@@ -8,7 +8,6 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from distributed import Worker
-from distributed.comm.addressing import parse_address
 from distributed.system import MEMORY_LIMIT
 
 from dask_devbuf._accounting import MemAlloc
@@ -93,7 +92,7 @@ class Agent:
         process.join(undo, options, limits, whole, worker.state.nthreads)
         this_thread.waits_for_buffers = False
         hooks.dask_patches.use(undo)
-        if parse_address(worker.address)[0] in ucxx.SCHEMES:
+        if ucxx.is_ucx(worker.address):
             hooks.ucx_patches.use(undo)
         if gpu:
             hooks.cupy_patches.use(undo)

@@ -16,6 +16,7 @@ from dask_devbuf._comm.serializers import register_cupy
 from dask_devbuf._compat.distributed import mean_shard_size, open_workers
 from dask_devbuf._compat.patches import Patch, put
 from dask_devbuf._compat.simulated import patch_scipy_linalg
+from dask_devbuf._compat.ucx_guards import guard_connections
 from dask_devbuf._device.queue import wait_for_all
 from dask_devbuf._device.scheduler import current_device
 from dask_devbuf._device.thread import Effort, this_thread
@@ -88,6 +89,7 @@ def _patch_dask(undo: ExitStack) -> None:
 
 
 def _patch_ucx(undo: ExitStack) -> None:
+    guard_connections()
     Patch.UCX_HOST_FRAMES.wrap(undo, partial(landing.allocate_frame, True))
     Patch.UCX_DEVICE_FRAMES.wrap(undo, partial(landing.allocate_frame, False))
     Patch.UCX_SYNC.wrap(undo, landing.synchronize_unless_complete)

@@ -158,7 +158,8 @@ def test_a_comm_reads_its_messages_through_the_wrapped_name():
 @pytest.mark.ucx
 def test_the_names_that_are_patched_in_ucxx_exist():
     # What they do is tested by the transfers over UCX, and by the counts on the stand-in.
-    patches = [patch for patch in Patch if patch.name.startswith("UCX")]
+    patches = [patch for patch in Patch if patch.path.startswith("distributed_ucxx")]
+    assert patches
     assert all(hasattr(patch.owner(), patch.attribute) for patch in patches)
 
 
