@@ -14,20 +14,20 @@ from cupy.cuda import runtime
 from rmm.pylibrmm.stream import Stream as RmmStream
 
 from dask_devbuf._backends import cuda_rules, malloc
+from dask_devbuf._backends.cuda_allocators import (
+    CupyAllocators,
+    OwnedMemory,
+    pointer,
+    release_pinned,
+)
 from dask_devbuf._backends.cuda_kernels import CudaTarget
 from dask_devbuf._backends.hostmem import span
-from dask_devbuf._backends.protocol import Array, Marker, Owner, Shape, Stream
+from dask_devbuf._backends.protocol import Array, Marker, Pools, Shape, Stream
 from dask_devbuf._backends.rmm_budget import RmmBudget
 from dask_devbuf._kernels.target import Target
 
 #: CUDA refuses a two-dimensional copy whose rows start further apart than this.
 MAX_PITCH = 2**31 - 1
-
-
-class _OwnedMemory(cupy.cuda.UnownedMemory):  # type: ignore[misc]
-    """Carries the owner, because arrays take no attributes. Views reach it as ``.data.mem``."""
-
-    __slots__ = ("owner",)
 
 
 #: One for each device, so that all backends of a process share their compiled kernels.
@@ -67,37 +67,50 @@ class CudaBackend:
             free, total = runtime.memGetInfo()
         return free + self._budget.pooled_bytes(), total
 
-    def connect(self, allocate: Callable[[int], Owner], make_room: Callable[[int], bool]) -> None:
-        self._allocate_array = allocate
-        self._make_room = make_room
+    def bandwidth(self) -> float | None:
+        kilohertz = runtime.deviceGetAttribute(runtime.cudaDevAttrMemoryClockRate, self.device_id)
+        bits = runtime.deviceGetAttribute(runtime.cudaDevAttrGlobalMemoryBusWidth, self.device_id)
+        # The memory moves data on both edges of its clock.
+        return float(2 * kilohertz * 1000 * bits / 8) or None
+
+    def fault(self) -> Exception | None:
+        # An error that only concerned one call is gone by now. A fault is given for ever.
+        status = runtime.streamQuery(self._allocation_stream.ptr)
+        is_sound = status in (cuda_rules.SUCCESS, cuda_rules.NOT_READY)
+        return None if is_sound else runtime.CUDARuntimeError(status)
+
+    def can_map(self, identity: str | None) -> bool:
+        try:
+            other = runtime.deviceGetByPCIBusId((identity or "").partition(" ")[0])
+        except runtime.CUDARuntimeError:
+            return True  # That card is hidden from this process, which does not rule IPC out.
+        return bool(other == self.device_id or runtime.deviceCanAccessPeer(self.device_id, other))
+
+    def note_exported(self) -> None:
+        self._budget.keep_own_pool()
+
+    def connect(self, pools: Pools) -> None:
+        self._pools = pools
 
     def install(self, limit: int) -> None:
         with self._device():
-            self._budget.install(limit, runtime.memGetInfo()[0], self._make_room)
-        self._previous_allocator = cupy.cuda.get_allocator()
-        cupy.cuda.set_allocator(self._cupy_allocator)
+            self._budget.install(limit, runtime.memGetInfo()[0], self._pools.make_room)
+        self._allocators = CupyAllocators(self.device_id, self._pools)
 
     def uninstall(self) -> None:
-        cupy.cuda.set_allocator(self._previous_allocator)
+        self._allocators.uninstall(rmm_has_the_card=self._budget.keeps_own_pool)
         with self._device():
             self._budget.uninstall()
 
-    def _cupy_allocator(self, nbytes: int) -> Any:
-        if runtime.getDevice() != self.device_id:
-            return self._previous_allocator(nbytes)
-        if not nbytes:
-            return self._pointer(0, 0, None)
-        owner = self._allocate_array(nbytes)
-        return self._pointer(owner.ptr, nbytes, owner)
-
-    def _pointer(self, ptr: int, nbytes: int, owner: object) -> Any:
-        memory = _OwnedMemory(ptr, nbytes, None, self.device_id)
-        memory.owner = owner
-        return cupy.cuda.MemoryPointer(memory, 0)
-
     def allocate(self, nbytes: int) -> int:
         with self._device():
-            ptr = self._budget.allocate(nbytes)
+            try:
+                ptr = self._budget.allocate(nbytes)
+            except MemoryError as error:
+                # RMM has this one type for every error, and making room would not help a fault.
+                if fault := self.fault():
+                    raise fault from error
+                raise
             # The last owner's work may be pending; RMM has ordered this stream behind it.
             # Wait through CuPy: on a CUDA error, RMM's synchronize aborts the process.
             self._allocation_stream.synchronize()
@@ -112,9 +125,8 @@ class CudaBackend:
             with self._device():
                 return int(runtime.hostAlloc(nbytes, runtime.hostAllocPortable))
         except runtime.CUDARuntimeError as error:
-            if error.status == cuda_rules.OUT_OF_MEMORY:
-                raise MemoryError(str(error)) from error
-            raise
+            # Where locked memory is limited, the driver may call the size an invalid argument.
+            raise self.fault() or MemoryError(str(error)) from error
 
     def free_pinned(self, ptr: int, nbytes: int) -> None:
         with self._device():
@@ -124,7 +136,7 @@ class CudaBackend:
         return self._budget.foreign_bytes()
 
     def trim_host(self) -> None:
-        cupy.get_default_pinned_memory_pool().free_all_blocks()
+        release_pinned()
         malloc.trim()
 
     def new_stream(self) -> Stream:
@@ -195,12 +207,12 @@ class CudaBackend:
         nbytes = math.prod(shape) * dtype.itemsize
         if nbytes and strides is not None:
             nbytes = span(shape, strides, dtype.itemsize)
-        pointer = self._pointer(ptr, nbytes, owner)
-        return cupy.ndarray(shape, dtype, pointer, strides if nbytes else None)
+        memory = pointer(ptr, nbytes, owner, self.device_id)
+        return cupy.ndarray(shape, dtype, memory, strides if nbytes else None)
 
     def locate(self, array: Array) -> tuple[int, object]:
         memory = array.data.mem
-        return array.data.ptr, memory.owner if isinstance(memory, _OwnedMemory) else memory
+        return array.data.ptr, memory.owner if isinstance(memory, OwnedMemory) else memory
 
     def export_frame(self, array: Array) -> Any:
         return array

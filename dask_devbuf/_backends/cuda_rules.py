@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import multiprocessing
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -9,19 +10,41 @@ from typing import Any
 import numpy as np
 
 SUCCESS = 0
-OUT_OF_MEMORY = 2
 NOT_READY = 600
+
+
+#: Each gives a library's threads default streams of their own.
+PER_THREAD_STREAMS = ("CUPY_CUDA_PER_THREAD_DEFAULT_STREAM", "CUDF_PER_THREAD_STREAM")
+
+#: The first visible GPU, if this process started CUDA while it imported the main script.
+_taken_early: str | None = None
+
+
+def is_importing_main() -> bool:
+    """Whether this is a new worker's process, which has yet to be given its environment."""
+    return bool(getattr(multiprocessing.current_process(), "_inheriting", False))
 
 
 def check_settings(device_id: int, gpus: int) -> None:
     """Raise ValueError if the backend cannot work on *device_id* in this process."""
-    if os.environ.get("CUPY_CUDA_PER_THREAD_DEFAULT_STREAM", "0") not in ("", "0"):
-        raise ValueError(
-            "backend='cuda' relies on the ordering of CUDA's legacy default stream: "
-            "unset CUPY_CUDA_PER_THREAD_DEFAULT_STREAM"
-        )
+    global _taken_early
+    for name in PER_THREAD_STREAMS:
+        if os.environ.get(name, "0") not in ("", "0"):
+            raise ValueError(
+                "backend='cuda' relies on the ordering of CUDA's legacy default stream: "
+                f"unset {name}"
+            )
     if not 0 <= device_id < gpus:
         raise ValueError(f"device_id={device_id}, but this process sees {gpus} GPUs")
+    first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0].strip()
+    if is_importing_main():
+        _taken_early = first
+    elif _taken_early not in (None, first):
+        raise ValueError(
+            f"this worker was given GPU {first}, but importing your script had already started "
+            f"CUDA on GPU {_taken_early}. Put the code that uses the device under "
+            '`if __name__ == "__main__":`'
+        )
 
 
 def has_kernels(dtype: np.dtype[Any]) -> bool:

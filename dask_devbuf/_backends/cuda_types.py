@@ -12,6 +12,13 @@ def cupy_array_type() -> type:
     return kind
 
 
+def cupy_ufunc_type() -> type:
+    import cupy
+
+    kind: type = cupy.ufunc
+    return kind
+
+
 def cupy_sparse_types() -> tuple[type, ...]:
     from cupyx.scipy.sparse import sparray, spmatrix
 

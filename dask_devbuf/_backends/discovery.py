@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import importlib
+import subprocess
 import sys
 import warnings
 from typing import NamedTuple
 
+from dask_devbuf._backends import driver_probe
+from dask_devbuf._backends.cuda_rules import is_importing_main
 from dask_devbuf._backends.host import HostBackend
 from dask_devbuf._backends.protocol import Backend
 from dask_devbuf._backends.simulated import SimulatedBackend
@@ -25,17 +27,21 @@ class Driver(NamedTuple):
         return "cu13" if self.version >= 13000 else "cu12"
 
 
-@functools.cache
 def find_driver() -> Driver | None:
-    try:
-        library = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return None
-    version, count = ctypes.c_int(), ctypes.c_int()
-    library.cuDriverGetVersion(ctypes.byref(version))
-    if library.cuInit(0) == 0:
-        library.cuDeviceGetCount(ctypes.byref(count))
-    return Driver(version.value, count.value)
+    return _ask_another_process() if is_importing_main() else _ask_here()
+
+
+@functools.cache
+def _ask_here() -> Driver | None:
+    answer = driver_probe.ask()
+    return Driver(*answer) if answer else None
+
+
+@functools.cache
+def _ask_another_process() -> Driver | None:
+    """The driver reads CUDA_VISIBLE_DEVICES once, and a new worker has not been given its own."""
+    answer = subprocess.check_output([sys.executable, "-I", driver_probe.__file__]).split()
+    return Driver(*map(int, answer)) if answer else None
 
 
 def cuda_problem() -> str | None:

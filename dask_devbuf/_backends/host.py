@@ -19,7 +19,7 @@ from dask_devbuf._backends.hostmem import (
     host_owner,
     host_view,
 )
-from dask_devbuf._backends.protocol import Array, Marker, Owner, Shape, Stream
+from dask_devbuf._backends.protocol import Array, Marker, Pools, Shape, Stream
 from dask_devbuf._kernels.host.target import HostTarget
 from dask_devbuf._kernels.target import Target
 
@@ -56,7 +56,19 @@ class HostBackend:
     def capacity(self) -> tuple[int, int] | None:
         return None
 
-    def connect(self, allocate: Callable[[int], Owner], make_room: Callable[[int], bool]) -> None:
+    def bandwidth(self) -> float | None:
+        return None
+
+    def fault(self) -> Exception | None:
+        return None
+
+    def can_map(self, identity: str | None) -> bool:
+        return False
+
+    def note_exported(self) -> None:
+        pass
+
+    def connect(self, pools: Pools) -> None:
         """NumPy's results come from malloc, which `install` makes recycle them."""
 
     def install(self, limit: int) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -27,6 +27,17 @@ class Owner(Protocol):
     """Keeps a block of memory alive for as long as it is referenced."""
 
     ptr: int
+
+
+class Pools(NamedTuple):
+    """What a backend may ask of the pools above it."""
+
+    #: Device memory for an array.
+    allocate: Callable[[int], Owner]
+    #: Frees so many bytes for another library that has run out. True if it should try again.
+    make_room: Callable[[int], bool]
+    #: Pinned memory, if the staging limit leaves room.
+    try_pinned: Callable[[int], Owner | None]
 
 
 class Backend(Protocol):
@@ -57,7 +68,19 @@ class Backend(Protocol):
     def capacity(self) -> tuple[int, int] | None:
         """The bytes that this process could get, and the total; None if it is no GPU."""
 
-    def connect(self, allocate: Callable[[int], Owner], make_room: Callable[[int], bool]) -> None:
+    def bandwidth(self) -> float | None:
+        """The bytes a second that the GPU's memory is made for; None if it is no GPU."""
+
+    def fault(self) -> Exception | None:
+        """The error that has made the device useless to this process, if there has been one."""
+
+    def can_map(self, identity: str | None) -> bool:
+        """False if this device is known to have no access to the memory of that other one."""
+
+    def note_exported(self) -> None:
+        """Other processes may have mapped the pool, so the driver would not take it back."""
+
+    def connect(self, pools: Pools) -> None:
         """Say where arrays get memory, and whom to ask when another library runs out."""
 
     def install(self, limit: int) -> None:

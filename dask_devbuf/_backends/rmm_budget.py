@@ -14,6 +14,7 @@ RMM_ALIGNMENT = 256
 #: Of the GPU's free memory, the most that a new pool takes at the start.
 FIRST_SLAB_SHARE = 0.95
 
+_CALLBACK = rmm.mr.FailureCallbackResourceAdaptor
 _RECYCLERS = (rmm.mr.PoolMemoryResource, rmm.mr.ArenaMemoryResource, rmm.mr.CudaAsyncMemoryResource)
 
 
@@ -22,6 +23,7 @@ class _OwnPool:
 
     def __init__(self, upstream: DeviceMemoryResource, limit: int, free: int) -> None:
         self.limit = limit
+        self.upstream = upstream
         # One slab, because RMM never joins free blocks across slabs, and because
         # CUDA IPC maps each slab separately.
         first = min(limit, int(free * FIRST_SLAB_SHARE))
@@ -49,6 +51,8 @@ class _Resources:
 
     def __init__(self, previous: DeviceMemoryResource, limit: int, callback: _Callback) -> None:
         self.previous = previous
+        #: What lies beneath our own pool.
+        self.driver = callback.pool.upstream if callback.pool else previous
         self.own_bytes = 0
         self.adopted = callback.pool is None
         #: The sizes that the RecyclingPool was refused when it last asked for them.
@@ -67,6 +71,8 @@ class RmmBudget:
         self._stream = stream
         self._stack: _Resources | None = None
         self._own_pool: Callable[[], _OwnPool | None] = lambda: None
+        #: Set once other processes may have mapped it.
+        self._kept: _OwnPool | None = None
         #: Where each block came from, which must outlive it.
         self._sources: dict[int, _Resources | DeviceMemoryResource] = {}
 
@@ -76,24 +82,35 @@ class RmmBudget:
     def install(self, limit: int, free: int, make_room: Callable[[int], bool]) -> None:
         """Become RMM's current resource. A pool that is there already is adopted."""
         previous, pool = self._current(), None
-        if not any(isinstance(resource, _RECYCLERS) for resource in _chain(previous)):
+        if self._kept and self._kept.resource in _chain(previous):
+            pool = self._kept
+        elif not any(isinstance(resource, _RECYCLERS) for resource in _chain(previous)):
             # Results that outlived an earlier plugin keep its whole pool from the driver.
             pool = self._own_pool()
             if pool is None or pool.limit < limit:
-                pool = _OwnPool(previous, limit, free)
+                pool = _OwnPool(_without_callbacks(previous), limit, free)
                 self._own_pool = weakref.ref(pool)
         self._stack = _Resources(previous, limit, _Callback(make_room, pool))
         rmm.mr.set_per_device_resource(self._device_id, self._stack.resource)
 
     def uninstall(self) -> None:
         if self._stack is not None:
-            rmm.mr.set_per_device_resource(self._device_id, self._stack.previous)
+            resource = self._kept.resource if self._kept else self._stack.previous
+            rmm.mr.set_per_device_resource(self._device_id, resource)
             self._stack = None
+
+    def keep_own_pool(self) -> None:
+        """Have it serve the process after `uninstall` too. UCX never unmaps a peer's memory."""
+        self._kept = self._kept or self._own_pool()
+
+    @property
+    def keeps_own_pool(self) -> bool:
+        return self._kept is not None
 
     def allocate(self, nbytes: int) -> int:
         """A block that is idle once the stream has caught up."""
         stack = self._stack
-        source = stack.previous if stack else self._current()
+        source = stack.driver if stack else self._current()
         if stack is not None:
             again = nbytes in stack.refused
             stack.refused.discard(nbytes)
@@ -137,6 +154,11 @@ def _chain(resource: DeviceMemoryResource) -> Iterator[DeviceMemoryResource]:
     yield resource
     if isinstance(resource, rmm.mr.UpstreamResourceAdaptor):
         yield from _chain(resource.get_upstream())
+
+
+def _without_callbacks(resource: DeviceMemoryResource) -> DeviceMemoryResource:
+    """Beneath a pool, cuDF's callback would free a block of that pool, and deadlock on its lock."""
+    return next(r for r in _chain(resource) if not isinstance(r, _CALLBACK))
 
 
 def _aligned(nbytes: int) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from contextlib import ExitStack, contextmanager
@@ -97,6 +98,12 @@ def hold_paused(undo: ExitStack, worker: Worker) -> None:
     # The memory monitor resumes any paused worker that has room.
     Patch.PAUSE_FRACTION.replace(undo, False, worker)
     undo.callback(resume)
+
+
+def warn_clients(worker: Worker, message: str) -> None:
+    """As ``distributed.warn`` does, but with no warning here, where it might be an error."""
+    event = {"message": pickle.dumps(message), "category": pickle.dumps(RuntimeWarning)}
+    worker.log_event("warn", event)
 
 
 @contextmanager

@@ -73,6 +73,10 @@ class Patch(Enum):
     P2P_SHARD_SIZE = "distributed.shuffle._core", "_mean_shard_size"
     # Pickle CuPy arrays of any dtype through pinned memory. The name is their type.
     CUPY_PICKLES = "copyreg", "dispatch_table"
+    # Keep our allocator when cuDF is imported, and notice that it has been.
+    CUPY_ALLOCATOR = "cupy.cuda", "set_allocator"
+    # Let cuDF spill under our callback, since it refuses to add its own to that.
+    CUDF_SPILL_ON_DEMAND = "cudf.core.buffer.spill_manager", "set_spill_on_demand_globally"
     # Take the 0-d NumPy arrays of xarray's fillna and rolling.
     CUPY_WHERE = "cupy", "where"
     # Send the device arrays of a graph in a form that the scheduler loads with no GPU.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import ctypes
 from typing import Any
 
 from dask_devbuf._compat.patches import Patch
@@ -15,17 +16,14 @@ TUNING = {
     "UCXPY_PROGRESS_MODE": "thread",
     "UCXPY_ENABLE_PYTHON_FUTURE": "1",
 }
+#: ``UCP_EP_ATTR_FIELD_TRANSPORTS``, and ``UCP_MAX_LANES``.
+TRANSPORTS_FIELD = 8
+MOST_LANES = 64
 
 
 def is_ucx(address: str) -> bool:
     """Whether an *address*, or a protocol with or without its ``://``, is UCX's."""
     return address.partition("://")[0] in SCHEMES
-
-
-async def handlers_done(listener: Any) -> None:
-    """Wait until *listener* serves nobody. UCXX complains if it is stopped before that."""
-    while listener.ucxx_server.active_clients:
-        await asyncio.sleep(0.001)
 
 
 def end_reading_on_close(cluster: Any) -> None:
@@ -52,3 +50,40 @@ def direct_problem(*, needs_cuda: bool) -> str | None:
     if needs_cuda and not module.ucxx.core._get_ctx().context.cuda_support:
         return "UCX has no CUDA transport: add cuda_copy to UCX_TLS"
     return None
+
+
+def has_transport(name: str) -> bool:
+    """Whether the running UCX may use that transport."""
+    return f" {name}/" in Patch.UCX_SYNC.owner().ucxx.get_ucp_context_info()
+
+
+class _Transport(ctypes.Structure):
+    """``ucp_transport_entry_t``."""
+
+    _fields_ = (("name", ctypes.c_char_p), ("device", ctypes.c_char_p))
+
+
+class _EndpointQuery(ctypes.Structure):
+    """``ucp_ep_attr_t``, as far as its transports."""
+
+    _fields_ = (
+        ("wanted", ctypes.c_uint64),
+        ("name_and_two_addresses", ctypes.c_char * (32 + 2 * 128)),
+        ("transports", ctypes.POINTER(_Transport)),
+        ("count", ctypes.c_uint),
+        ("entry_size", ctypes.c_size_t),
+    )
+
+
+def transports_of(comm: Any) -> list[str]:
+    """Those that UCX has connected an open *comm* by. UCXX has no call for this."""
+    entries = (_Transport * MOST_LANES)()
+    query = _EndpointQuery(TRANSPORTS_FIELD, b"", entries, MOST_LANES, ctypes.sizeof(_Transport))
+    endpoint = ctypes.c_void_p(comm.ep.ucp_endpoint)
+    # Its status is one byte.
+    if (
+        not endpoint
+        or ctypes.PyDLL("libucp.so.0").ucp_ep_query(endpoint, ctypes.byref(query)) % 256
+    ):
+        return []
+    return sorted({entry.name.decode() for entry in entries[: query.count]} - {"<unknown>"})

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import importlib.util
-import multiprocessing
 import os
 from typing import Any
 
 from distributed import Client, LocalCluster
 
+from dask_devbuf._backends.cuda_rules import is_importing_main
 from dask_devbuf._backends.discovery import resolve_backend
 from dask_devbuf._compat import ucxx
 from dask_devbuf._compat.ucx_guards import guard_connections
+from dask_devbuf._deploy import nvlink
 from dask_devbuf._options import NAMES, Options
 from dask_devbuf._worker.plugin import DevbufPlugin
 
 PRELOAD = "dask_devbuf.preload"
 NET_DEVICES = "UCX_NET_DEVICES"
+#: With one of these, dask-cuda takes UCX.
+IMPLY_UCX = ("enable_nvlink", "enable_infiniband", "enable_tcp_over_ucx")
 
 #: Whether the value of `NET_DEVICES` was put there for a cluster, and not by the user.
 _loopback_is_ours = False
@@ -28,13 +31,15 @@ def local_cluster(**options: Any) -> LocalCluster:
     The options of `DevbufPlugin` go to the plugin, and the rest to the cluster.
     ``protocol="ucx"`` sets the environment variables that tune UCX, unless they are set.
     Where there are more workers than GPUs, they share the GPUs evenly.
+    It warns if the GPUs have NVLink, and the cluster cannot use it.
     """
     _refuse_in_a_starting_worker()
     ours = {name: value for name in NAMES if (value := options.pop(name, None)) is not None}
     plugin = DevbufPlugin(**ours)
     if options.get("asynchronous"):
         raise ValueError("local_cluster is synchronous: await a cluster and register the plugin")
-    if over_ucx := ucxx.is_ucx(str(options.get("protocol"))):
+    implies_ucx = not options.get("protocol") and any(map(options.get, IMPLY_UCX))
+    if over_ucx := implies_ucx or ucxx.is_ucx(str(options.get("protocol"))):
         _tune_ucx(loopback=not any(map(options.get, ("host", "interface", "enable_infiniband"))))
     options.setdefault("dashboard_address", "127.0.0.1:8787")
     scheduler = options["scheduler_kwargs"] = dict(options.get("scheduler_kwargs") or {})
@@ -53,6 +58,8 @@ def local_cluster(**options: Any) -> LocalCluster:
                 # Importing CuPy is slow. Workers that share a GPU must count each other.
                 client.run(resolve_backend, backend)
             client.register_plugin(plugin)
+            if on_gpus:
+                nvlink.warn_if_unused(client)
     except BaseException:
         cluster.close()
         raise
@@ -60,8 +67,7 @@ def local_cluster(**options: Any) -> LocalCluster:
 
 
 def _refuse_in_a_starting_worker() -> None:
-    # multiprocessing sets this while a new process imports the main script.
-    if getattr(multiprocessing.current_process(), "_inheriting", False):
+    if is_importing_main():
         raise SystemExit(
             "dask-devbuf: each worker imports your script, and so would start a cluster of its "
             'own. Put the code that calls local_cluster under `if __name__ == "__main__":`.'

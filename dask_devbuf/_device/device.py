@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from dask_devbuf._backends.cuda_rules import assign
 from dask_devbuf._backends.hostmem import BYTE, host_bytes, host_owner
-from dask_devbuf._backends.protocol import Array, Backend, Shape, Stream
+from dask_devbuf._backends.protocol import Array, Backend, Pools, Shape, Stream
 from dask_devbuf._device import copies, ordering
 from dask_devbuf._device.block import Block, block_of, whole_block
 from dask_devbuf._device.context import DeviceContext
@@ -63,7 +63,9 @@ class Device(ABC):
         self._first_queue = self.current_queue()
         self.uploads = self.add_queue("upload")
         self.downloads = self.add_queue("download")
-        backend.connect(self._allocate_temporary, self.pool.make_room)
+        backend.connect(
+            Pools(self._allocate_temporary, self.pool.make_room, self.staging.try_allocate)
+        )
 
     def set_limits(self, pool: int, staging: int) -> None:
         self.pool.reset(pool)

@@ -16,6 +16,10 @@ AUTO_HOST_SHARE = 0.60
 AUTO_STAGING_SHARE = 0.10
 #: What an automatic limit takes of the memory that other processes have left.
 AUTO_FREE_SHARE = 0.90
+#: A kernel over this much outlasts the millisecond that Dask spends on its task.
+CARD_CHUNK_BYTES = 2**30
+#: A pool holds at least this many chunks of a size that we choose or advise.
+CHUNKS_PER_POOL = 16
 
 
 def choose_limits(
@@ -34,7 +38,9 @@ def choose_limits(
         if pool > available:
             pool = int(available * AUTO_FREE_SHARE)
             logger.warning(
-                "Other processes hold much of the GPU, so pool_limit is only %s", format_bytes(pool)
+                "Other processes hold much of the GPU, so pool_limit is only %s. If this worker "
+                "was restarted, its peers over UCX may still map its old pool: restart them too.",
+                format_bytes(pool),
             )
     staging = AUTO_STAGING_SHARE if options.staging_limit is None else options.staging_limit
     return pool // GRANULE * GRANULE, to_bytes("staging_limit", staging, host_memory, host)

@@ -89,6 +89,15 @@ def _ranking(counts: Counter[str]) -> str:
     return ", ".join(parts)
 
 
+def _advise(chunk_bytes: int, advised_bytes: int, cost_ratio: int) -> str:
+    size = f"{advised_bytes // 2**20} MiB"
+    return (
+        f"chunks of about {format_bytes(chunk_bytes)} leave the GPU idle: by estimate, a task "
+        f"costs {cost_ratio:,} times its kernel. Before you make the arrays, call "
+        f'dask.config.set({{"array.chunk-size": "{size}"}}), or pass chunks="{size}"'
+    )
+
+
 class Report:
     """A snapshot of the workers. Print it, show it in a notebook, or call `to_dict`."""
 
@@ -129,6 +138,8 @@ class Report:
             counts = (Counter[str](status.get(field, {})) for status in statuses)
             if total := sum(counts, Counter[str]()):
                 notes.append(f"{meaning}: {_ranking(total)}")
+        if advice := [status["chunk_advice"] for status in statuses if status.get("chunk_advice")]:
+            notes.append(_advise(**min(advice, key=lambda each: each["advised_bytes"])))
         notes += [f"{address} {why}" for address, why in self._absent.items()]
         return notes or ["the cluster has no workers"]
 

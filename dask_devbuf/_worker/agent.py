@@ -33,6 +33,7 @@ from dask_devbuf._worker.steps.results import HostResults
 from dask_devbuf._worker.threads import TaskThreads
 from dask_devbuf._worker.transfer import messages
 from dask_devbuf._worker.transfer.links import Link, link_for
+from dask_devbuf._worker.transfer.proof import Proofs
 from dask_devbuf._worker.transfer.receive import Receiver
 from dask_devbuf._worker.transfer.route import Route, choose_route
 from dask_devbuf._worker.transfer.send import Sender
@@ -69,6 +70,7 @@ class Agent:
     def __init__(self, worker: Worker) -> None:
         self.worker = worker
         self.traffic = Traffic()
+        self.proofs = Proofs()
         #: The worker's copies of StretchedBuffers, by name.
         self.replicas: dict[str, Any] = {}
         #: Closing this restores the worker to what it was.
@@ -90,6 +92,7 @@ class Agent:
         # Nothing is awaited in this part, so no task or request sees only some of it.
         whole = capacity[1] if capacity else MEMORY_LIMIT
         process.join(undo, options, limits, whole, worker.state.nthreads)
+        process.faults.watch(undo, worker)
         this_thread.waits_for_buffers = False
         hooks.dask_patches.use(undo)
         if ucxx.is_ucx(worker.address):
@@ -133,7 +136,7 @@ class Agent:
         self.link = link_for(self.process)
         parts = worker, self.process, self.link, self.store, self.traffic
         Patch.SEND.replace(undo, Sender(*parts).get_data, worker)
-        put(undo, hooks.receivers, worker.address, Receiver(*parts))
+        put(undo, hooks.receivers, worker.address, Receiver(*parts, self.proofs))
         put(undo, worker.handlers, messages.FAIL, messages.fail)
 
     def _process_memory(self, measure: Callable[[], int]) -> int:
@@ -171,7 +174,7 @@ class Agent:
 
     def status(self) -> dict[str, Any]:
         """This worker's part of the report, in plain types."""
-        pool = self.device.pool.stats()
+        pool, route = self.device.pool.stats(), self.route
         held = (
             MemAlloc.host(self.store.pageable_bytes())
             + MemAlloc.device(pool.in_use + pool.cached)
@@ -182,7 +185,8 @@ class Agent:
             "backend": self.device.context.backend,
             "device": self.device_name,
             "route": self.route.name,
-            "route_reason": self.route.reason,
+            "route_reason": route.reason + f"; {self.proofs.describe()}" * route.is_provisional,
+            "ipc": self.proofs.ipc if route.is_provisional else False,
             "memory": {
                 "host": held.host_bytes,
                 "device": held.device_bytes,
@@ -199,6 +203,7 @@ class Agent:
             "kernels": self.fuser.tally.figures(),
             "host_steps": self.fuser.host_steps(),
             "reruns": dict(self.executor.reruns),
+            "chunk_advice": self.executor.advisor.advice(pool.limit),
         }
 
 

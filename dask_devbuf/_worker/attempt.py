@@ -68,6 +68,11 @@ class Attempt:
     def __call__(self, data: Data) -> Any:
         self._begin(data)
         holder, queue = self._holder, self._threads.own_queue()
+        find_fault = self._process.device.backend.fault
+        # A task that has not started is not blamed for it.
+        if fault := find_fault():
+            data.clear()
+            raise fault
         watch = InputWatch(self.spec, data, self._process.device, now=self._checksum)
         holder.check_rerun, holder.started = watch.obstacle, True
         try:
@@ -78,6 +83,9 @@ class Attempt:
             holder.gave_up = holder.gave_up and was_refused and watch.obstacle() is None
             drop_locals(error)
             data.clear()
+            if (fault := find_fault()) and str(fault) != str(error):
+                holder.gave_up = False
+                raise fault from error
             if not holder.gave_up:
                 raise
         else:

@@ -15,14 +15,21 @@ from typing import Any
 from dask.typing import Key
 from dask.utils import key_split
 from distributed import Worker
-from distributed.worker_state_machine import ExecuteFailureEvent, RescheduleEvent, TaskState
+from distributed.worker_state_machine import (
+    ExecuteFailureEvent,
+    ExecuteSuccessEvent,
+    RescheduleEvent,
+    TaskState,
+)
 
 from dask_devbuf._compat.distributed import runs_in_a_thread
 from dask_devbuf._compat.patches import Patch
 from dask_devbuf._device.block import Account
 from dask_devbuf._device.pool import current_payer
 from dask_devbuf._worker.attempt import AsyncAttempt, Attempt
+from dask_devbuf._worker.chunk_advice import ChunkAdvisor
 from dask_devbuf._worker.failures import drop_locals
+from dask_devbuf._worker.faults import SUSPECT
 from dask_devbuf._worker.memory import policy
 from dask_devbuf._worker.memory.demand import Demand, Demands
 from dask_devbuf._worker.memory.holders import Holder, current_holder
@@ -51,6 +58,7 @@ class Executor:
     ) -> None:
         #: By task prefix.
         self.reruns: Counter[str] = Counter()
+        self.advisor = ChunkAdvisor(process.device.backend.bandwidth())
         self._worker = worker
         self._process = process
         self._arbiter = process.arbiter
@@ -83,7 +91,7 @@ class Executor:
         all_bytes = sum(dep.nbytes or 0 for dep in task.dependencies)
         demand = self._demands.of(key, task.run_spec, all_bytes)
         holder = Holder(key, is_task=True, inputs=inputs, always_ends=type(key) is tuple)
-        holder.no_rerun = None
+        holder.no_rerun, holder.is_suspect = None, SUSPECT in (task.annotations or {})
         limit = self._arbiter.pool.limit
         if inputs and all_bytes > limit * policy.IN_TURN_FROM and can_read_in_turn(task.run_spec):
             holder.inputs, holder.deferred = {}, tuple(inputs)
@@ -92,6 +100,7 @@ class Executor:
             self._holders[key] = holder
             try:
                 event = await self._run(execute, task, holder, demand, all_bytes, stimulus_id)
+                await self._conclude(holder, event)
             finally:
                 del self._holders[key]
             if not holder.gave_up:
@@ -102,6 +111,14 @@ class Executor:
             if holder.fragmented:
                 await off_loop(self._arbiter.clear_device)
             holder = holder.next_run()
+
+    async def _conclude(self, holder: Holder, event: Any) -> None:
+        faults = self._process.faults
+        if isinstance(event, ExecuteFailureEvent) and await faults.has_struck():
+            await faults.hold_unless_blamed(self._worker, holder.name)
+        elif isinstance(event, ExecuteSuccessEvent) and holder.always_ends:
+            sizes = [*holder.inputs.values(), min(event.nbytes, holder.account.peak)]
+            self.advisor.record(event.stop - event.start, sizes)
 
     async def _run(
         self,
@@ -152,6 +169,8 @@ class Executor:
                 if (peak := demand.peak) is None:
                     peak = policy.FIRST_GUESS * sum(holder.inputs.values())
                 holder.expected, holder.cautious = max(peak, least), demand.has_deadlocked
+                if holder.is_suspect:
+                    holder.expected, holder.cautious = self._arbiter.pool.limit, True
                 if (wait := self._arbiter.try_start(holder, wake)) is None:
                     return True
                 if changed is None:
@@ -277,6 +296,7 @@ class Executor:
             answer = await self._worker.actor_execute(**message)
         if answer["status"] == "error":
             drop_locals(answer["exception"].data)
+            await self._process.faults.has_struck()
         return answer
 
     def _submit_for_actor(self, submit: Any, func: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import copyreg
 import importlib
+import pkgutil
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from contextvars import ContextVar
@@ -85,6 +87,15 @@ def reduce_on_client(array: Any) -> Any:
     """Outside a graph, only what may be a meta is taken from CuPy, so that it loads without it."""
     is_ours = _sending_graph.get() or array.size <= 1
     return reduce_array(array) if is_ours else array.__reduce__()
+
+
+def reduce_ufunc(ufunc: Any) -> Any:
+    """One of CuPy's that has run holds the addresses of its kernels, which only its process has."""
+    for module in ("cupy", "cupyx.scipy.special"):
+        for name, found in vars(sys.modules.get(module, object)).items():
+            if found is ufunc:
+                return pkgutil.resolve_name, (f"{module}:{name}",)
+    return ufunc.__reduce__()
 
 
 def _send_graph(send: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

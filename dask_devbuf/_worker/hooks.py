@@ -13,6 +13,7 @@ from distributed import Client
 
 from dask_devbuf._backends import cuda_rules, cuda_types
 from dask_devbuf._comm.serializers import register_cupy
+from dask_devbuf._compat.cudf import patch_cudf
 from dask_devbuf._compat.distributed import mean_shard_size, open_workers
 from dask_devbuf._compat.patches import Patch, put
 from dask_devbuf._compat.simulated import patch_scipy_linalg
@@ -103,7 +104,9 @@ def _where(where: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 def _patch_cupy(undo: ExitStack) -> None:
     register_cupy()
     put(undo, Patch.CUPY_PICKLES.get(), cuda_types.cupy_array_type(), graphs.reduce_array)
+    put(undo, Patch.CUPY_PICKLES.get(), cuda_types.cupy_ufunc_type(), graphs.reduce_ufunc)
     Patch.CUPY_WHERE.wrap(undo, _where)
+    patch_cudf(undo)
 
 
 dask_patches = RefCounted(_patch_dask)

@@ -21,9 +21,11 @@ from dask_devbuf._device.kinds import HostDevice, SeparateDevice, create_device
 from dask_devbuf._device.pool import current_payer
 from dask_devbuf._device.thread import Effort, thread_state
 from dask_devbuf._options import Options
+from dask_devbuf._worker.faults import FaultWatch
 from dask_devbuf._worker.memory.arbiter import Arbiter
 from dask_devbuf._worker.memory.footprint import Surveys
 from dask_devbuf._worker.memory.holders import Holder
+from dask_devbuf._worker.memory.libraries import libraries_of
 from dask_devbuf._worker.memory.tiers import DeviceTier, HostTier, Tier
 
 logger = logging.getLogger(__name__)
@@ -89,6 +91,9 @@ class Process:
         self.threads = 0
         #: The holders of each worker's tasks, which may run on under the next plugin.
         self.tasks: WeakKeyDictionary[Worker, dict[Key, Holder]] = WeakKeyDictionary()
+        self.faults = FaultWatch(device.backend, self.tasks)
+        self.libraries = libraries_of(device.backend)
+        self.arbiter.last_resort = self.libraries.spill_one
         self._limits = (0, 0)
         self._reaper: asyncio.TimerHandle | None = None
         self._installed = RefCounted(self._install)
@@ -140,9 +145,12 @@ class Process:
         undo.callback(self._uninstall)
 
     def _uninstall(self) -> None:
+        if self.device.backend.fault():
+            return  # Nothing can be given back to such a device, and nothing else can use it.
         # Results that outlive the plugin still allocate here, with nothing to spill them.
         self.device.set_limits(self._whole, 0)
         self.device.backend.uninstall()
+        self.libraries.hand_back()
         # If the plugin is being replaced, waiters are to find the new limit and not this one.
         asyncio.get_running_loop().call_soon(self.arbiter.reconsider)
         self._reap()

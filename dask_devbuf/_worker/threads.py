@@ -35,9 +35,11 @@ class TaskThreads:
         """Call *func* here, where it may wait for memory, and wait for its work on *queue*."""
         effort, this_thread.effort = this_thread.effort, Effort.WAIT
         this_thread.scheduler = self.scheduler
+        self._process.libraries.enter_task()
         try:
             return self._process.device.run(queue, func, *args)
         finally:
+            self._process.libraries.leave_task()
             this_thread.effort, this_thread.scheduler = effort, None
 
     def on_own_queue(self, func: Callable[..., T], *args: Any) -> T:

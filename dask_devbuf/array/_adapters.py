@@ -18,6 +18,7 @@ import numpy as np
 from dask.array.core import Array as DaskArray
 from dask.array.core import asarray
 
+from dask_devbuf._backends import cuda_types
 from dask_devbuf._backends.array_proxy import leaves, map_nested
 from dask_devbuf._backends.discovery import backend_of
 from dask_devbuf._backends.simulated import SimulatedArray
@@ -38,6 +39,8 @@ def adapt_libraries(array_type: type) -> None:
     _patch()
     if array_type is SimulatedArray:
         simulated.patch_for_graphs()
+    else:
+        copyreg.dispatch_table.setdefault(cuda_types.cupy_ufunc_type(), graphs.reduce_ufunc)
     # A worker that shares this process takes its own entry away when it closes.
     copyreg.dispatch_table.setdefault(array_type, graphs.reduce_on_client)
 

@@ -10,16 +10,13 @@ import numpy as np
 from dask.array.core import normalize_chunks
 from dask.utils import parse_bytes
 
+from dask_devbuf._device.limits import CARD_CHUNK_BYTES, CHUNKS_PER_POOL
 from dask_devbuf._options import Options
 from dask_devbuf.array._chunks import Chunks
 from dask_devbuf.array._cluster import Cluster, current_client, snapshot
 
 #: Dask's default for ``array.chunk-size``.
 USUAL_BYTES = 2**27
-#: A kernel over this much outlasts the millisecond that Dask spends on its task.
-CARD_BYTES = 2**30
-#: A pool holds at least this many automatic chunks.
-CHUNKS_PER_POOL = 16
 
 
 def chunk_bytes(cluster: Cluster, nbytes: float) -> int:
@@ -27,7 +24,7 @@ def chunk_bytes(cluster: Cluster, nbytes: float) -> int:
     size = parse_bytes(dask.config.get("array.chunk-size"))
     if size == USUAL_BYTES and cluster.backends == {"cuda"}:
         # Each card is still left a chunk.
-        size = max(size, int(min(CARD_BYTES, nbytes / max(len(cluster.addresses), 1))))
+        size = max(size, int(min(CARD_CHUNK_BYTES, nbytes / max(len(cluster.addresses), 1))))
     return min(size, cluster.pool_limit // CHUNKS_PER_POOL) if cluster.pool_limit else size
 
 

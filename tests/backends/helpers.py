@@ -3,6 +3,7 @@ import pytest
 
 from dask_devbuf._backends.discovery import create_backend
 from dask_devbuf._backends.hostmem import BYTE, host_bytes
+from dask_devbuf._backends.protocol import Pools
 from tests.backends import stand_in
 
 card_only = pytest.mark.skipif(stand_in.ACTIVE, reason="the stand-in cannot show this")
@@ -24,7 +25,7 @@ class Device:
 
     def __init__(self, name):
         self.backend = create_backend(name, 0)
-        self.backend.connect(self.allocate, lambda nbytes: False)
+        self.backend.connect(Pools(self.allocate, lambda nbytes: False, lambda nbytes: None))
         self._blocks, self._pinned = [], []
 
     def allocate(self, nbytes):

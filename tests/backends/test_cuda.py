@@ -3,6 +3,7 @@
 import pickle
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from types import SimpleNamespace
 
@@ -14,8 +15,10 @@ from distributed.protocol import deserialize, serialize
 import dask_devbuf as db
 from dask_devbuf._comm.parcel import Parcel
 from dask_devbuf._device.scheduler import device_of
+from dask_devbuf._device.thread import Effort, thread_state
 from dask_devbuf._worker.hooks import cupy_patches
 from dask_devbuf._worker.memory.arbiter import Arbiter
+from dask_devbuf._worker.memory.libraries import GpuLibraries
 from tests.backends.helpers import card_only, stand_in_only
 from tests.support import MiB, missing_for
 
@@ -26,6 +29,7 @@ if not missing_for("gpu"):
     import rmm
 
 LIMIT = 32 * MiB
+INVALID_ARGUMENT = 1
 
 
 @pytest.fixture
@@ -153,7 +157,6 @@ def test_polling_raises_after_a_cuda_error_rather_than_spin(scheduler, monkeypat
         _ = event.done
 
 
-@card_only
 def test_a_kernels_fault_is_an_exception_and_not_an_abort():
     script = """if True:
         import cupy, pytest, dask_devbuf as db
@@ -166,6 +169,91 @@ def test_a_kernels_fault_is_an_exception_and_not_an_abort():
         print("raised", flush=True)"""
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert "raised" in done.stdout, done.stderr
+
+
+def test_a_pool_that_peers_have_mapped_serves_the_process_from_then_on(scheduler, install):
+    taken, allocator = counted(), cupy.cuda.get_allocator()
+    uninstall = install()
+    device_of(scheduler).backend.note_exported()
+    uninstall()
+    try:
+        held = [cupy.empty(MiB, "u1"), rmm.DeviceBuffer(size=MiB)]
+        assert taken() == LIMIT
+        install(2 * LIMIT)
+        held.append(cupy.empty(MiB, "u1"))
+        assert taken() == LIMIT
+        uninstall()
+    finally:
+        cupy.cuda.set_allocator(allocator)
+
+
+def test_our_pool_is_not_put_over_another_librarys_failure_callback(scheduler, install):
+    asked = []
+    small = rmm.mr.LimitingResourceAdaptor(rmm.mr.CudaMemoryResource(), LIMIT // 2)
+    rmm.mr.set_current_device_resource(rmm.mr.FailureCallbackResourceAdaptor(small, asked.append))
+    with pytest.raises((MemoryError, RuntimeError)):
+        install()
+    assert not asked
+
+
+def test_cupys_uploads_are_staged_within_the_staging_limit(scheduler, install):
+    device = device_of(scheduler)
+    device.set_limits(LIMIT, 16 * MiB)
+    uninstall = install()
+    for mib in (3, 5, 7, 20):
+        values = np.arange(mib * MiB // 8)
+        assert np.array_equal(cupy.asarray(values).get(), values)
+    assert device.staging.stats().requests == 3
+    assert cupy.get_default_pinned_memory_pool().n_free_blocks() == 0
+    uninstall()
+    assert device.staging.stats().in_use == 0
+
+
+def test_pageable_memory_serves_whatever_the_driver_says_against_pinning(scheduler, monkeypatch):
+    def refuse(*args):
+        raise cupy.cuda.runtime.CUDARuntimeError(INVALID_ARGUMENT)
+
+    monkeypatch.setattr(cupy.cuda.runtime, "hostAlloc", refuse)
+    device, values = device_of(scheduler), np.arange(MiB)
+    _, data = device.download(device.upload(values))
+    assert data.tobytes() == values.tobytes() and not device.is_pinned(data)
+
+
+def cache_a_plan(nbytes):
+    """The stand-in has no cuFFT, and CuPy's cache needs only these two fields of a plan."""
+    plan = SimpleNamespace(work_area=cupy.cuda.alloc(nbytes), gpus=None)
+    cupy.fft.config.get_plan_cache()[("plan", nbytes)] = plan
+
+
+def transform(nbytes):
+    """A length with a large prime factor needs a work area several times its size."""
+    cupy.fft.fft(cupy.ones(2**17 - 1, "c8"))
+
+
+@pytest.mark.parametrize("make_plan", [cache_a_plan, pytest.param(transform, marks=card_only)])
+def test_fft_plans_give_way_but_not_under_a_task_that_runs(scheduler, install, make_plan):
+    install()
+    libraries, pool = GpuLibraries(), device_of(scheduler).pool
+    pool.arbiter = Arbiter(pool)
+    pool.arbiter.last_resort = libraries.spill_one
+    with ThreadPoolExecutor(1) as other, thread_state(effort=Effort.SPILL):
+        other.submit(make_plan, 8 * MiB).result()
+        other.submit(libraries.leave_task).result()
+        other.submit(libraries.enter_task).result()
+        with pytest.raises(db.OutOfDeviceMemory):
+            cupy.empty(LIMIT, "u1")
+        other.submit(libraries.leave_task).result()
+        make_plan(4 * MiB)
+        assert cupy.empty(LIMIT, "u1").nbytes == LIMIT
+
+
+def test_a_ufunc_that_has_run_works_in_another_process(scheduler):
+    cupy.add(cupy.empty(1), 1)
+    with ExitStack() as undo:
+        cupy_patches.use(undo)
+        sent = pickle.dumps(cupy.add)
+    script = "import cupy, pickle, sys; print(pickle.load(sys.stdin.buffer)(cupy.zeros(1), 1))"
+    assert subprocess.check_output([sys.executable, "-c", script], input=sent) == b"[1.]\n"
 
 
 def test_other_libraries_see_a_buffer_after_its_pending_work(scheduler):
@@ -253,7 +341,6 @@ def test_sparse_matrices_are_measured_serialized_and_spilled(scheduler, install,
         assert (found.get() != values).nnz == 0
 
 
-@card_only
 @pytest.mark.parametrize("family", ["dask", "cuda"])
 def test_rmm_buffers_are_serialized_and_spilled(scheduler, family):
     buffer = rmm.DeviceBuffer.to_device(b"abc")

@@ -3,15 +3,16 @@ import importlib.util
 import os
 import sys
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 from distributed import Client, LocalCluster
 
 import dask_devbuf as db
 from dask_devbuf._compat import ucxx as ucxx_internals
-from dask_devbuf._deploy import local
+from dask_devbuf._deploy import local, nvlink
 from dask_devbuf._worker.agent import agents
-from tests.clusters import ON_LOOPBACK
+from tests.clusters import ON_LOOPBACK, cluster_client
 
 QUICK = {
     "n_workers": 1,
@@ -161,3 +162,51 @@ def test_workers_are_spread_evenly_over_the_gpus(monkeypatch, cards, workers):
     assert (set(load), load.total()) == (set(cards), workers)
     assert max(load.values()) - min(load.values()) <= 1
     assert specs[0]["preload"] == ["json", "dask_cuda.initialize"]
+
+
+@pytest.mark.ucx
+def test_an_option_that_implies_ucx_tunes_it(given):
+    given(enable_nvlink=True)
+    assert os.environ.items() >= ucxx_internals.TUNING.items()
+
+
+@pytest.fixture
+def nvml(monkeypatch):
+    """The cards on the buses "a" and "b" have their second link up, and "c" has no links."""
+
+    def state(bus, link):
+        if bus == "c" or link > 1:
+            raise LookupError
+        return link == 1
+
+    module = SimpleNamespace(NVMLError=LookupError, NVML_NVLINK_MAX_LINKS=4, nvmlInit=lambda: None)
+    module.nvmlDeviceGetHandleByPciBusId, module.nvmlDeviceGetNvLinkState = str, state
+    monkeypatch.setitem(sys.modules, "pynvml", module)
+
+
+@pytest.mark.parametrize(
+    ("buses", "obstacle", "warns"),
+    [("ab", "tcp", True), ("ab", None, False), ("aa", "tcp", False), ("ac", "tcp", False)],
+)
+def test_nvlink_between_two_of_the_cards_is_missed_aloud(nvml, recwarn, buses, obstacle, warns):
+    answers = {worker: (bus, obstacle) for worker, bus in enumerate(buses)}
+    nvlink.warn_if_unused(SimpleNamespace(run=lambda func: answers))
+    assert ["have NVLink" in str(each.message) for each in recwarn] == [True] * warns
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({}, "protocol='ucx' can"),
+        pytest.param(
+            {"protocol": "ucx", "env": {"UCX_TLS": "tcp,self,cuda_copy"}},
+            "add cuda_ipc to UCX_TLS",
+            marks=pytest.mark.ucx,
+        ),
+    ],
+)
+def test_a_local_cluster_says_what_keeps_it_from_nvlink(monkeypatch, options, cause):
+    monkeypatch.setattr(nvlink, "_count_linked", lambda buses: 2)
+    with pytest.warns(RuntimeWarning, match=cause), cluster_client("cuda", n_workers=1, **options):
+        pass

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -19,7 +18,7 @@ from dask_devbuf._backends.hostmem import (
     host_owner,
     host_view,
 )
-from dask_devbuf._backends.protocol import Array, Marker, Owner, Shape, Stream
+from dask_devbuf._backends.protocol import Array, Marker, Pools, Shape, Stream
 from dask_devbuf._backends.simulated.array import SimulatedArray, array_over
 from dask_devbuf._backends.simulated.engine import engine
 from dask_devbuf._backends.simulated.kernels import SimulatedTarget
@@ -51,8 +50,8 @@ class SimulatedBackend(HostBackend):
     def describe(self) -> str:
         return "simulated:0"
 
-    def connect(self, allocate: Callable[[int], Owner], make_room: Callable[[int], bool]) -> None:
-        self._allocate_array = allocate
+    def connect(self, pools: Pools) -> None:
+        self._allocate_array = pools.allocate
 
     def install(self, limit: int) -> None:
         """Its arrays draw on the pool already, and no other library knows this device."""

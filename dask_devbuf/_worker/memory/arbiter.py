@@ -113,6 +113,8 @@ class Arbiter:
     def __init__(self, pool: BlockPool, clock: Callable[[], float] = time.monotonic) -> None:
         self.pool = pool
         self.spillers: list[Spiller] = []
+        #: Frees other libraries' memory, once no result is left to spill.
+        self.last_resort: Callable[[], bool] = lambda: False
         #: Seconds without progress after which a wait ends.
         self.wait_limit = math.inf
         self._clock = clock
@@ -427,7 +429,7 @@ class Arbiter:
     # Spilling
 
     def _spill(self) -> bool:
-        return any(spiller.spill_one() for spiller in tuple(self.spillers))
+        return any(spiller.spill_one() for spiller in tuple(self.spillers)) or self.last_resort()
 
     def _spill_obstacle(self) -> Obstacle:
         obstacles = (spiller.obstacle for spiller in tuple(self.spillers))

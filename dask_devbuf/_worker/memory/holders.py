@@ -35,6 +35,8 @@ class Holder:
     always_ends: bool = False
     #: It is kept from starting beside any task that it may not fit beside.
     cautious: bool = False
+    #: It was running at an earlier fault of a device.
+    is_suspect: bool = False
     seceded: bool = False
     #: It may free memory that it did not allocate, as an actor's method may.
     may_free_anything: bool = False
@@ -78,6 +80,7 @@ class Holder:
             deferred=self.deferred,
             expected=self.needed,
             always_ends=self.always_ends,
+            is_suspect=self.is_suspect,
             seceded=self.seceded,
             no_rerun=None,
             serial=self.serial,

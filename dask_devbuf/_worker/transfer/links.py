@@ -69,6 +69,10 @@ class Link(ABC):
         arrays = ((frame, self.device.backend.import_frame(frame)) for frame in parcel.frames)
         return sum(f.nbytes for f, a in arrays if a is None or not self.device.is_resident(a))
 
+    def is_device_frame(self, frame: Any) -> bool:
+        """Whether *frame* has any bytes, and those lie in the device's own memory."""
+        return bool(frame.nbytes) and self.device.array_behind(frame) is not None
+
     def _device_frame(self, nbytes: int) -> Any:
         block = self.device.pool.try_allocate(nbytes)
         return block and self.device.backend.export_frame(self.device.bytes_of(block, nbytes))

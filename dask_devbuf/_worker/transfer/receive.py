@@ -23,7 +23,7 @@ from dask_devbuf._worker.memory.footprint import Footprint
 from dask_devbuf._worker.memory.holders import Holder
 from dask_devbuf._worker.memory.store import ResultStore
 from dask_devbuf._worker.process import Process
-from dask_devbuf._worker.transfer import wire
+from dask_devbuf._worker.transfer import proof, wire
 from dask_devbuf._worker.transfer.landing import landing
 from dask_devbuf._worker.transfer.links import Link
 from dask_devbuf._worker.transfer.messages import Unloaded, taking_unloaded
@@ -42,20 +42,32 @@ class Receiver:
         link: Link,
         store: ResultStore,
         traffic: wire.Traffic,
+        proofs: proof.Proofs,
     ) -> None:
         self._worker = worker
         self.process = process
         self._link = link
         self._store = store
         self._traffic = traffic
+        self._proofs = proofs
         self._distrusted: dict[str, float] = {}
 
     async def fetch(
         self, stock: Any, rpc: Any, keys: Collection[Key], peer: str, **options: Any
     ) -> Any:
         """Dask's ``get_data_from_worker``, which is *stock*, for this worker."""
-        holder = Holder(f"a transfer from {peer}")
-        self._hold_until_stored(holder)
+        self._hold_until_stored(Holder(f"a transfer from {peer}"))
+        try:
+            return await self._fetch(stock, rpc, keys, peer, **options)
+        except Exception as error:
+            if await self.process.faults.has_struck():
+                # Dask would take any other error for a fault of the data.
+                raise OSError("this worker's device has had a fault") from error
+            raise
+
+    async def _fetch(
+        self, stock: Any, rpc: Any, keys: Collection[Key], peer: str, **options: Any
+    ) -> Any:
         # Where the families are restricted, as for safety, our pickled parcels are not wanted.
         is_restricted = rpc.serializers or rpc.deserializers or options.get("serializers")
         with taking_unloaded():
@@ -84,7 +96,8 @@ class Receiver:
     async def _ask(self, keys: Collection[Key], peer: str) -> Any:
         now, rpc, device = time.monotonic(), self._worker.rpc, self._link.device
         self._distrusted = {who: end for who, end in self._distrusted.items() if end > now}
-        route = wire.DIRECT if device.direct and peer not in self._distrusted else wire.STAGED
+        is_trusted = peer not in self._distrusted and peer not in self._proofs.refuted
+        route = wire.DIRECT if device.direct and is_trusted else wire.STAGED
         families = ["cuda", *wire.HOST_FAMILIES, wire.BACKEND + device.context.backend, route]
         comm = await rpc.connect(peer)
         comm.name = "Ephemeral Worker->Worker for gather"
@@ -112,12 +125,19 @@ class Receiver:
     async def _accept(self, comm: Comm, peer: str, offer: wire.Offer, ask: bool) -> Any:
         direct, frames = await self._link.work(0, self._reserve, offer)
         self._traffic.fallbacks += not direct
+        is_first = ask and direct and peer not in self._proofs.transports
+        samples = [f for f in frames if self._link.is_device_frame(f)][:1] if is_first else []
         try:
             if ask:
-                await comm.write(direct)
+                await comm.write(proof.PROVE if samples else direct)
             with landing(frames):
                 del frames
-                return await comm.read()
+                response = await comm.read()
+            if samples and (sent := response.pop(proof.PROVE, None)):
+                device = self._link.device
+                evidence = samples.pop(), proof.Sample(*sent), proof.note_transports(device, comm)
+                await self._link.work(0, self._proofs.judge, device, peer, *evidence)
+            return response
         except Exception:
             if ask and direct:
                 # Dask will ask again, and the same failure must not repeat for ever.

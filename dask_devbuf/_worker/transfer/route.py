@@ -24,6 +24,8 @@ PROBE_TIMEOUT = 10.0
 class Route(NamedTuple):
     direct: bool
     reason: str
+    #: It has worked within this process, and has yet to be proved with each peer.
+    is_provisional: bool = False
 
     @property
     def name(self) -> str:
@@ -57,7 +59,7 @@ async def _best_route(link: Link, address: str) -> Route:
         return Route(False, f"a test transfer of device memory failed: {error!r}")
     finally:
         device.pool.trim()
-    return Route(True, "a test pattern crossed UCX from device memory")
+    return Route(True, "a test pattern crossed UCX from device memory", is_provisional=True)
 
 
 async def _send_pattern(device: Device, address: str) -> None:
@@ -85,7 +87,6 @@ async def _send_pattern(device: Device, address: str) -> None:
             with landing([device.backend.export_frame(target)]):
                 await comm.read()
             await comm.write("OK")
-            await ucxx.handlers_done(listener)
         finally:
             await comm.close()
     finally:

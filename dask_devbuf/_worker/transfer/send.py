@@ -26,7 +26,7 @@ from dask_devbuf._worker.memory.footprint import Footprint
 from dask_devbuf._worker.memory.holders import Holder
 from dask_devbuf._worker.memory.store import ResultStore, serving
 from dask_devbuf._worker.process import Process, off_loop
-from dask_devbuf._worker.transfer import wire
+from dask_devbuf._worker.transfer import proof, wire
 from dask_devbuf._worker.transfer.landing import complete_frames
 from dask_devbuf._worker.transfer.links import Link
 
@@ -86,6 +86,9 @@ class Sender:
             return {"status": "busy"}
         except BaseException as error:
             clean_up_after_transfer(error)
+            if isinstance(error, Exception) and await self._process.faults.has_struck():
+                # The receiver is to take the data for lost, and not for broken.
+                comm.abort()
             raise
         finally:
             serving.reset(was_serving)
@@ -118,6 +121,7 @@ class Reply:
         self._holder = holder
         self._wanted = wanted
         self._footprints: dict[Key, Footprint] = {}
+        self._added_fields: dict[str, Any] = {}
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._comm, name)
@@ -139,7 +143,9 @@ class Reply:
         # Ours go first, or another frame of the same size would land in their memory.
         data = routed | {key: wrapped for key, wrapped in data.items() if key not in routed}
         with complete_frames():
-            return await self._comm.write({**message, "data": data}, serializers)
+            return await self._comm.write(
+                {**message, **self._added_fields, "data": data}, serializers
+            )
 
     @property
     def _is_in_process(self) -> bool:
@@ -166,6 +172,8 @@ class Reply:
             drop_locals(error)
             if self._holder.gave_up:
                 raise _GaveUp from None
+            if self._device.backend.fault():
+                raise
             self.has_left_an_error = True
 
     def _plain(self, value: Any, footprint: Footprint, serializers: Sequence[str] | None) -> Any:
@@ -199,7 +207,10 @@ class Reply:
         if ask or total >= wire.LANDING_FROM:
             await self._comm.write({"status": "offer", "frames": offer, "ask": ask})
         if ask:
-            direct = await self._comm.read()
+            answer = await self._comm.read()
+            direct = bool(answer)
+            if answer == proof.PROVE:
+                await self._add_sample(parcels)
         if not direct:
             parcels = await self._link.work(total, self._stage, parcels)
         for key, parcel in parcels.items():
@@ -209,6 +220,13 @@ class Reply:
             self.moved["staged"] += parcel.inline_bytes
             routed[key] = serialized(parcel.exported(self._device), "cuda" if direct else "dask")
         return routed
+
+    async def _add_sample(self, parcels: dict[Key, Parcel]) -> None:
+        frames = (f for parcel in parcels.values() for f in parcel.exported(self._device).frames)
+        first = next(filter(self._link.is_device_frame, frames))
+        proof.note_transports(self._device, self._comm)
+        sample = await self._link.work(0, proof.sample, self._device, first)
+        self._added_fields[proof.PROVE] = tuple(sample)
 
     def _choose(self, values: Values, direct: bool) -> tuple[Values, float]:
         """The values that go as parcels, and the cost of packing them. Counts the others."""

@@ -3,6 +3,7 @@
 The receiver names the route that it can take. Before it sends, the sender offers the
 sizes of its frames, so that the receiver can set memory aside for them. An offer of
 device frames needs an answer: with no room for them, the receiver asks for them staged.
+The first time, it also asks for a `proof`.
 """
 
 from __future__ import annotations

@@ -42,7 +42,6 @@ def environment(kernels, *, counting=False, device_bytes=DEVICE_BYTES):
         COUNTING_VARIABLE: str(int(counting)),
         SIZE_VARIABLE: str(device_bytes),
         "PYTHONPATH": os.pathsep.join(path),
-        "CUPY_ACCELERATORS": "",
         "DASK_DISTRIBUTED__DIAGNOSTICS__NVML": "False",
         "DEVBUF_REQUIRE": "gpu",
     }

@@ -19,6 +19,7 @@
 #define __noinline__
 #define __shared__ static
 #define __launch_bounds__(threads)
+#define __trap __builtin_trap
 #define __popc __builtin_popcount
 #define __popcll __builtin_popcountll
 #define __clz __builtin_clz

@@ -1,6 +1,8 @@
 """Data between worker processes, by both routes and over each protocol."""
 
 import operator
+import re
+from unittest import mock
 
 import dask
 import dask.array as da
@@ -10,12 +12,15 @@ from distributed import wait
 
 import dask_devbuf as db
 import dask_devbuf.array as dba
+from dask_devbuf._compat import ucxx
 from dask_devbuf._device.scheduler import current_device
+from dask_devbuf._worker.transfer import receive
 from dask_devbuf._worker.transfer import route as probe
 from dask_devbuf._worker.transfer.landing import landing
+from tests.backends import stand_in
 from tests.clusters import on_clusters
 from tests.probes import ask, on_agent, run, status
-from tests.support import DEVICES, MiB, on_host, values
+from tests.support import DEVICES, MiB, eventually, on_host, values
 from tests.tasks import Sparse, is_native, make, matches, pattern, put
 
 LIMIT = 16 * MiB
@@ -307,3 +312,50 @@ def test_a_probe_that_fails_falls_back_and_says_why(client, backend):
     finally:
         ask(client, mend_frames)
         client.register_plugin(plugin(backend))
+
+
+@only_devices
+@on_clusters(CLUSTERS[1], **OPTIONS)
+def test_the_first_transfer_from_a_peer_proves_the_route_and_tells_of_ipc(client, backend):
+    assert (
+        status(client, 1)["ipc"] is None and "IPC is untried" in status(client, 1)["route_reason"]
+    )
+    assert run(client, matches, run(client, make, 1, on=0), 1, on=1).result()
+    found = status(client, 1)
+    if backend == "cuda" and not stand_in.ACTIVE:
+        assert found["ipc"] and "1 other worker by CUDA IPC" in found["route_reason"]
+    else:
+        assert found["ipc"] is False
+        assert re.search("1 other worker without CUDA IPC, over .*tcp", found["route_reason"])
+
+
+def claim_ipc(agent, can_map):
+    """Only a card has that transport."""
+    agent.undo.enter_context(mock.patch.object(ucxx, "transports_of", lambda comm: ["cuda_ipc"]))
+    agent.undo.enter_context(mock.patch.object(agent.device.backend, "can_map", lambda _: can_map))
+
+
+@pytest.mark.parametrize("backend", ["simulated"], indirect=True)
+@pytest.mark.parametrize("can_map", [True, False])
+@on_clusters(CLUSTERS[1], **OPTIONS)
+def test_ipc_counts_only_between_cards_that_can_map_each_other(client, can_map):
+    on_agent(client, claim_ipc, can_map, on=1)
+    assert run(client, matches, run(client, make, 1, on=0), 1, on=1).result()
+    assert status(client, 1)["ipc"] is can_map
+    assert ("by CUDA IPC" in str(db.report(client))) is can_map
+
+
+def spoil_arrivals(agent):
+    """Have a peer's device frames miss the memory that waits for them."""
+    agent.undo.enter_context(mock.patch.object(receive, "landing", lambda frames: landing(())))
+
+
+@pytest.mark.parametrize("backend", ["simulated"], indirect=True)
+@on_clusters(CLUSTERS[1], **OPTIONS)
+def test_a_peer_whose_device_memory_arrives_changed_is_staged_from_then_on(client):
+    on_agent(client, spoil_arrivals, on=1)
+    for seed in (1, 2):
+        assert run(client, matches, run(client, make, seed, on=0), seed, on=1).result(timeout=60)
+    assert "arrived changed, so its data is staged" in status(client, 1)["route_reason"]
+    assert status(client, 1)["fallbacks"] == 1
+    assert eventually(lambda: status(client, 0)["sent"]["staged"] == 2 * MiB)

@@ -4,19 +4,23 @@ import importlib
 import sys
 from importlib.machinery import PathFinder
 
-#: The function of `stand_in_patches` that each module is given.
+#: The function that each module is given, and the part of the stand-in that has it.
 PATCHES = {
-    "cuda.core": "patch_cuda_core",
-    "cupy.cuda.compiler": "patch_compiler",
-    "cupy_backends.cuda.api.driver": "patch_driver",
-    "cupy_backends.cuda.api.runtime": "patch_runtime",
-    "dask_devbuf._backends.discovery": "patch_discovery",
-    "dask_devbuf._compat.ucxx": "patch_ucx_support",
-    "pynvml": "patch_nvml",
-    "rmm._cuda.gpu": "patch_rmm_device",
-    "rmm.mr": "patch_rmm_resource",
-    "rmm.rmm": "patch_rmm_setup",
-    "ucxx._lib_async.endpoint": "patch_ucx_endpoint",
+    "cuda.bindings.cydriver": ("patches", "patch_driver_bindings"),
+    "cuda.core": ("patches", "patch_cuda_core"),
+    "cupy._core._accelerator": ("cub", "patch_accelerators"),
+    "cupy.cuda.compiler": ("patches", "patch_compiler"),
+    "cupy.cuda.cub": ("cub", "patch_cub"),
+    "cupy_backends.cuda.api.driver": ("patches", "patch_driver"),
+    "cupy_backends.cuda.api.runtime": ("patches", "patch_runtime"),
+    "dask_devbuf._backends.discovery": ("patches", "patch_discovery"),
+    "dask_devbuf._compat.ucxx": ("patches", "patch_ucx_support"),
+    "pynvml": ("patches", "patch_nvml"),
+    "rmm._cuda.gpu": ("rmm", "patch_device"),
+    "rmm.mr": ("rmm", "patch_resources"),
+    "rmm.pylibrmm.device_buffer": ("rmm", "patch_buffer"),
+    "rmm.rmm": ("rmm", "patch_setup"),
+    "ucxx._lib_async.endpoint": ("patches", "patch_ucx_endpoint"),
 }
 
 
@@ -29,7 +33,8 @@ class Patcher:
 
             def load_and_patch(module):
                 load(module)
-                getattr(importlib.import_module("stand_in_patches"), PATCHES[name])(module)
+                part, function = PATCHES[name]
+                getattr(importlib.import_module(f"stand_in_{part}"), function)(module)
 
             spec.loader.exec_module = load_and_patch
         return spec

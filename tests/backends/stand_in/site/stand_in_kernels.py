@@ -1,19 +1,16 @@
 """Compiles CUDA source with g++, and runs it on the stand-in's streams."""
 
 import ctypes
-import fcntl
-import hashlib
 import inspect
-import os
 import re
-import subprocess
+import signal
 from pathlib import Path
 
 import stand_in_log as log
 import stand_in_runtime as runtime
+from stand_in_native import bridge, build
 
 PRELUDE = Path(__file__).parent.parent / "prelude.h"
-FLAGS = ["-std=c++17", "-w", "-fPIC", "-fpermissive", "-ffp-contract=off", "-fno-gnu-unique"]
 #: NVRTC merges products into sums unless it is told not to. g++ has to optimise for that, which is
 #: slow, so it does only in those of CuPy's kernels that a fused one must equal.
 MERGES_PRODUCTS = re.compile(r"cupy_(remainder|is_close|(multiply|square|true_divide)__.*complex)")
@@ -33,6 +30,10 @@ extern "C" Bound* bind_arguments(void** arguments) {{ return bind_kernel({name},
 extern "C" void run_bound(Bound* bound, const unsigned* size) {{ run_grid(bound, size, {sync}); }}
 """
 
+ILLEGAL_ADDRESS, LAUNCH_FAILURE, INVALID_HANDLE = 700, 719, 400
+
+#: CuPy's module of the driver, which has the type of its errors.
+real = None
 FAKES = {}
 #: By handle: the compiled library, or in counting mode only the kernel's name.
 modules = {}
@@ -45,25 +46,8 @@ def fake(func):
     return func
 
 
-def build(text, suffix, *options):
-    """The file that g++ makes of *text*. All processes share one cache."""
-    folder = Path(os.environ["DEVBUF_STAND_IN"])
-    folder.mkdir(exist_ok=True)
-    source = folder / (hashlib.sha256(repr((text, options)).encode()).hexdigest()[:24] + ".h")
-    target = Path(f"{source}{suffix}")
-    with source.open("a") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
-        if not target.exists():
-            source.write_text(text)
-            command = ["g++", *FLAGS, *options, str(source), "-o", f"{target}.new"]
-            if (done := subprocess.run(command, capture_output=True, text=True)).returncode:
-                raise RuntimeError(f"g++ cannot stand in for NVRTC here:\n{done.stderr[:2000]}")
-            Path(f"{target}.new").rename(target)
-    return target
-
-
 def load(source, headers, options, flags):
-    """What ``Module.load`` takes. Only a Python caller can be given an error, so this compiles."""
+    """Compile *source*, and give what ``Module.load`` takes."""
     import cupy
 
     # CuPy's own headers, without the toolkit's, which need nvcc's.
@@ -96,12 +80,19 @@ def load_module(source, options=(), **settings):
 
 
 def nvrtc(*args, **kwargs):
-    """A misaligned load ends the process, as on a card it ends the context."""
+    """A misaligned load is a fault, as on a card."""
     given = inspect.signature(real_nvrtc).bind(*args, **kwargs).arguments
     source = given["source"]
     headers = CUPY_HEADERS if "#include <cupy/" in source else ""
     checks = ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
     return load(source, headers, given.get("options", ()), checks), None
+
+
+def driver_error(status):
+    """CuPy's own constructor asks the driver for the text."""
+    error = real.CUDADriverError.__new__(real.CUDADriverError)
+    error.args, error.status = runtime.real.CUDARuntimeError(status).args, status
+    return error
 
 
 @fake
@@ -126,10 +117,19 @@ def funcGetAttribute(attribute, function):
 
 @fake
 def launchKernel(function, gx, gy, gz, bx, by, bz, shared, stream, arguments, extra):
+    # A handle from another process, as in the pickle of a kernel that has run, is not valid here.
+    if status := runtime.sticky_error or (INVALID_HANDLE if function not in modules else 0):
+        raise driver_error(status)
     if log.COUNTING:
         log.note("launch", stream=stream, kernel=modules[function])
         return
     library = modules[function]
     bound = ctypes.c_void_p(library.bind_arguments(ctypes.c_void_p(arguments)))
     size = (ctypes.c_uint * 6)(gx, gy, gz, bx, by, bz)
-    runtime.engine.enqueue(runtime.streams[stream], lambda: library.run_bound(bound, size))
+
+    def run():
+        if number := bridge().run_guarded(library.run_bound, bound, size):
+            is_address = number in (signal.SIGSEGV, signal.SIGBUS)
+            runtime.sticky_error = ILLEGAL_ADDRESS if is_address else LAUNCH_FAILURE
+
+    runtime.enqueue(stream, run)

@@ -1,6 +1,7 @@
 """The functions of CUDA's runtime, as CuPy spells them, over host memory."""
 
 import ctypes
+import functools
 import importlib.util
 import itertools
 import mmap
@@ -22,8 +23,9 @@ OUT_OF_MEMORY, INVALID_PITCH, NOT_READY = 2, 12, 600
 MAX_PITCH = 2**31 - 1
 #: The flag cudaStreamNonBlocking.
 NON_BLOCKING = 1
-#: By cudaDeviceAttr: the threads of a block, those of a warp, and the major compute capability.
-ATTRIBUTES = {1: 1024, 10: 32, 75: 9}
+#: By cudaDeviceAttr: the threads of a block and of a warp, the memory's clock in kHz and its bus
+#: in bits, and the major compute capability. They are an H100's.
+ATTRIBUTES = {1: 1024, 10: 32, 36: 2_619_000, 37: 5120, 75: 9}
 
 
 def _load_engine():
@@ -41,7 +43,7 @@ engine = _load_engine()
 #: CuPy's module, which has the error and result types.
 real = None
 FAKES = {}
-#: What every later query of an event or a stream gives, as after a kernel's fault.
+#: After a kernel's fault, no more work is done, and every call that needs the context gives this.
 sticky_error = 0
 
 #: By address: the kind, the size and the mapping.
@@ -49,13 +51,36 @@ blocks = {}
 streams = {0: engine.default, 1: engine.default}
 flags = {}
 events = {}
-handles = itertools.count(0x1000, 16)
+#: No two processes have the same.
+handles = itertools.count(os.getpid() << 32, 16)
 thread = threading.local()
 
 
 def fake(func):
     FAKES[func.__name__] = func
     return func
+
+
+def check():
+    if sticky_error:
+        raise real.CUDARuntimeError(sticky_error)
+
+
+def fake_in_context(func):
+    """For a call that fails after a fault, or that waits for the work which has one."""
+
+    @functools.wraps(func)
+    def call(*args):
+        check()
+        result = func(*args)
+        check()
+        return result
+
+    return fake(call)
+
+
+def enqueue(stream, work):
+    engine.enqueue(streams[stream], lambda: sticky_error or work())
 
 
 def held(kind):
@@ -69,7 +94,7 @@ def kind_at(ptr):
 
 def allocate(nbytes, kind):
     log.note("pin" if kind == PINNED else "malloc", nbytes, blocking=True)
-    if held(kind) + nbytes > CAPACITY[kind]:
+    if sticky_error or held(kind) + nbytes > CAPACITY[kind]:
         raise MemoryError("out of memory")
     mapping = mmap.mmap(-1, max(nbytes, 1), flags=mmap.MAP_PRIVATE | MAP_NORESERVE)
     ptr = ctypes.addressof(ctypes.c_char.from_buffer(mapping))
@@ -77,12 +102,12 @@ def allocate(nbytes, kind):
     return ptr
 
 
-@fake
+@fake_in_context
 def malloc(size):
     return allocate(size, DEVICE)
 
 
-@fake
+@fake_in_context
 def hostAlloc(size, options):
     try:
         return allocate(size, PINNED)
@@ -103,7 +128,7 @@ def freeHost(ptr):
     free(ptr)
 
 
-@fake
+@fake_in_context
 def memGetInfo():
     return TOTAL_BYTES - held(DEVICE), TOTAL_BYTES
 
@@ -116,6 +141,11 @@ def pointerGetMemoryType(ptr):
 @fake
 def pointerGetAttributes(ptr):
     return real.PointerAttributes(getDevice(), ptr, ptr, kind_at(ptr))
+
+
+def status_of(marker):
+    has_passed = engine.poll(marker)
+    return sticky_error or (0 if has_passed else NOT_READY)
 
 
 def finish(stream):
@@ -144,34 +174,34 @@ def copy(target, target_pitch, source, source_pitch, width, height, stream, sync
         for index, row in enumerate(rows):
             ctypes.memmove(target + index * target_pitch, row, width)
 
-    engine.enqueue(streams[stream], move)
+    enqueue(stream, move)
     if synchronous or target_kind == PAGEABLE:
         finish(stream)
 
 
-@fake
+@fake_in_context
 def memcpyAsync(target, source, size, direction, stream):
     copy(target, size, source, size, size, 1, stream)
 
 
-@fake
+@fake_in_context
 def memcpy2DAsync(target, target_pitch, source, source_pitch, width, height, direction, stream):
     if not all(width <= pitch <= MAX_PITCH for pitch in (target_pitch, source_pitch)):
         raise real.CUDARuntimeError(INVALID_PITCH)
     copy(target, target_pitch, source, source_pitch, width, height, stream)
 
 
-@fake
+@fake_in_context
 def memcpy(target, source, size, direction):
     copy(target, size, source, size, size, 1, 0, synchronous=True)
 
 
-@fake
+@fake_in_context
 def memsetAsync(ptr, value, size, stream):
     if log.COUNTING:
         log.note("memset", size, target=KIND_NAMES[kind_at(ptr)], stream=stream)
     else:
-        engine.enqueue(streams[stream], lambda: ctypes.memset(ptr, value, size))
+        enqueue(stream, lambda: ctypes.memset(ptr, value, size))
 
 
 @fake
@@ -225,13 +255,13 @@ def _ensure_context():
     pass
 
 
-@fake
+@fake_in_context
 def deviceSynchronize():
     log.note("device_sync", blocking=True)
     engine.synchronize_device()
 
 
-@fake
+@fake_in_context
 def streamCreateWithFlags(options):
     handle = next(handles)
     streams[handle] = engine.new_stream(blocking=not options & NON_BLOCKING)
@@ -259,7 +289,7 @@ def streamDestroy(stream):
     del streams[stream]
 
 
-@fake
+@fake_in_context
 def streamSynchronize(stream):
     log.note("stream_sync", blocking=True, stream=stream)
     finish(stream)
@@ -267,15 +297,15 @@ def streamSynchronize(stream):
 
 @fake
 def streamQuery(stream):
-    return sticky_error or (0 if engine.poll(streams[stream].end()) else NOT_READY)
+    return status_of(streams[stream].end())
 
 
-@fake
+@fake_in_context
 def streamWaitEvent(stream, event):
     engine.enqueue(streams[stream], None, events[event])
 
 
-@fake
+@fake_in_context
 def eventCreateWithFlags(options):
     handle = next(handles)
     events[handle] = engine.new_stream().end()
@@ -287,17 +317,17 @@ def eventDestroy(event):
     del events[event]
 
 
-@fake
+@fake_in_context
 def eventRecord(event, stream):
     events[event] = engine.enqueue(streams[stream], None)
 
 
 @fake
 def eventQuery(event):
-    return sticky_error or (0 if engine.poll(events[event]) else NOT_READY)
+    return status_of(events[event])
 
 
-@fake
+@fake_in_context
 def eventSynchronize(event):
     log.note("event_sync", blocking=True)
     engine.wait(events[event])
