@@ -12,6 +12,7 @@ import numpy as np
 from distributed import Client, wait
 
 from benchmarks.harness import OURS, Case, Settings, Side, Trial
+from benchmarks.inputs import uniform
 
 STEPS = 10
 CHAIN = "(x*2+1)*x - x*.3"
@@ -67,19 +68,17 @@ def ops() -> Any:
     return importlib.import_module("dask_devbuf.array")
 
 
-def to_cupy(chunk: Any) -> Any:
-    return importlib.import_module("cupy").asarray(chunk)
-
-
 def synchronize() -> None:
     importlib.import_module("cupy").cuda.Device().synchronize()
 
 
 def _fingerprint(chunk: Any, block_info: Any = None) -> np.ndarray:
     """A sum in which every element's value and place count."""
-    values = chunk.get() if hasattr(chunk, "get") else chunk
     rows, columns = (np.cos(np.arange(*bounds)) + 2 for bounds in block_info[0]["array-location"])
-    return np.full((1, 1), rows @ values @ columns)
+    if type(chunk).__module__.startswith("cupy"):
+        weighted = chunk * importlib.import_module("cupy").asarray(columns)
+        return np.full((1, 1), rows @ weighted.sum(axis=1).get())
+    return np.full((1, 1), rows @ (chunk.get() if hasattr(chunk, "get") else chunk) @ columns)
 
 
 def _check(result: Any) -> float:
@@ -89,10 +88,8 @@ def _check(result: Any) -> float:
     return float(result.map_blocks(_fingerprint, chunks=ones, meta=np.empty((0, 0))).sum())
 
 
-def persisted(x: da.Array, stock: bool, settings: Settings) -> da.Array:
+def persisted(x: da.Array, stock: bool) -> da.Array:
     """*x* on the workers, in the memory that its side computes in."""
-    if stock and settings.backend == "cuda":
-        x = x.map_blocks(to_cupy, meta=to_cupy(x._meta))
     x = (x if stock else ops().asarray(x)).persist()
     wait(x)
     return x
@@ -105,8 +102,8 @@ def prepare(
     client: Client,
     settings: Settings,
 ) -> Trial:
-    x = da.random.default_rng(0).random((settings.size,) * 2, chunks=chunks(settings))
-    x, stock_cuda = persisted(x, stock, settings), stock and settings.backend == "cuda"
+    x = uniform((settings.size,) * 2, chunks(settings), 0, settings.backend)
+    x, stock_cuda = persisted(x, stock), stock and settings.backend == "cuda"
 
     def run() -> Any:
         """Building the graph is part of the work."""

@@ -68,6 +68,8 @@ class Side:
     needs: str | None = None
     #: Unless it is None, the ratio counts towards its group's geometric mean, with this target.
     mean_target: tuple[float, ...] | None = None
+    #: Whether to measure the longest stall of the workers' event loops as well.
+    watch_lag: bool = False
 
     def runs_on(self, backend: str) -> bool:
         return not self.backends or backend in self.backends
@@ -101,6 +103,10 @@ class Measurement:
     errors: list[str] = field(default_factory=list)
     #: With the plugin, what the first run and the last added to the report's ``kernels``.
     kernels: dict[str, Any] = field(default_factory=dict)
+    #: The longest stall of a worker's event loop in a timed run, in seconds, if it was watched.
+    lag: float | None = None
+    #: What the plugin's report said afterwards, if it was asked.
+    report: str | None = None
     #: Why the side was left out, if it was.
     skipped: str | None = None
 

@@ -4,7 +4,6 @@ The simulated backend shows what is moved, and where. Its times say nothing of a
 """
 
 import argparse
-import asyncio
 import functools
 import time
 from contextlib import contextmanager
@@ -16,13 +15,12 @@ from distributed.utils import LoopRunner
 
 import dask_devbuf as db
 import dask_devbuf.array as dba
+from benchmarks import lag
 
 MiB = 2**20
 WORKERS = 2
 #: How many times the pools the data of `out_of_core` is.
 MULTIPLE = 20
-#: How often the event loop is asked for a sign of life.
-TICK = 0.001
 
 
 @functools.cache
@@ -121,30 +119,13 @@ def clearing(options):
         print(f"clearing a rechunk's result spills {spilled / result.nbytes:.2f} times its size")
 
 
-def watch_the_loop(dask_worker):
-    """Start to note the longest time between two turns of the loop, and give the last such."""
-
-    async def watch():
-        while True:
-            start = time.perf_counter()
-            await asyncio.sleep(TICK)
-            stalls[0] = max(stalls[0], time.perf_counter() - start - TICK)
-
-    if "stalls" not in dask_worker.extensions:
-        stalls = dask_worker.extensions["stalls"] = [0.0]
-        stalls.append(asyncio.ensure_future(watch()))
-    stalls = dask_worker.extensions["stalls"]
-    longest, stalls[0] = stalls[0], 0.0
-    return longest
-
-
 @contextmanager
 def longest_stall(client, work):
-    client.run(watch_the_loop)
+    client.run(lag.longest_stall)
     start = time.perf_counter()
     yield
     seconds = time.perf_counter() - start
-    stall = max(client.run(watch_the_loop).values())
+    stall = max(client.run(lag.longest_stall).values())
     print(f"{work}: {seconds:.2f} s, in which the longest stall is {stall * 1000:.0f} ms")
 
 

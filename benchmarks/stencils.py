@@ -15,6 +15,7 @@ from distributed import Client, wait
 
 from benchmarks import arrays
 from benchmarks.harness import OURS, Case, Settings, Side, Trial
+from benchmarks.inputs import uniform
 
 #: Tiles, Dask arrays or Devito's functions, by name.
 Fields = dict[str, Any]
@@ -59,8 +60,10 @@ class Problem(NamedTuple):
         """Random, and small enough for every step to be stable."""
         side = round(self.side * (settings.size / Settings.size) ** (2 / self.ndim))
         chunks = settings.chunk if self.ndim == 2 else -(-side // 2)
-        random = da.random.default_rng(0)
-        return {name: random.random((side,) * self.ndim, chunks=chunks) / 4 for name in self.names}
+        return {
+            name: uniform((side,) * self.ndim, chunks, seed, settings.backend) / 4
+            for seed, name in enumerate(self.names)
+        }
 
 
 GRAY_SCOTT = Problem(gray_scott, ("u", "v"), 2, 8000, "periodic")
@@ -72,7 +75,8 @@ def _moments(x: Any) -> list[float]:
     """Sums in which the cells' values and places count."""
     weights = np.cos(np.arange(x.shape[0])) + 2
     others = ([other for other in range(x.ndim) if other != axis] for axis in range(x.ndim))
-    return [float(np.asarray((x * x).sum(axis=tuple(axes))) @ weights) for axes in others]
+    sums = dask.compute(*((x * x).sum(axis=tuple(axes)) for axes in others))
+    return [float(_to_numpy(each) @ weights) for each in sums]
 
 
 def _to_numpy(chunk: Any) -> np.ndarray:
@@ -97,7 +101,7 @@ def _stencil(problem: Problem, fields: Fields) -> Fields:
 
 def _on_cluster(problem: Problem, stock: bool, client: Client, settings: Settings) -> Trial:
     given = problem.fields(settings)
-    fields = {name: arrays.persisted(x, stock, settings) for name, x in given.items()}
+    fields = {name: arrays.persisted(x, stock) for name, x in given.items()}
 
     def run() -> da.Array:
         """Building the graph is part of the work."""
@@ -107,7 +111,7 @@ def _on_cluster(problem: Problem, stock: bool, client: Client, settings: Setting
             client.run(arrays.synchronize)
         return result["u"]
 
-    return Trial(run, lambda u: _moments(u.map_blocks(_to_numpy, meta=np.empty((0,) * u.ndim))))
+    return Trial(run, _moments)
 
 
 def _devito(problem: Problem, client: None, settings: Settings) -> Trial:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from distributed import Client
 
+from benchmarks import lag
 from benchmarks.harness import Measurement, Settings, Side, Trial
 
 #: Once the checks of a side have taken this long, only its last run is still checked.
@@ -70,7 +71,12 @@ class Bench:
         self._wait_until_only(kept)
         before = None if side.stock else self._kernel_counts()
         self._client.run(_peak_rss, True)
+        if side.watch_lag:
+            self._client.run(lag.longest_stall)
         result, seconds = _timed(trial)
+        if side.watch_lag:
+            found.lag = max(found.lag or 0, *self._client.run(lag.longest_stall).values())
+            self._client.run(lag.stop_watching)
         found.seconds.append(seconds)
         found.peak_rss = max(found.peak_rss, sum(self._client.run(_peak_rss, False).values()))
         if not side.stock:
@@ -125,10 +131,14 @@ def _numbers(trial: Trial, result: Any) -> list[float]:
 
 
 def _peak_rss(reset: bool) -> int:
-    if reset:
-        Path("/proc/self/clear_refs").write_text("5")
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) * 1024 for line in lines if line.startswith("VmHWM"))
+    """0 in a sandbox whose kernel does not keep that figure."""
+    try:
+        if reset:
+            Path("/proc/self/clear_refs").write_text("5")
+        lines = Path("/proc/self/status").read_text().splitlines()
+    except OSError:
+        return 0
+    return sum(int(line.split()[1]) * 1024 for line in lines if line.startswith("VmHWM"))
 
 
 def _trim_pools(dask_worker: Any) -> None:

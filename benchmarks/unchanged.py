@@ -15,6 +15,7 @@ from distributed import Client, futures_of, wait
 
 from benchmarks import arrays
 from benchmarks.harness import OURS, Case, Settings, Side, Trial
+from benchmarks.inputs import uniform
 from benchmarks.programs import FOR_STOCK_CUDA, MORE_PROGRAMS, PROGRAMS, Program
 
 #: Sums of float32 depend on their order, by this much at most.
@@ -44,31 +45,27 @@ class Inputs:
     kind: str
 
     def __call__(self, client: Client, settings: Settings) -> tuple[da.Array, ...]:
-        pair = self.on_host(settings)
-        if settings.backend == "cuda":
-            pair = [x.map_blocks(arrays.to_cupy, meta=arrays.to_cupy(x._meta)) for x in pair]
-        elif settings.backend == "simulated" and not self.stock:
+        pair = self.lazy(settings)
+        if settings.backend == "simulated" and not self.stock:
             # No library but ours can make an array on the simulated device.
             pair = [arrays.ops().asarray(x) for x in pair]
         pair = client.persist(pair)
         wait(pair)
         return tuple(pair)
 
-    def on_host(self, settings: Settings) -> list[da.Array]:
+    def lazy(self, settings: Settings) -> list[da.Array]:
         size, chunks = LAYOUTS[self.layout](settings)
-        generators = [da.random.default_rng(seed) for seed in (1, 2)]
         if self.kind == "image":
+            generators = [da.random.default_rng(seed) for seed in (1, 2)]
             shape, chunks = (size // 2, size // 2, 3), (chunks // 2, chunks // 2, 3)
             return [g.integers(256, size=shape, dtype="u1", chunks=chunks) for g in generators]
-        y, z = (g.random((size, size), dtype=self.kind, chunks=chunks) for g in generators)
+        y, z = (uniform((size, size), chunks, seed, settings.backend, self.kind) for seed in (1, 2))
         return [da.map_blocks(_sum_with_gaps, y, z, meta=y._meta), y]
 
 
 def _sum_with_gaps(y: np.ndarray, z: np.ndarray) -> np.ndarray:
     """One step that no worker knows, so that making the inputs compiles nothing."""
-    total = y + z
-    total[z < 0.05] = np.nan
-    return total
+    return np.where(z < 0.05, np.nan, y + z)
 
 
 def fingerprint(chunk: Any) -> list[float]:

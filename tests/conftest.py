@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, settings
 
 import dask_devbuf as db
 from dask_devbuf._backends.simulated.engine import engine
+from tests.backends import stand_in
 from tests.clusters import cluster_client
 from tests.probes import drop_everything, within_limit
 from tests.support import BACKENDS, missing_for, need
@@ -54,6 +55,16 @@ def pytest_runtest_setup(item):
     for marker in ("gpu", "ucx"):
         if item.get_closest_marker(marker):
             need(marker, missing_for(marker))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    try:
+        return (yield)
+    except Exception as error:
+        if lack := stand_in.lack_behind(error):
+            pytest.skip(f"the stand-in cannot serve this: {lack}")
+        raise
 
 
 def pytest_generate_tests(metafunc):

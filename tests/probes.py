@@ -80,6 +80,9 @@ def in_use(client):
 
     def measure():
         memory = current_device()
+        if memory.backend.identity():
+            # After an upload outside a task, CuPy has yet to notice that it has ended.
+            memory.backend.trim_host()
         return memory.pool.stats().in_use + memory.staging.stats().in_use
 
     return sum(client.run(measure).values())

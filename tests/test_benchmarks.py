@@ -84,7 +84,7 @@ def test_only_the_mean_of_a_whole_group_is_judged():
 def test_each_further_program_is_lazy_and_gives_finite_values(kind):
     pytest.importorskip("xarray")
     with dask.config.set(scheduler="synchronous"):
-        x, y = dask.persist(*unchanged.Inputs(True, "usual", kind).on_host(TINY))
+        x, y = dask.persist(*unchanged.Inputs(True, "usual", kind).lazy(TINY))
         for name, program in MORE_PROGRAMS[kind].items():
             result = program(x, y)
             assert isinstance(result, da.Array), name
@@ -93,7 +93,7 @@ def test_each_further_program_is_lazy_and_gives_finite_values(kind):
 
 def test_what_stock_runs_on_cuda_instead_gives_the_same_values():
     pytest.importorskip("xarray")
-    x, y = unchanged.Inputs(True, "usual", "float64").on_host(TINY)
+    x, y = unchanged.Inputs(True, "usual", "float64").lazy(TINY)
     for program, instead in FOR_STOCK_CUDA.items():
         found = dask.compute(program(x, y), instead(x, y), scheduler="synchronous")
         np.testing.assert_array_equal(*found, strict=True)

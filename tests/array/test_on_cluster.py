@@ -8,7 +8,6 @@ from distributed import futures_of, wait
 import dask_devbuf as db
 import dask_devbuf.array as dba
 from dask_devbuf.array._pieces import assemble, pack_pieces
-from tests.backends.helpers import skip_on_stand_in
 from tests.clusters import on_clusters
 from tests.probes import sent
 from tests.support import BACKENDS, on_host, values
@@ -42,13 +41,10 @@ STOCK = {
 
 
 #: CuPy does these with NVIDIA's binary libraries, or with kernels that g++ cannot build.
-NEED_A_CARD = {"matmul", "tensordot", "einsum", "cumsum", "fft", "qr"}
 
 
 @pytest.mark.parametrize("name", STOCK)
 def test_stock_operations_work_and_stay_on_the_device(client, name):
-    if client.backend == "cuda" and name in NEED_A_CARD:
-        skip_on_stand_in()
     result = STOCK[name](dba.asarray(DATA, 5)).persist()
     expected = STOCK[name](da.from_array(DATA, 5)).compute(scheduler="sync")
     np.testing.assert_allclose(values(result), expected, strict=True, atol=1e-12)

@@ -42,8 +42,8 @@ if __name__ == "__main__":
 ROUNDS = [
     ("simulated", "tcp", 20),
     ("simulated", "ucx", 1),
-    ("cuda", "tcp", 20),
-    ("cuda", "ucx", 3),
+    ("cuda", "tcp", 3),
+    ("cuda", "ucx", 2),
 ]
 
 

@@ -12,7 +12,7 @@ import dask_devbuf as db
 import dask_devbuf.array as dba
 from dask_devbuf._device.thread import DeviceNeeded, Effort, thread_state
 from tests.backends.helpers import card_only
-from tests.clusters import cluster_client
+from tests.clusters import ON_LOOPBACK, cluster_client
 from tests.support import MiB, eventually, missing_for, total, values
 
 pytestmark = pytest.mark.gpu
@@ -172,7 +172,7 @@ def test_the_plugin_takes_over_dask_cudas_pool_and_results(device_limit):
     driver = rmm.mr.StatisticsResourceAdaptor(resource)
     rmm.mr.set_current_device_resource(rmm.mr.PoolMemoryResource(driver, 64 * MiB))
     data = DeviceHostFile, {"device_memory_limit": device_limit, "memory_limit": 6 * MiB}
-    options = {"n_workers": 1, "protocol": "tcp", "dashboard_address": None}
+    options = {"n_workers": 1, "protocol": "tcp", **ON_LOOPBACK}
     try:
         with LocalCluster(processes=False, data=data, **options) as cluster, Client(cluster) as c:
             (worker,) = cluster.workers.values()

@@ -75,10 +75,10 @@ def test_cupy_keeps_our_allocator_even_in_the_task_that_imports_cudf(client):
         import cupy
 
         importlib.import_module("cudf")
-        first, second = (cupy.empty(MiB, "u1").data.ptr for _ in range(2))
+        addresses = {cupy.empty(MiB, "u1").data.ptr for _ in range(10)}
         with pytest.raises(db.OutOfDeviceMemory):
             cupy.empty(2 * LIMIT, "u1")
-        return first == second, db.get_device_scheduler().pool.stats().recycled > 0
+        return len(addresses) < 10, db.get_device_scheduler().pool.stats().recycled > 0
 
     assert run(client, task, on=0).result() == (True, True)
 

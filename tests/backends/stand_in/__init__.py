@@ -13,6 +13,7 @@ In counting mode it logs work instead of doing it, so a card's sizes cost nothin
 
 import importlib.util
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -25,6 +26,18 @@ COUNTING_VARIABLE = "DEVBUF_STAND_IN_COUNTING"
 #: The size of the device, in bytes.
 SIZE_VARIABLE = "DEVBUF_STAND_IN_BYTES"
 DEVICE_BYTES = 2**31
+#: What a call says that needs one of NVIDIA's compiled libraries, or Thrust's sorting.
+_NEEDS_A_CARD = re.compile(
+    r'(?<=Failure finding ")lib(cublas|cufft|curand|cusolver|cusparse|nvJitLink)'
+    r"|\bCU(BLAS|FFT|RAND|SOLVER|SPARSE)_[A-Z_]+"
+    r"|(radix_sort|transform|merge_sort): failed"
+)
+
+
+def lack_behind(error):
+    """What the stand-in lacks, if *error* or the output that it quotes comes of that."""
+    found = ACTIVE and _NEEDS_A_CARD.search(str(error))
+    return found[0] if found else None
 
 
 def problem():

@@ -111,4 +111,4 @@ def test_a_misaligned_wide_load_is_fatal_on_the_stand_in():
         for view in (x[:8], x[1:]):
             print(Case(np.negative, (view,)).run(runner, cupy.asarray)[0][1].get(), flush=True)"""
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert (done.stdout, done.returncode < 0) == ("-1.0\n", True), done.stderr
+    assert (done.stdout, "cudaErrorLaunchFailure" in done.stderr) == ("-1.0\n", True), done.stderr

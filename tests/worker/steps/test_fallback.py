@@ -16,7 +16,6 @@ import dask_devbuf.array as dba
 from dask_devbuf._device.scheduler import device_of
 from dask_devbuf._worker.steps.fallback import ADVICE, Fallback
 from dask_devbuf._worker.steps.fuser import Fuser
-from tests.backends.helpers import skip_on_stand_in
 from tests.support import DEVICES, values
 from tests.worker.steps.rig import fusing, make_fuser
 
@@ -104,8 +103,6 @@ def test_a_users_function_gets_the_device_chunk_once_and_the_error_has_advice(fu
 
 
 def test_a_lack_of_memory_does_not_send_a_step_to_the_host(backend, scheduler):
-    if backend == "cuda":
-        skip_on_stand_in()  # Its cudaMalloc has no way to fail.
     fuser, chunk = make_fuser(False, scheduler), device_of(scheduler).upload(VALUES)
     with pytest.raises(MemoryError):
         run(fuser, np.empty_like, chunk, shape=2**45)

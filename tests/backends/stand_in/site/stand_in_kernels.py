@@ -1,6 +1,7 @@
 """Compiles CUDA source with g++, and runs it on the stand-in's streams."""
 
 import ctypes
+import functools
 import inspect
 import re
 import signal
@@ -14,6 +15,9 @@ PRELUDE = Path(__file__).parent.parent / "prelude.h"
 #: NVRTC merges products into sums unless it is told not to. g++ has to optimise for that, which is
 #: slow, so it does only in those of CuPy's kernels that a fused one must equal.
 MERGES_PRODUCTS = re.compile(r"cupy_(remainder|is_close|(multiply|square|true_divide)__.*complex)")
+KERNEL_NAME = re.compile(r"__global__\s+void\s+(\w+)")
+BOUNDS = re.compile(r"__launch_bounds__\([^)]*\)")
+DYNAMIC_SHARED_MEMORY = re.compile(r"extern __shared__ ([^;]*)\[\]")
 #: A card does not trap on the lowest integer over -1.
 CUPY_HEADERS = """
 #include <cupy/complex.cuh>
@@ -52,17 +56,27 @@ def load(source, headers, options, flags):
 
     # CuPy's own headers, without the toolkit's, which need nvcc's.
     includes = [option for option in options if option.startswith(f"-I{cupy.__path__[0]}")]
-    name = re.findall(r"__global__\s+void\s+(?:__launch_bounds__\(\w+\)\s+)?(\w+)", source)[-1]
+    name = KERNEL_NAME.findall(BOUNDS.sub("", source))[-1]
     if log.COUNTING:
         return register(name)
     header = build(PRELUDE.read_text() + headers, ".gch", *includes, "-x", "c++-header")
     text = f'#include "{header.stem}"\n' + source.replace("#include <cupy/atomics.cuh>", "")
+    text = DYNAMIC_SHARED_MEMORY.sub(r"static \1[48 * 1024]", text)
     text += BINDER.format(name=name, sync=int("_sync" in source))
     if MERGES_PRODUCTS.match(name):
         flags = [*flags, "-O2", "-march=native", "-fno-tree-vectorize", "-ffp-contract=fast"]
-    library = ctypes.CDLL(str(build(text, ".so", *includes, *flags, "-shared", "-x", "c++")))
+    # Linking to the system's libraries would take nearly as long as compiling.
+    path = build(text, ".so", *includes, *flags, "-shared", "-nostdlib", "-x", "c++")
+    load_system_libraries()
+    library = ctypes.CDLL(str(path))
     library.bind_arguments.restype = ctypes.c_void_p
     return register(library)
+
+
+@functools.cache
+def load_system_libraries():
+    for name in ("libm.so.6", "libgcc_s.so.1", "libstdc++.so.6"):
+        ctypes.CDLL(name, ctypes.RTLD_GLOBAL)
 
 
 def register(module):

@@ -1,11 +1,11 @@
-"""Python processes that are killed, with all their children, when their time is up."""
+"""Processes that are killed, with all their children, when their time is up."""
 
 from __future__ import annotations
 
 import os
+import resource
 import signal
 import subprocess
-import sys
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -14,25 +14,31 @@ from pathlib import Path
 from benchmarks.harness import ROOT
 
 POLL_SECONDS = 0.05
+#: How long a job whose time is up has to print where its threads are.
+TRACEBACK_SECONDS = 1.0
+NO_TIME = "out of time"
 
 
 class Job:
-    """Runs ``python *arguments`` until the monotonic clock reaches `deadline`."""
+    """Runs *command* until the monotonic clock reaches `deadline`."""
 
     def __init__(
         self,
-        arguments: Sequence[str],
+        command: Sequence[str],
         log: Path,
         deadline: float,
         environment: Mapping[str, str] | None = None,
     ) -> None:
         self.deadline = deadline
         self.log = log
+        talkative = {"PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1"}
+        # An abort would otherwise dump gigabytes of pinned memory. Children inherit this.
+        resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
         with log.open("w") as output:
             self._process = subprocess.Popen(
-                [sys.executable, "-u", *arguments],
+                command,
                 cwd=ROOT,
-                env={**os.environ, **(environment or {})},
+                env={**os.environ, **talkative, **(environment or {})},
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=subprocess.STDOUT,
@@ -45,7 +51,12 @@ class Job:
     def running(self) -> bool:
         if not self._ended:
             self.exit_code = self._process.poll()
-            if self.exit_code is not None or time.monotonic() >= self.deadline:
+            if self.exit_code is not None:
+                self.kill()
+            elif time.monotonic() >= self.deadline:
+                with suppress(ProcessLookupError, subprocess.TimeoutExpired):
+                    os.killpg(self._process.pid, signal.SIGABRT)
+                    self._process.wait(TRACEBACK_SECONDS)
                 self.kill()
         return not self._ended
 

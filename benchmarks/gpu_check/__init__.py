@@ -1,0 +1,1 @@
+"""``make gpu-check``: tests and measures the CUDA backend, and loses nothing if it is killed."""
