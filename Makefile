@@ -15,8 +15,9 @@ WITH_GPU := $(if $(GPU_EXTRA),$(comma)$(GPU_EXTRA))
 # UCX listens on every interface, so give it none but loopback where that is allowed.
 ISOLATED := scripts/loopback-only
 PYTEST := $(ISOLATED) $(BIN)/python -m pytest -n 2 --dist loadfile --timeout 240
+STAND_IN := $(ISOLATED) $(BIN)/python -m tests.backends.stand_in
 
-.PHONY: demo test test-slow conformance calls lint gpu-test gpu-check bench soak
+.PHONY: demo test test-slow test-stand-in conformance calls lint gpu-test gpu-check bench soak
 
 demo: $(VENV)/.demo
 	$(BIN)/dask devbuf demo --sample photo $(ARGS)
@@ -26,6 +27,12 @@ test: $(VENV)/.test
 
 test-slow: $(VENV)/.test
 	$(PYTEST) -m slow $(ARGS)
+
+# Each kernel costs a run of g++, so the property tests draw few examples.
+test-stand-in: $(VENV)/.test
+	DEVBUF_EXAMPLES=0.05 $(STAND_IN) -m pytest -n 2 --dist loadfile --timeout 240 -m gpu $(ARGS)
+	$(STAND_IN) --counting --device-size=80GiB -m pytest -n 2 --timeout 240 \
+		tests/backends/test_calls_at_card_sizes.py
 
 conformance: $(VENV)/.test
 	$(ISOLATED) $(BIN)/python -m tests.conformance $(ARGS)

@@ -9,6 +9,7 @@ from dask_devbuf._backends.simulated.engine import engine
 from tests.backends import stand_in
 from tests.clusters import cluster_client
 from tests.probes import drop_everything, within_limit
+from tests.shares import share_of
 from tests.support import BACKENDS, missing_for, need
 
 settings.register_profile(
@@ -24,24 +25,14 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption(
-        "--one-backend",
-        action="store_true",
-        help="of a test that runs on both the host and the simulated backend, run only the first",
-    )
+    parser.addoption("--share", choices=["pinned", "newest"], help="see tests/shares.py")
 
 
 def pytest_collection_modifyitems(config, items):
-    if config.getoption("one_backend"):
-        on_host = {item.nodeid for item in items if _on_host(item.nodeid) == item.nodeid}
-        twins = {x for x in items if x.nodeid not in on_host and _on_host(x.nodeid) in on_host}
-        config.hook.pytest_deselected(items=list(twins))
-        items[:] = [item for item in items if item not in twins]
-
-
-def _on_host(name):
-    test, bracket, parameters = name.partition("[")
-    return test + bracket + parameters.replace("simulated", "host")
+    if dask_version := config.getoption("share"):
+        kept = share_of(items, dask_version)
+        config.hook.pytest_deselected(items=list(set(items) - set(kept)))
+        items[:] = kept
 
 
 def pytest_collection_finish():

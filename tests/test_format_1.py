@@ -95,7 +95,7 @@ def test_device_arrays_load_on_their_own_backend(device):
 def test_cupy_arrays_load_on_the_stand_in(tmp_path):
     need("rapids", stand_in.problem())
     test = f"{__file__}::test_device_arrays_load_on_their_own_backend[cuda]"
-    run_python("-m", "pytest", "-p", "no:cacheprovider", test, env=stand_in.environment(tmp_path))
+    run_python("-m", "pytest", "-p", "no:cacheprovider", test, env=stand_in.environment())
 
 
 def test_plain_values_load():

@@ -34,7 +34,7 @@ def test_every_function_ufunc_and_method_agrees_with_cupy_on_the_stand_in(tmp_pa
     done = subprocess.run(
         [sys.executable, "-m", survey.__name__],
         cwd=stand_in.HERE.parents[2],
-        env=stand_in.environment(tmp_path, counting=True),
+        env=stand_in.environment(counting=True),
         capture_output=True,
         text=True,
     )

@@ -47,14 +47,14 @@ def problem():
     return f"{', '.join(missing)} not installed" if missing else None
 
 
-def environment(kernels, *, counting=False, device_bytes=DEVICE_BYTES):
+def environment(*, counting=False, device_bytes=DEVICE_BYTES):
     """The environment in which a Python process, and its children, use the stand-in."""
     path = [str(HERE / "site"), *filter(None, [os.environ.get("PYTHONPATH")])]
     return os.environ | {
-        VARIABLE: str(kernels),
+        VARIABLE: str(HERE.parents[2] / ".stand_in_cache"),
         COUNTING_VARIABLE: str(int(counting)),
         SIZE_VARIABLE: str(device_bytes),
         "PYTHONPATH": os.pathsep.join(path),
         "DASK_DISTRIBUTED__DIAGNOSTICS__NVML": "False",
-        "DEVBUF_REQUIRE": "gpu",
+        "DEVBUF_REQUIRE": f"gpu,{os.environ.get('DEVBUF_REQUIRE', '')}",
     }

@@ -8,7 +8,7 @@ import sys
 
 from dask.utils import parse_bytes
 
-from tests.backends.stand_in import HERE, environment
+from tests.backends.stand_in import environment
 
 arguments, options = sys.argv[1:], {}
 while arguments:
@@ -20,5 +20,4 @@ while arguments:
         break
     del arguments[0]
 
-kernels = HERE.parents[2] / ".stand_in_cache"
-os.execve(sys.executable, [sys.executable, *arguments], environment(kernels, **options))
+os.execve(sys.executable, [sys.executable, *arguments], environment(**options))

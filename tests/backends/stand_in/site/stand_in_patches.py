@@ -64,18 +64,22 @@ def patch_ucx_support(module):
 def patch_ucx_endpoint(module):
     """UCXX reads a device frame's address and size; UCX then moves it as host memory.
 
-    Counting mode moves one byte of a large frame, so both ends must hold it on the device.
+    Counting mode moves only the ends of a large frame, so both sides must hold it on the device.
     """
 
     def through_host(method, name):
         async def call(self, buffer, *args, **kwargs):
             frame = buffer if isinstance(buffer, module.Array) else module.Array(buffer)
+            pieces = [frame]
             if frame.cuda:
                 assert frame.contiguous and runtime.kind_at(frame.ptr) == runtime.DEVICE
+                runtime.check()
                 log.note(name, frame.nbytes)
-                nbytes = 1 if log.skips_copy(frame.nbytes) else frame.nbytes
-                frame = memoryview((ctypes.c_ubyte * nbytes).from_address(frame.ptr))
-            await method(self, frame, *args, **kwargs)
+                whole = memoryview((ctypes.c_ubyte * frame.nbytes).from_address(frame.ptr))
+                ends = [whole[: log.SMALL_COPY], whole[-log.SMALL_COPY :]]
+                pieces = ends if log.skips_copy(frame.nbytes) else [whole]
+            for piece in pieces:
+                await method(self, piece, *args, **kwargs)
 
         return call
 
