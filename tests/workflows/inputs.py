@@ -1,8 +1,9 @@
 """The names that the calls use."""
 
 import functools
+import importlib
 import re
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import dask
 import dask.array as da
@@ -11,11 +12,13 @@ import numpy as np
 import pandas as pd
 import scipy.fft
 import xarray as xr
-import zarr
 from dask.array import stats
 from dask_image import ndfilters, ndfourier, ndinterp, ndmeasure, ndmorph
 
-MODULES = {"da": da, "np": np, "xr": xr, "h5py": h5py, "scipy": scipy, "stats": stats, "zarr": zarr}
+MODULES = {"da": da, "np": np, "xr": xr, "h5py": h5py, "scipy": scipy, "stats": stats}
+# It is too large for the offline bundle, where the other calls should still run.
+with suppress(ModuleNotFoundError):
+    MODULES["zarr"] = importlib.import_module("zarr")
 MODULES |= {
     m.__name__.split(".")[1]: m for m in (ndfilters, ndfourier, ndinterp, ndmeasure, ndmorph)
 }

@@ -12,7 +12,7 @@ INTRODUCTION = """\
 `make calls` writes this page. It runs each call on device arrays, compares the result with that of
 NumPy-backed Dask, and notes the steps that [ran on the host](libraries.md#steps-on-the-host). It
 uses the simulated backend, which follows CuPy's rules; none of this has run on a GPU.
-[GPU status](gpu.md#what-ci-runs) says how much of it has run on CuPy itself.
+[GPUs](gpu.md#what-has-run) says how much of it has run on CuPy itself.
 
 All {total} calls are right, and {on_host} of them have a step on the host.
 

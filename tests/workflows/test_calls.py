@@ -8,7 +8,7 @@ import dask_devbuf as db
 from tests.clusters import on_clusters
 from tests.support import BACKENDS
 
-for package in ("dask_image", "flox", "h5netcdf", "h5py", "pyarrow", "xarray", "zarr"):
+for package in ("dask_image", "flox", "h5netcdf", "h5py", "pyarrow", "xarray"):
     pytest.importorskip(package)
 
 from tests.workflows import page, table  # noqa: E402
@@ -24,6 +24,8 @@ ON_DEVICE = re.compile(
 
 @pytest.mark.parametrize("call", table.CALLS, ids=str)
 def test_a_call_gives_numpys_result_and_stays_on_the_device_if_it_should(shared, call):
+    if "zarr" in call.code:
+        pytest.importorskip("zarr")
     host_steps = table.check(call, shared)
     if PLACES[call] == "device" or shared.backend == "host":
         assert host_steps == []
