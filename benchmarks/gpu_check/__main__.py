@@ -49,10 +49,9 @@ def settings_for(record: Record, backend: str, size: int | None) -> Settings:
     elif size is None:
         side = math.isqrt(int(record.data["memory"] * ARRAY_SHARE) // 8)
         size = min(LARGEST_SIZE, side // 1024 * 1024)
-    chunk, repeats = size // 4, 1 if rehearsal else 3
-    return Settings(
-        backend, size=size, chunk=chunk, card_chunk=chunk, card_blocks=4, repeats=repeats
-    )
+    # The programs' chunks are close to what the report advises, on a card of 80 GiB.
+    chunks = {"chunk": size // 4, "card_chunk": size // 3 // 8 * 8, "card_blocks": 3}
+    return Settings(backend, size=size, repeats=1 if rehearsal else 3, **chunks)
 
 
 def _commit_of_checkout() -> str:

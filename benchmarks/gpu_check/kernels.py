@@ -14,8 +14,9 @@ from benchmarks.harness import Settings
 from benchmarks.inputs import uniform_chunk
 from benchmarks.unchanged import fingerprint
 
-#: They are queued together, so that the host's work for each hides behind the one before.
 LAUNCHES = 20
+#: So many copies of an operand keep the device busy while the host queues those.
+BALLAST = 100
 
 
 class Kernel(NamedTuple):
@@ -53,31 +54,52 @@ def _operands(kernel: Kernel, dtype: str, settings: Settings) -> list[Any]:
     return [next(arrays), next(arrays).T] if kernel.transposed else [next(arrays)]
 
 
-def _seconds_each(launch: Callable[[], object]) -> float:
+def _seconds_each(launch: Callable[[], object], ballast: Callable[[], object]) -> float:
+    """The device's time alone. The host takes about as long for a launch as a fast card does."""
     queue = _device().current_queue()
-    queue.synchronize()
-    start = time.perf_counter()
+    launch()
+    for _ in range(BALLAST):
+        ballast()
+    first = queue.record()
     for _ in range(LAUNCHES):
         launch()
-    queue.synchronize()
+    last = queue.record()
+    if first.done:
+        # The device has caught up with the host, so count the host's time as well.
+        queue.synchronize()
+        start = time.perf_counter()
+        for _ in range(LAUNCHES):
+            launch()
+        last = queue.record()
+    else:
+        first.wait()
+        start = time.perf_counter()
+    last.wait()
     return (time.perf_counter() - start) / LAUNCHES
+
+
+def _copier(nbytes: int) -> Callable[[], None]:
+    device = _device()
+    target, source = device.pool.allocate(nbytes), device.pool.allocate(nbytes)
+    stream = device.current_queue().stream
+    return lambda: device.backend.copy(target.ptr, source.ptr, nbytes, stream)
 
 
 def fused(kernel: Kernel, dtype: str, settings: Settings) -> tuple[float, Any]:
     fused_pass = importlib.import_module("dask_devbuf.array._fused").FusedPass
     kind, operands = np.dtype(dtype), _operands(kernel, dtype, settings)
     run = fused_pass(kernel.func, {}, kind, "sum" if kernel.axes else None, kernel.axes, kind)
-    return _seconds_each(lambda: run(*operands)), fingerprint(run(*operands))
+    seconds = _seconds_each(lambda: run(*operands), _copier(operands[0].nbytes))
+    return seconds, fingerprint(run(*operands))
 
 
 def copy(kernel: Kernel, dtype: str, settings: Settings) -> tuple[float, Any]:
     """Its values, which the kernel's must equal, are those of the array library's own steps."""
-    device, operands = _device(), _operands(kernel, dtype, settings)
+    operands = _operands(kernel, dtype, settings)
     # A copy reads and writes each of its bytes.
-    nbytes = operands[0].nbytes * kernel.passes // 2
-    target, source = device.pool.allocate(nbytes), device.pool.allocate(nbytes)
-    stream = device.current_queue().stream
-    seconds = _seconds_each(lambda: device.backend.copy(target.ptr, source.ptr, nbytes, stream))
+    launch = _copier(operands[0].nbytes * kernel.passes // 2)
+    seconds = _seconds_each(launch, launch)
+    del launch
     values = kernel.func(*operands)
     if kernel.axes:
         values = values.sum(kernel.axes, "f8", keepdims=True).astype(dtype)
