@@ -45,7 +45,9 @@ class CudaBackend:
     def __init__(self, device_id: int) -> None:
         cuda_rules.check_settings(device_id, runtime.getDeviceCount())
         self.device_id = device_id
-        self._card: str = runtime.getDeviceProperties(device_id)["name"].decode()
+        properties = runtime.getDeviceProperties(device_id)
+        self._card: str = properties["name"].decode()
+        self._total_bytes: int = properties["totalGlobalMem"]
         with self._device():
             # Only RMM's own reuse events are queued here, so waiting for it is cheap.
             self._allocation_stream = cupy.cuda.Stream(non_blocking=True)
@@ -76,8 +78,7 @@ class CudaBackend:
     def fault(self) -> Exception | None:
         # An error that only concerned one call is gone by now. A fault is given for ever.
         status = runtime.streamQuery(self._allocation_stream.ptr)
-        is_sound = status in (cuda_rules.SUCCESS, cuda_rules.NOT_READY)
-        return None if is_sound else runtime.CUDARuntimeError(status)
+        return runtime.CUDARuntimeError(status) if cuda_rules.is_fault(status) else None
 
     def can_map(self, identity: str | None) -> bool:
         try:
@@ -87,7 +88,8 @@ class CudaBackend:
         return bool(other == self.device_id or runtime.deviceCanAccessPeer(self.device_id, other))
 
     def note_exported(self) -> None:
-        self._budget.keep_own_pool()
+        # A pool cannot grow, so it is kept only if the rest of the card would be the smaller part.
+        self._budget.keep_own_pool(self._total_bytes // 2)
 
     def connect(self, pools: Pools) -> None:
         self._pools = pools

@@ -9,11 +9,11 @@ import cupy
 from cupy._core.core import assemble_cupy_compiler_options
 from cupy.cuda import compiler, runtime
 
-from dask_devbuf._backends.cuda_rules import assign
+from dask_devbuf._backends.cuda_rules import OUT_OF_MEMORY, assign
 from dask_devbuf._kernels.cuda.cupy_library import CUPY
 from dask_devbuf._kernels.cuda.generator import Generator, Kernel
 from dask_devbuf._kernels.cuda.source import COMPLEX_HEADER, KERNEL_NAME, Source
-from dask_devbuf._kernels.errors import CannotFuse
+from dask_devbuf._kernels.errors import CannotFuse, CannotFuseNow
 from dask_devbuf._kernels.jobs import Job
 from dask_devbuf._kernels.launch import launch_one_by_one
 from dask_devbuf._kernels.nodes import DType
@@ -74,7 +74,13 @@ class CudaTarget:
             options = assemble_cupy_compiler_options(options)
         binary, _ = compiler.compile_using_nvrtc(source.text, options, cache_in_memory=True)
         module = cupy.cuda.Module()
-        module.load(binary)
+        try:
+            module.load(binary)
+        except cupy.cuda.driver.CUDADriverError as error:
+            # Code takes memory outside the pool, which other processes may be short of for a while.
+            if error.status == OUT_OF_MEMORY:
+                raise CannotFuseNow("no memory to load the kernel in") from error
+            raise
         self._built += 1
         if self._built > KERNELS_KEPT:
             # The cache is about to unload its oldest kernel, which may still be queued.

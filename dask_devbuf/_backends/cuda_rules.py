@@ -10,11 +10,18 @@ from typing import Any
 import numpy as np
 
 SUCCESS = 0
+OUT_OF_MEMORY = 2
 NOT_READY = 600
+#: Any call can give one of these while another thread captures a graph.
+CAPTURE_ERRORS = range(900, 909)
 
 
-#: Each gives a library's threads default streams of their own.
-PER_THREAD_STREAMS = ("CUPY_CUDA_PER_THREAD_DEFAULT_STREAM", "CUDF_PER_THREAD_STREAM")
+#: Each gives a library's threads default streams of their own, unless it has one of these values.
+#: libcudf takes even "0" for yes.
+PER_THREAD_STREAMS = {
+    "CUPY_CUDA_PER_THREAD_DEFAULT_STREAM": (None, "", "0"),
+    "CUDF_PER_THREAD_STREAM": (None,),
+}
 
 #: The first visible GPU, if this process started CUDA while it imported the main script.
 _taken_early: str | None = None
@@ -28,8 +35,8 @@ def is_importing_main() -> bool:
 def check_settings(device_id: int, gpus: int) -> None:
     """Raise ValueError if the backend cannot work on *device_id* in this process."""
     global _taken_early
-    for name in PER_THREAD_STREAMS:
-        if os.environ.get(name, "0") not in ("", "0"):
+    for name, harmless in PER_THREAD_STREAMS.items():
+        if os.environ.get(name) not in harmless:
             raise ValueError(
                 "backend='cuda' relies on the ordering of CUDA's legacy default stream: "
                 f"unset {name}"
@@ -45,6 +52,11 @@ def check_settings(device_id: int, gpus: int) -> None:
             f"CUDA on GPU {_taken_early}. Put the code that uses the device under "
             '`if __name__ == "__main__":`'
         )
+
+
+def is_fault(status: int) -> bool:
+    """Whether a query of an idle stream that gives *status* shows the context to be lost."""
+    return status not in (SUCCESS, NOT_READY) and status not in CAPTURE_ERRORS
 
 
 def has_kernels(dtype: np.dtype[Any]) -> bool:

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import logging
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import rmm.mr
+from dask.utils import format_bytes
 from rmm.mr import DeviceMemoryResource
 from rmm.pylibrmm.stream import Stream
+
+logger = logging.getLogger(__name__)
 
 RMM_ALIGNMENT = 256
 #: Of the GPU's free memory, the most that a new pool takes at the start.
@@ -84,6 +88,12 @@ class RmmBudget:
         previous, pool = self._current(), None
         if self._kept and self._kept.resource in _chain(previous):
             pool = self._kept
+            if limit > pool.limit:
+                logger.warning(
+                    "Peers have mapped this worker's pool of %s, so that cannot grow. Restart the "
+                    "workers to raise pool_limit.",
+                    format_bytes(pool.limit),
+                )
         elif not any(isinstance(resource, _RECYCLERS) for resource in _chain(previous)):
             # Results that outlived an earlier plugin keep its whole pool from the driver.
             pool = self._own_pool()
@@ -99,9 +109,10 @@ class RmmBudget:
             rmm.mr.set_per_device_resource(self._device_id, resource)
             self._stack = None
 
-    def keep_own_pool(self) -> None:
-        """Have it serve the process after `uninstall` too. UCX never unmaps a peer's memory."""
-        self._kept = self._kept or self._own_pool()
+    def keep_own_pool(self, least: int) -> None:
+        """If it has over *least* bytes, have it serve the process after `uninstall` too."""
+        if (pool := self._own_pool()) and pool.limit > least:
+            self._kept = self._kept or pool
 
     @property
     def keeps_own_pool(self) -> bool:

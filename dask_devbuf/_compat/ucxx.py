@@ -46,9 +46,10 @@ def direct_problem(*, needs_cuda: bool) -> str | None:
     module = Patch.UCX_SYNC.owner()
     if module.multi_buffer:
         return "distributed-ucxx.multi-buffer allocates received frames outside the budget"
-    # Without this check a send fails after its header has gone out, with no way back.
-    if needs_cuda and not module.ucxx.core._get_ctx().context.cuda_support:
-        return "UCX has no CUDA transport: add cuda_copy to UCX_TLS"
+    # Without it UCX would read a device address as the host's, and crash. UCXX's own
+    # `cuda_support` looks only at the settings, and not at what has been loaded.
+    if needs_cuda and not has_transport("cuda_copy"):
+        return "UCX has no CUDA transport: it needs a build with CUDA, and cuda_copy in UCX_TLS"
     return None
 
 

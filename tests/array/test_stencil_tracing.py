@@ -165,6 +165,7 @@ def test_what_cannot_be_traced_runs_as_it_is_and_is_counted(local, func, reason)
         (lambda a: a / a.shape[1], "the tile's size"),
         (lambda a: a - a.max(), "over all of a tile"),
         (lambda a: np.concatenate([a[:, :99], a[:, 99:] * 0], 1), "beyond the tile"),
+        (lambda a: np.roll(a, 1, 1), "at an edge with no boundary"),
     ],
 )
 def test_a_function_that_depends_on_its_tile_gets_real_ones_and_a_warning(local, func, reason):
@@ -173,13 +174,6 @@ def test_a_function_that_depends_on_its_tile_gets_real_ones_and_a_warning(local,
     found, (counted,) = computed(result)
     np.testing.assert_array_equal(found, func(DATA.copy()))
     assert reason in counted
-
-
-def test_a_roll_over_an_edge_with_no_boundary_gets_real_tiles(local):
-    result = dba.stencil(lambda a: np.roll(a, 1, 1), dba.asarray(DATA), (0, 1, 1), boundary="none")
-    found, (counted,) = computed(result)
-    np.testing.assert_array_equal(found, np.roll(DATA, 1, 1))
-    assert "at an edge with no boundary" in counted
 
 
 @pytest.mark.parametrize("way", [lambda func: func, untraced], ids=["traced", "untraced"])

@@ -13,13 +13,17 @@ import pytest
 from distributed.protocol import deserialize, serialize
 
 import dask_devbuf as db
+from dask_devbuf._backends import cuda_rules
 from dask_devbuf._comm.parcel import Parcel
 from dask_devbuf._device.scheduler import device_of
 from dask_devbuf._device.thread import Effort, thread_state
+from dask_devbuf._kernels.errors import CannotFuse
+from dask_devbuf._kernels.launch import Runner
 from dask_devbuf._worker.hooks import cupy_patches
 from dask_devbuf._worker.memory.arbiter import Arbiter
 from dask_devbuf._worker.memory.libraries import GpuLibraries
 from tests.backends.helpers import card_only, stand_in_only
+from tests.kernels.cuda.harness import Case
 from tests.support import MiB, missing_for
 
 pytestmark = pytest.mark.gpu
@@ -27,6 +31,8 @@ pytestmark = pytest.mark.gpu
 if not missing_for("gpu"):
     import cupy
     import rmm
+
+    from dask_devbuf._backends.cuda_kernels import CudaTarget
 
 LIMIT = 32 * MiB
 INVALID_ARGUMENT = 1
@@ -171,15 +177,24 @@ def test_a_kernels_fault_is_an_exception_and_not_an_abort():
     assert "raised" in done.stdout, done.stderr
 
 
-def test_a_pool_that_peers_have_mapped_serves_the_process_from_then_on(scheduler, install):
+def test_a_small_pool_that_peers_have_mapped_is_no_ceiling_afterwards(scheduler, install):
+    uninstall = install()
+    device_of(scheduler).backend.note_exported()
+    uninstall()
+    assert rmm.DeviceBuffer(size=2 * LIMIT).size == cupy.empty(2 * LIMIT, "u1").size
+
+
+def test_a_large_pool_that_peers_have_mapped_serves_from_then_on(scheduler, install, caplog):
     taken, allocator = counted(), cupy.cuda.get_allocator()
     uninstall = install()
+    device_of(scheduler).backend._total_bytes = LIMIT
     device_of(scheduler).backend.note_exported()
     uninstall()
     try:
         held = [cupy.empty(MiB, "u1"), rmm.DeviceBuffer(size=MiB)]
         assert taken() == LIMIT
         install(2 * LIMIT)
+        assert "Restart the workers to raise pool_limit" in caplog.text
         held.append(cupy.empty(MiB, "u1"))
         assert taken() == LIMIT
         uninstall()
@@ -245,6 +260,20 @@ def test_fft_plans_give_way_but_not_under_a_task_that_runs(scheduler, install, m
         other.submit(libraries.leave_task).result()
         make_plan(4 * MiB)
         assert cupy.empty(LIMIT, "u1").nbytes == LIMIT
+
+
+def test_a_kernel_that_found_no_memory_to_load_in_is_tried_again(monkeypatch):
+    class Refusing:
+        def load(self, binary):
+            error = cupy.cuda.driver.CUDADriverError.__new__(cupy.cuda.driver.CUDADriverError)
+            error.status = cuda_rules.OUT_OF_MEMORY
+            raise error
+
+    runner, x = Runner(CudaTarget(0), cupy.empty), cupy.asarray(np.arange(3.0))
+    with monkeypatch.context() as patch, pytest.raises(CannotFuse, match="no memory to load"):
+        patch.setattr(cupy.cuda, "Module", Refusing)
+        Case(np.negative, (x,)).run(runner, cupy.asarray)
+    assert Case(np.negative, (x,)).run(runner, cupy.asarray)[0].tolist() == [0, -1, -2]
 
 
 def test_a_ufunc_that_has_run_works_in_another_process(scheduler):

@@ -39,13 +39,20 @@ def test_importing_the_package_does_not_import_cupy_or_ucx():
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "none"
 
 
-@pytest.mark.parametrize("name", ["CUPY_CUDA_PER_THREAD_DEFAULT_STREAM", "CUDF_PER_THREAD_STREAM"])
-def test_per_thread_default_streams_are_refused(monkeypatch, name):
-    monkeypatch.setenv(name, "0")
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("CUPY_CUDA_PER_THREAD_DEFAULT_STREAM", "1"), ("CUDF_PER_THREAD_STREAM", "0")],
+)
+def test_per_thread_default_streams_are_refused(monkeypatch, name, value):
+    monkeypatch.setenv("CUPY_CUDA_PER_THREAD_DEFAULT_STREAM", "0")
     cuda_rules.check_settings(0, 1)
-    monkeypatch.setenv(name, "1")
+    monkeypatch.setenv(name, value)
     with pytest.raises(ValueError, match=f"unset {name}"):
         cuda_rules.check_settings(0, 1)
+
+
+def test_another_threads_capture_of_a_graph_is_no_fault():
+    assert list(filter(cuda_rules.is_fault, (0, 600, 700, 719, 900, 999))) == [700, 719, 999]
 
 
 #: Like NVIDIA's, it reads the variable once. It then gives its value as the number of GPUs.

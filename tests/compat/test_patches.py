@@ -255,10 +255,11 @@ def test_ucx_says_whether_it_can_carry_device_memory():
     script = """if True:
         import os
         from distributed_ucxx import ucxx as module
-        from dask_devbuf._compat.ucxx import direct_problem
+        from dask_devbuf._backends.discovery import cuda_problem
+        from dask_devbuf._compat.ucxx import direct_problem, has_transport
         module.init_once()
-        supported = module.ucxx.core._get_ctx().context.cuda_support
-        assert (direct_problem(needs_cuda=True) is None) == supported
+        assert has_transport("tcp") and not has_transport("tc")
+        assert (direct_problem(needs_cuda=True) is None) == (cuda_problem() is None)
         assert direct_problem(needs_cuda=False) is None
         module.multi_buffer = True
         print(direct_problem(needs_cuda=False), flush=True)

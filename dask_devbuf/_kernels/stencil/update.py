@@ -43,8 +43,9 @@ MOST_PIECES = 256
 #: Further than any array reaches.
 FAR = 2**62
 _POSITION = "it depends on the tile's size, on position or on earlier calls"
+_PAST_BARE_EDGE = "it reads further than depth at an edge with no boundary"
 #: A function that is not traced for one of these reasons is likely to be wrong on any tile.
-SUSPECT = (_POSITION, BEYOND_TILE, OVER_TILE)
+SUSPECT = (_POSITION, _PAST_BARE_EDGE, BEYOND_TILE, OVER_TILE)
 
 _confirmed: zict.LRU[Hashable, None] = zict.LRU(64, {})
 
@@ -295,6 +296,6 @@ class _Tracing:
         depth = self._scheme.depths[axis]
         is_near = all(abs(along.at(i) - i) <= depth for i in (cells[0], cells[1] - 1))
         if along.axis not in (axis, None) or not is_near:
-            raise CannotFuse("it reads further than depth at an edge with no boundary")
+            raise CannotFuse(_PAST_BARE_EDGE)
         shift = 0 if cells[1] <= depth else self._scheme.shape[axis] - self._shape[axis]
         return along._replace(start=along.start + shift * (1 - along.step))
