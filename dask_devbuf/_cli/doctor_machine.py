@@ -179,7 +179,7 @@ def check_shm(*, needed: bool) -> Finding:
     if needed and (free or 0) < SMALLEST_SHM:
         return warning(
             "/dev/shm",
-            f"{detail}, and UCX sends between local workers through it",
+            f"{detail}, and UCX allocates buffers there",
             "docker run --shm-size=1g; in a Pod, mount an emptyDir with medium: Memory there",
             free=free,
         )

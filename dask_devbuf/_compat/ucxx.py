@@ -10,9 +10,10 @@ from dask_devbuf._compat.patches import Patch
 
 SCHEMES = ("ucx", "ucxx")
 
-#: Shared memory between processes, and progress on a thread in place of a spinning loop.
+#: One copy between processes of a host, and progress on a thread in place of a spinning loop.
+#: Shared memory is as quick, but a peer that is killed as it writes blocks the queue for good.
 TUNING = {
-    "UCX_MM_ERROR_HANDLING": "y",
+    "UCX_CMA_MEMORY_INVALIDATE": "y",
     "UCXPY_PROGRESS_MODE": "thread",
     "UCXPY_ENABLE_PYTHON_FUTURE": "1",
 }

@@ -1,4 +1,4 @@
-"""Peers that come and go over UCX. Without the guards, either scenario crashes its process."""
+"""Peers that come and go over UCX. Without our guards and settings, they take others along."""
 
 import asyncio
 import os
@@ -17,6 +17,17 @@ pytestmark = [pytest.mark.ucx, pytest.mark.slow]
 
 ANY_PORT = "ucx://127.0.0.1:0"
 ROUNDS = 40
+KILLS = 8
+SENDER = """
+import asyncio, sys, ucxx
+
+async def send():
+    endpoint, frame = await ucxx.create_endpoint("127.0.0.1", int(sys.argv[1])), bytes(2**25)
+    while True:
+        await endpoint.send(frame)
+
+asyncio.run(send())
+"""
 
 
 async def echo(comm):
@@ -61,6 +72,28 @@ async def listeners_stop_while_peers_connect(address, pause):
     assert await is_served(successor.contact_address)
 
 
+async def senders_are_killed_as_they_write(address, pause):
+    import ucxx
+
+    async def receive(endpoint):
+        frame = bytearray(2**25)
+        with suppress(ucxx.exceptions.UCXError):
+            while True:
+                await endpoint.recv(frame)
+                arrived.set()
+
+    listener = ucxx.create_listener(receive)
+    for _ in range(KILLS):
+        arrived = asyncio.Event()
+        with subprocess.Popen([sys.executable, "-c", SENDER, str(listener.port)]) as sender:
+            try:
+                await asyncio.wait_for(arrived.wait(), 30)
+                await pause()
+            finally:
+                sender.kill()
+        await asyncio.sleep(0.1)
+
+
 async def run(scenario):
     listener, times = await listen(ANY_PORT, echo), random.Random(0)
     guard_connections()
@@ -69,7 +102,14 @@ async def run(scenario):
     os._exit(0)  # UCX's progress thread can hang a normal exit.
 
 
-@pytest.mark.parametrize("scenario", [connections_are_given_up, listeners_stop_while_peers_connect])
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        connections_are_given_up,
+        listeners_stop_while_peers_connect,
+        senders_are_killed_as_they_write,
+    ],
+)
 def test_the_process_goes_on_serving(scenario):
     script = f"from {__name__} import *; asyncio.run(run({scenario.__name__}))"
     environment = {**os.environ, **TUNING, "UCX_NET_DEVICES": "lo"}

@@ -71,7 +71,7 @@ securityContext:
 {{- if $root.Values.ucx.enabled }}
   {{- $_ = set $variables "UCXPY_PROGRESS_MODE" "thread" }}
   {{- $_ = set $variables "UCXPY_ENABLE_PYTHON_FUTURE" "1" }}
-  {{- $_ = set $variables "UCX_MM_ERROR_HANDLING" "y" }}
+  {{- $_ = set $variables "UCX_CMA_MEMORY_INVALIDATE" "y" }}
 {{- end }}
 {{- range $root.Values.env }}
   {{- $_ = unset $variables .name }}
