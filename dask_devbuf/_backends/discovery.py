@@ -7,6 +7,7 @@ import importlib
 import subprocess
 import sys
 import warnings
+from pathlib import Path
 from typing import NamedTuple
 
 from dask_devbuf._backends import driver_probe
@@ -14,6 +15,9 @@ from dask_devbuf._backends.cuda_rules import is_importing_main
 from dask_devbuf._backends.host import HostBackend
 from dask_devbuf._backends.protocol import Backend
 from dask_devbuf._backends.simulated import SimulatedBackend
+
+#: GKE mounts the driver here, and does not tell the loader.
+MOUNTED_DRIVER = Path("/usr/local/nvidia/lib64")
 
 
 class Driver(NamedTuple):
@@ -44,11 +48,18 @@ def _ask_another_process() -> Driver | None:
     return Driver(*map(int, answer)) if answer else None
 
 
+def unreachable_driver() -> str | None:
+    """For a process that cannot load the driver: where it lies all the same, and what to do."""
+    if (MOUNTED_DRIVER / "libcuda.so.1").exists():
+        return f"the NVIDIA driver is in {MOUNTED_DRIVER}: add that folder to LD_LIBRARY_PATH"
+    return None
+
+
 def cuda_problem() -> str | None:
     """Why the CUDA backend cannot run here, or None if it can."""
     driver = find_driver()
     if driver is None:
-        return "no NVIDIA driver is installed"
+        return unreachable_driver() or "no NVIDIA driver is installed"
     if not driver.gpus:
         return "no GPU is visible"
     try:

@@ -76,6 +76,9 @@ def _check_driver(driver: discovery.Driver | None) -> Iterator[Finding]:
             f"NVML fails: {problem}",
             "run nvidia-smi; after an upgrade of the driver, reboot or reload its kernel module",
         )
+    if driver is None and (fix := discovery.unreachable_driver()):
+        yield warning("driver", "libcuda.so.1 is there, but cannot be loaded", fix)
+        return
     if driver is None and found is None:
         yield ok("driver", "no NVIDIA driver", version=None, cuda=None)
         return

@@ -14,13 +14,20 @@ import dask.config
 from distributed.core import rpc
 from distributed.security import Security
 
+from dask_devbuf._compat.distributed import run_on_scheduler
+from dask_devbuf._deploy import handover, pod
+
 # The scheduler may be gone for good, as in an uninstall, and the Pod should not linger for it.
 CONNECT_SECONDS = 5
 
-Action = Callable[[rpc, list[str]], Awaitable[None]]
+#: The end of the hook's time is kept for saying what was not handed over.
+LAST_WORD_SECONDS = 2.0
+
+#: Takes the scheduler, the workers' addresses, and the seconds that it has.
+Action = Callable[[rpc, list[str], float], Awaitable[None]]
 
 
-async def ready(scheduler: rpc, workers: list[str]) -> None:
+async def ready(scheduler: rpc, workers: list[str], seconds: float) -> None:
     """Raise unless all *workers* have joined the cluster and have the plugin."""
     joined = await scheduler.ncores(workers=workers)
     if missing := [worker for worker in workers if worker not in joined]:
@@ -33,15 +40,25 @@ async def ready(scheduler: rpc, workers: list[str]) -> None:
         raise click.ClickException(f"No answer from the dask-devbuf plugin: {', '.join(missing)}")
 
 
-async def retire(scheduler: rpc, workers: list[str]) -> None:
-    """Move the data of *workers* to the rest of the cluster, then close them."""
-    # One call for them all, or each could hand its data to a neighbour that is about to stop.
-    await scheduler.retire_workers(workers=workers, close_workers=True)
-    if remaining := await scheduler.ncores(workers=workers):
-        raise click.ClickException(
+async def retire(scheduler: rpc, workers: list[str], seconds: float) -> None:
+    """Move the data of *workers* to the rest of the cluster and close them, or say what is lost."""
+    pod.note_stopping()
+    seconds = max(seconds - LAST_WORD_SECONDS, seconds / 2)
+    try:
+        async with asyncio.timeout(seconds):
+            await run_on_scheduler(scheduler, handover.copy_ahead, workers)
+            # One call for them all, or each could hand its data to a neighbour that stops too.
+            await scheduler.retire_workers(workers=workers, close_workers=True)
+        if not (remaining := await scheduler.ncores(workers=workers)):
+            return
+        problem = (
             f"Could not retire {', '.join(remaining)}: no other worker can take the data, "
             "or an actor lives there"
         )
+    except TimeoutError:
+        problem = f"Gave up waiting for the hand-over after {seconds:g} s"
+    loss = await run_on_scheduler(scheduler, handover.announce_loss, workers)
+    raise click.ClickException(f"{problem}. {loss}")
 
 
 ACTIONS: dict[str, Action] = {"ready": ready, "retire": retire}
@@ -55,7 +72,7 @@ async def perform(action: Action, address: str, workers: list[str], timeout: flo
             asyncio.timeout(timeout),
             rpc(address, timeout=CONNECT_SECONDS, connection_args=credentials) as scheduler,
         ):
-            await action(scheduler, workers)
+            await action(scheduler, workers, timeout)
     except TimeoutError:
         raise click.ClickException(f"Gave up waiting for {address} after {timeout:g} s") from None
     except OSError as error:

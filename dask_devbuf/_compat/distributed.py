@@ -100,10 +100,18 @@ def hold_paused(undo: ExitStack, worker: Worker) -> None:
     undo.callback(resume)
 
 
-def warn_clients(worker: Worker, message: str) -> None:
+def warn_clients(server: Worker | Scheduler, message: str) -> None:
     """As ``distributed.warn`` does, but with no warning here, where it might be an error."""
     event = {"message": pickle.dumps(message), "category": pickle.dumps(RuntimeWarning)}
-    worker.log_event("warn", event)
+    server.log_event("warn", event)
+
+
+async def run_on_scheduler(scheduler: Any, func: Callable[..., Any], *args: Any) -> Any:
+    """As a client's method of this name does, through any connection to the *scheduler*."""
+    answer = await scheduler.run_function(function=pickle.dumps(func), args=pickle.dumps(args))
+    if answer["status"] != "OK":
+        raise RuntimeError(answer["exception_text"])
+    return answer["result"]
 
 
 @contextmanager

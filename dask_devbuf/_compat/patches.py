@@ -71,6 +71,11 @@ class Patch(Enum):
     PICKLED_PARTS = "distributed.protocol.pickle", "loads"
     # P2P takes a memoryview of its shards to learn their size, which device arrays refuse.
     P2P_SHARD_SIZE = "distributed.shuffle._core", "_mean_shard_size"
+    # In a Pod, keep shuffles and spills together within the volume.
+    P2P_WRITE = "DiskShardsBuffer", "_write_frames"
+    P2P_CLOSE = "DiskShardsBuffer", "close"
+    # In a Pod, start another worker when one closes by itself.
+    NANNY_FAREWELL = "Nanny.handlers", "close_gracefully"
     # Pickle CuPy arrays of any dtype through pinned memory. The name is their type.
     CUPY_PICKLES = "copyreg", "dispatch_table"
     # Keep our allocator when cuDF is imported, and notice that it has been.

@@ -11,7 +11,6 @@ from __future__ import annotations
 
 import asyncio
 import logging
-import pickle
 from collections.abc import Collection, Mapping
 from contextlib import ExitStack, suppress
 
@@ -19,7 +18,7 @@ from dask.typing import Key
 from distributed import Scheduler, Worker
 
 from dask_devbuf._backends.protocol import Backend
-from dask_devbuf._compat.distributed import hold_paused, warn_clients
+from dask_devbuf._compat.distributed import hold_paused, run_on_scheduler, warn_clients
 from dask_devbuf._worker.memory.holders import Holder
 
 logger = logging.getLogger(__name__)
@@ -80,7 +79,9 @@ class FaultWatch:
         warn_clients(worker, message)
         try:
             async with asyncio.timeout(GRACE_SECONDS):
-                await _tell_scheduler(worker, blamed, suspects)
+                await run_on_scheduler(
+                    worker.scheduler, _note_fault, worker.address, blamed, suspects
+                )
         except Exception as error:
             logger.error("The scheduler could not note the suspects, so they fail: %r", error)
             blamed = [*blamed, *suspects]
@@ -104,13 +105,6 @@ def _explain(worker: Worker, fault: Exception, blamed: list[Key], suspects: list
     else:
         sequel = "It has no nanny, so it closes. Only a new process can use the GPU again."
     return f"dask-devbuf: worker {worker.name} has had a GPU fault{cause}: {fault}. {sequel}"
-
-
-async def _tell_scheduler(worker: Worker, blamed: list[Key], suspects: list[Key]) -> None:
-    arguments = pickle.dumps((worker.address, blamed, suspects))
-    answer = await worker.scheduler.run_function(function=pickle.dumps(_note_fault), args=arguments)
-    if answer["status"] != "OK":
-        raise RuntimeError(answer["exception_text"])
 
 
 def _note_fault(

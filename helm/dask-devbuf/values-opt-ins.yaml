@@ -1,4 +1,4 @@
-# Every opt-in at once: NVLink inside each Pod, RDMA between Pods, and Prometheus.
+# NVLink inside each Pod, RDMA between Pods, and Prometheus.
 # The names of the RDMA resource, the network and the namespace differ from site to site.
 worker:
   gpus: 4

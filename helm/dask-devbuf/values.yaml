@@ -34,17 +34,35 @@ scheduler:
     # NodePort and LoadBalancer need TLS. The dashboard is never part of the Service.
     type: ClusterIP
     annotations: {}
+  # Further requests and limits, such as {limits: {cpu: 2}}.
+  resources: {}
+  # Further options of `dask scheduler`.
+  extraArgs: []
+  # The rest are as in a Pod or its container.
+  env: []
+  envFrom: []
+  priorityClassName: ""
+  podLabels: {}
   podAnnotations: {}
   nodeSelector: {}
   tolerations: []
   affinity: {}
+  volumes: []
+  volumeMounts: []
 
+# The default group of workers, and what the other groups start from.
 worker:
   # Pods. Each runs one worker per GPU, or one worker if it has no GPU.
   replicas: 2
   # GPUs in each Pod. Only GPUs in the same Pod can use NVLink.
   gpus: 1
   gpuResource: nvidia.com/gpu
+  # none, mig, timeSlicing or mps.
+  gpuSharing: none
+  # How many Pods share a card. Each takes 80% of it, divided by this.
+  podsPerGpu: 1
+  # What each worker offers to tasks, such as {GPU: 1}, besides its group's name.
+  daskResources: {}
   # Task threads of each worker.
   threads: 2
   # The next four are for the whole Pod. Sizes are in Mi, Gi or Ti.
@@ -52,11 +70,27 @@ worker:
   memory: 16Gi
   # /dev/shm, which is taken out of `memory`.
   shmSize: 1Gi
-  # The node's disk, for data that Dask spills from host memory.
+  # Disk for spilled data and shuffles.
   spillSize: 20Gi
+  # A volume of that size, without its name. Empty means the node's disk.
+  spillVolume: {}
   # How long a stopping Pod may take to hand its data to the others.
   retireSeconds: 120
+  # The warning that a spot node gets, within which the Pod then stops. 0 means no such limit.
+  noticeSeconds: 0
+  # Where this group alone differs from `plugin` and `autoscaling`.
+  plugin: {}
+  autoscaling: {}
+  # Further requests and limits, such as {limits: {cpu: 4}}.
+  resources: {}
+  # Further options of `dask worker`.
+  extraArgs: []
+  # The rest are as in a Pod or its container.
+  env: []
+  envFrom: []
   runtimeClassName: ""
+  priorityClassName: ""
+  podLabels: {}
   podAnnotations: {}
   nodeSelector: {}
   tolerations:
@@ -64,6 +98,37 @@ worker:
   affinity: {}
   volumes: []
   volumeMounts: []
+
+# Further groups, by name. Each has the values in which it differs from `worker`.
+workerGroups: {}
+
+# Needs KEDA. Each group then has as many Pods as its tasks and data need, and not `replicas`.
+autoscaling:
+  enabled: false
+  minReplicas: 0
+  maxReplicas: 4
+  # How long a Pod must have been unneeded before it leaves.
+  idleSeconds: 300
+  # The NetworkPolicy lets this namespace ask for the counts.
+  kedaNamespace: keda
+
+# A drain then takes one Pod of a group at a time.
+podDisruptionBudget:
+  enabled: false
+  # It never takes the scheduler, with which all work and data would go.
+  protectScheduler: true
+
+# For every Pod. Set a field to null to leave it out, as OpenShift needs for the three ids.
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 10001
+  runAsGroup: 10001
+  fsGroup: 10001
+  seccompProfile:
+    type: RuntimeDefault
+
+# The start of the objects' names. Empty means the release's name.
+fullnameOverride: ""
 
 # Environment variables for every Pod, in Kubernetes' form. They replace the chart's own.
 env: []
@@ -74,6 +139,10 @@ tls:
   enabled: true
   # A Secret with ca.crt, tls.crt and tls.key. Empty means generate one, and keep it on upgrade.
   existingSecret: ""
+  # Has cert-manager make the certificates and renew them. Every render is then the same.
+  certManager:
+    enabled: false
+    duration: 2160h
 
 networkPolicy:
   enabled: true

@@ -1,6 +1,7 @@
 """Pins each private name of Dask's and UCXX's that the plugin relies on."""
 
 import asyncio
+import inspect
 import os
 import subprocess
 import sys
@@ -16,6 +17,8 @@ from distributed import Client, Scheduler, Worker, WorkerPlugin, get_client, get
 from distributed.core import Status
 from distributed.protocol import dumps, to_serialize
 from distributed.protocol.serialize import ToPickle
+from distributed.shuffle._disk import DiskShardsBuffer
+from distributed.spill import SpillBuffer
 
 from dask_devbuf._compat import distributed as internals
 from dask_devbuf._compat import ucxx as ucxx_internals
@@ -161,6 +164,14 @@ def test_the_names_that_are_patched_in_ucxx_exist():
     patches = [patch for patch in Patch if patch.path.startswith("distributed_ucxx")]
     assert patches
     assert all(hasattr(patch.owner(), patch.attribute) for patch in patches)
+
+
+def test_the_names_that_a_pod_relies_on_exist(tmp_path):
+    # What they do is tested with the chart's commands, on one version of Dask.
+    assert list(inspect.signature(Patch.P2P_WRITE.get(DiskShardsBuffer)).parameters)[1] == "frames"
+    assert inspect.iscoroutinefunction(Patch.P2P_CLOSE.get(DiskShardsBuffer))
+    assert SpillBuffer(tmp_path, target=1, max_spill=5)._slow_uncached.max_weight == 5
+    assert "close_gracefully" in inspect.getsource(Worker.close)
 
 
 def test_a_wrapper_that_another_plugin_adds_later_outlives_ours():

@@ -1,21 +1,27 @@
 """Rendering the chart."""
 
 import json
+import re
 
+import pytest
 import yaml
 
 from tests.helm.programs import ROOT, environment, require, run
 
 CHART = ROOT / "helm" / "dask-devbuf"
 VALUES_FILES = sorted(path.name for path in CHART.glob("values*.yaml"))
+#: The commit of the first release, whose values and installations must go on working.
+RELEASED = "cad25fd"
 DASK_CLUSTER = ROOT / "helm" / "daskcluster.yaml"
 
 
-def template(file="values.yaml", *, release="trial", namespace="lab", check=True, **values):
+def template(
+    file="values.yaml", *, release="trial", namespace="lab", check=True, chart=CHART, **values
+):
     require("helm")
     return run(
-        *("helm", "template", release, CHART, "--namespace", namespace),
-        *("--values", CHART / file, "--values", "-"),
+        *("helm", "template", release, chart, "--namespace", namespace),
+        *("--values", chart / file, "--values", "-"),
         input=json.dumps(values),
         env=environment(),
         check=check,
@@ -42,3 +48,19 @@ def container(item):
 
 def variables(item):
     return {entry["name"]: entry.get("value") for entry in container(item)["env"]}
+
+
+def recipes():
+    """The values of each recipe in the docs, by its heading."""
+    page = (ROOT / "docs" / "kubernetes.md").read_text()
+    sections = re.findall(r"^### ([^\n]*)\n(?:(?!^#).)*?```yaml\n(.*?)```", page, re.M | re.S)
+    return {heading: yaml.safe_load(values) for heading, values in sections}
+
+
+def released_chart(directory):
+    archive = directory / "released.tar"
+    command = "git", "archive", f"--output={archive}", RELEASED, "helm/dask-devbuf"
+    if run(*command, cwd=ROOT, check=False).returncode:
+        pytest.skip(f"needs the history back to {RELEASED}")
+    run("tar", "--extract", "--file", archive, cwd=directory)
+    return directory / "helm" / "dask-devbuf"

@@ -59,9 +59,12 @@ class Pod:
     @property
     def command(self):
         """The container's command. Kubernetes expands $(NAME) here, but not in probes or hooks."""
+        return self.command_of(self.container)
+
+    def command_of(self, container):
         return [
             re.sub(r"\$\((\w+)\)", lambda match: self.env[match[1]], self._localise(word))
-            for word in self.container["command"]
+            for word in container["command"]
         ]
 
     def start(self):

@@ -6,8 +6,17 @@ import re
 import pytest
 import yaml
 
-from tests.helm import control_plane
-from tests.helm.chart import CHART, DASK_CLUSTER, VALUES_FILES, container, render, template
+from tests.helm import control_plane, definitions
+from tests.helm.chart import (
+    CHART,
+    DASK_CLUSTER,
+    VALUES_FILES,
+    container,
+    recipes,
+    released_chart,
+    render,
+    template,
+)
 from tests.helm.programs import run, wait_until
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(240)]
@@ -15,39 +24,11 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(240)]
 NUMBERS = itertools.count()
 
 
-def fields(**properties):
-    return {"type": "object", "properties": properties}
-
-
-# The part of the Prometheus operator's PodMonitor that the chart uses.
-POD_MONITOR_SPEC = fields(
-    selector=fields(matchLabels={"type": "object", "additionalProperties": {"type": "string"}}),
-    podMetricsEndpoints={"type": "array", "items": fields(port={"type": "string"})},
-)
-POD_MONITOR = {
-    "apiVersion": "apiextensions.k8s.io/v1",
-    "kind": "CustomResourceDefinition",
-    "metadata": {"name": "podmonitors.monitoring.coreos.com"},
-    "spec": {
-        "group": "monitoring.coreos.com",
-        "scope": "Namespaced",
-        "names": {"kind": "PodMonitor", "plural": "podmonitors"},
-        "versions": [
-            {
-                "name": "v1",
-                "served": True,
-                "storage": True,
-                "schema": {"openAPIV3Schema": fields(spec=POD_MONITOR_SPEC)},
-            }
-        ],
-    },
-}
-
-
 @pytest.fixture(scope="module")
 def plane(tmp_path_factory):
     with control_plane.start(tmp_path_factory.mktemp("control-plane")) as plane:
-        plane.create(POD_MONITOR)
+        for definition in definitions.all_of_them():
+            plane.create(definition)
         plane.kubectl("wait", "--for=condition=Established", "customresourcedefinitions", "--all")
         yield plane
 
@@ -135,6 +116,78 @@ def test_values_that_no_file_sets_are_accepted_under_restricted(plane, namespace
     ).stdout
     result = plane.dry_run(manifests, namespace)
     assert result.returncode == 0, result.stderr
+
+
+USUAL = {
+    "podLabels": {"team": "true"},
+    "env": [{"name": "A", "value": "1"}],
+    "envFrom": [{"secretRef": {"name": "credentials"}}, {"configMapRef": {"name": "a"}}],
+    "priorityClassName": "system-cluster-critical",
+    "extraArgs": ["--preload", "mine"],
+    "resources": {"limits": {"cpu": 4, "ephemeral-storage": "50Gi"}},
+    "volumes": [{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}],
+    "volumeMounts": [{"name": "data", "mountPath": "/data"}],
+}
+EVERYTHING = {
+    "scheduler": USUAL,
+    "worker": USUAL | {"noticeSeconds": 30, "daskResources": {"GPU": 1}},
+    "workerGroups": {
+        "large": {"gpus": 8, "memory": "512Gi", "autoscaling": {"minReplicas": 1}},
+        "shared": {"gpuSharing": "mps", "podsPerGpu": 4, "plugin": {"spill": False}},
+        "cpu": {
+            "gpus": 0,
+            "autoscaling": {"enabled": False},
+            "spillVolume": {"persistentVolumeClaim": {"claimName": "scratch"}},
+        },
+    },
+    "autoscaling": {"enabled": True, "maxReplicas": 9, "idleSeconds": 60, "kedaNamespace": "k"},
+    "podDisruptionBudget": {"enabled": True},
+    "podSecurityContext": {"runAsUser": 1000650000, "supplementalGroups": [5]},
+    "tls": {"certManager": {"enabled": True, "duration": "24h"}},
+    "fullnameOverride": "other",
+}
+
+
+@pytest.mark.parametrize("name", ["everything", *recipes()])
+def test_newer_values_and_the_recipes_are_accepted_under_restricted(plane, namespace, name):
+    values = recipes().get(name, EVERYTHING)
+    manifests = template(namespace=namespace, **values).stdout
+    if "runAsUser" in values.get("podSecurityContext", {}):
+        assert "runAsUser: 10001" not in manifests
+    result = plane.dry_run(manifests, namespace)
+    assert result.returncode == 0, result.stderr
+
+
+def test_dry_run_catches_a_field_that_keda_does_not_have(plane, namespace):
+    scaled = render(namespace=namespace, autoscaling={"enabled": True})["ScaledObject/worker"]
+    scaled["spec"]["maxReplicas"] = 1
+    assert "maxReplicas" in plane.dry_run(json.dumps(scaled), namespace).stderr
+
+
+@pytest.mark.parametrize("reuse", [[], ["--reuse-values"]], ids=["given", "reused"])
+def test_the_first_release_upgrades_in_place(
+    plane, namespace, deploy, pods, certificates, tmp_path, reuse
+):
+    chart = released_chart(tmp_path)
+    values = ["--values", chart / "values-opt-ins.yaml"]
+    plane.helm("install", "trial", chart, "--namespace", namespace, *values)
+    issued, scheduler, workers = certificates(), pods("scheduler", 1), pods("worker", 2)
+    deploy("upgrade", *(reuse or values))
+    wait_until(lambda: pods("worker", 2) != workers, "a new worker Pod")
+    assert len(pods("worker", 2) & workers) == 1
+    assert (pods("scheduler", 1), certificates()) == (scheduler, issued)
+
+
+def test_an_upgrade_keeps_the_autoscalers_count_and_new_groups_keep_the_scheduler(
+    plane, namespace, deploy, pods
+):
+    deploy("install", "--set=autoscaling.enabled=true")
+    scheduler = pods("scheduler", 1)
+    plane.kubectl("scale", "deployment/trial-worker", "--replicas=3", "--namespace", namespace)
+    workers = pods("worker", 3)
+    deploy("upgrade", "--set=autoscaling.enabled=true", "--set=workerGroups.cpu.gpus=0")
+    assert pods("worker-cpu", 1)
+    assert (pods("worker", 3), pods("scheduler", 1)) == (workers, scheduler)
 
 
 def test_dry_run_catches_a_pod_that_breaks_restricted(plane, namespace):

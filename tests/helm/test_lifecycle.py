@@ -1,14 +1,17 @@
 """How the probe and the preStop hook fail. test_processes.py runs them as the chart does."""
 
 import asyncio
+import pickle
 
 import dask.config
 import pytest
 from click.testing import CliRunner
-from distributed import Client
+from distributed import Client, wait
 
 from dask_devbuf._cli import lifecycle
-from tests.helm.programs import free_ports
+from tests.helm.programs import free_ports, wait_until
+
+pytestmark = pytest.mark.filterwarnings("ignore:dask-devbuf. .* will stop before")
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +42,41 @@ def test_last_worker_says_that_its_data_has_nowhere_to_go(client):
     result = invoke("retire", client.scheduler.address, client.cluster.workers[0].port)
     assert result.exit_code == 1
     assert "no other worker can take the data" in result.output
+    assert "Lost, being scattered data or actors: 1 of int" in result.output
     assert future.result() == 123
+
+
+def test_a_hand_over_that_runs_out_of_time_saves_scattered_data_and_names_the_rest(monkeypatch):
+    async def stall(**message):
+        await asyncio.sleep(5)
+
+    options = {"protocol": "tcp", "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    with Client(n_workers=2, processes=False, **options) as client:
+        leaving, staying = client.cluster.workers.values()
+        scattered = client.scatter(123, workers=[leaving.address])
+        wait(computed := client.map(abs, range(3), workers=[leaving.address]))
+        client.amm.stop()
+        monkeypatch.setitem(client.cluster.scheduler.handlers, "retire_workers", stall)
+        result = invoke("retire", client.scheduler.address, leaving.port, timeout=3)
+        assert scattered.key in staying.data and computed[0].key not in staying.data
+        ((_, event),) = client.get_events("warn")
+    assert result.exit_code == 1
+    assert "To be computed again: 3 of abs" in result.output and "Lost" not in result.output
+    assert pickle.loads(event["message"]) in result.output
+
+
+def test_results_go_to_a_worker_of_the_same_backend():
+    options = {"protocol": "tcp", "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    with Client(n_workers=3, processes=False, **options) as client:
+        leaving, other, alike = workers = client.cluster.workers.values()
+        for worker, backend in zip(workers, ("cuda", "host", "cuda"), strict=True):
+            worker.metrics["devbuf"] = lambda _, backend=backend: {"backend": backend}
+        known = client.cluster.scheduler.workers.values()
+        wait_until(lambda: all("devbuf" in each.metrics for each in known), "heartbeats")
+        wait(results := client.map(abs, range(8), workers=[leaving.address]))
+        client.amm.stop()
+        assert invoke("retire", client.scheduler.address, leaving.port).exit_code == 0
+        assert (len(alike.data), len(other.data)) == (len(results), 0)
 
 
 def test_hook_does_not_wait_out_its_timeout_for_a_scheduler_that_is_gone(monkeypatch):

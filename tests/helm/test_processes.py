@@ -1,68 +1,29 @@
 """The rendered commands, run as local processes. See pods.py for what is substituted."""
 
 import asyncio
-import contextlib
-import itertools
+import base64
+import datetime
 import os
 import socket
 import ssl
+import time
 
+import dask
+import dask.array as da
 import numpy as np
 import pytest
 import yaml
-from distributed import Client, Security, futures_of
-from distributed.comm import connect
+from distributed import Client, futures_of
+from distributed.comm import connect, listen
 
 import dask_devbuf
 import dask_devbuf.array as dba
-from tests.helm.chart import DASK_CLUSTER, pod_spec, render
+from tests.helm.chart import DASK_CLUSTER, render
 from tests.helm.pods import Pod
 from tests.helm.programs import wait_until
+from tests.helm.release import Release, credentials, workers_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(240)]
-
-
-class Release(contextlib.ExitStack):
-    """A running scheduler, and the means to add the chart's other Pods."""
-
-    def __init__(self, directory, **values):
-        super().__init__()
-        self.directory = directory
-        self.objects = render("values-cpu.yaml", **values)
-        self.numbers = itertools.count()
-        self.names = {}
-        self.scheduler = self.pod("Deployment/scheduler")
-
-        service = self.objects["Service/scheduler"]
-        [port] = service["spec"]["ports"]
-        name = "{name}.{namespace}.svc".format(**service["metadata"])
-        self.location = f"127.0.0.1:{self.scheduler.ports[port['targetPort']]}"
-        self.names[f"{name}:{port['port']}"] = self.location
-
-    def pod(self, name, objects=None):
-        spec = pod_spec((objects or self.objects)[name])
-        name = f"{name.partition('/')[2]}-{next(self.numbers):03}"
-        return Pod(name, spec, self.directory, self.objects.get("Secret/tls"), self.names)
-
-    def start(self, *pods):
-        for pod in pods:
-            self.enter_context(pod.start())
-        for pod in pods:
-            pod.wait_until_ready()
-
-    def security(self):
-        return credentials(self.scheduler, self.scheduler)
-
-    def connect(self):
-        return Client(f"tls://{self.location}", security=self.security(), set_as_default=False)
-
-
-def credentials(authority, holder):
-    return Security(
-        tls_ca_file=authority.env["DASK_DISTRIBUTED__COMM__TLS__CA_FILE"],
-        tls_client_cert=holder.env["DASK_DISTRIBUTED__COMM__TLS__CLIENT__CERT"],
-        tls_client_key=holder.env["DASK_DISTRIBUTED__COMM__TLS__CLIENT__KEY"],
-    )
 
 
 def identify(address, **connection_args):
@@ -75,11 +36,6 @@ def identify(address, **connection_args):
             comm.abort()
 
     return asyncio.run(ask())
-
-
-def workers_of(client, pod):
-    workers = client.scheduler_info(n_workers=-1)["workers"]
-    return [address for address, info in workers.items() if info["name"].startswith(pod.name)]
 
 
 def assert_data_survives_deletion(client, pod):
@@ -170,13 +126,58 @@ def test_worker_without_the_plugin_is_not_ready(release, client):
     assert release.workers[0].passes("readinessProbe")
 
 
+def test_a_worker_retired_in_the_middle_of_a_job_loses_no_result(release, client):
+    def slowly(number):
+        time.sleep(0.05)
+        return number, os.getpid()
+
+    release.start(pod := release.pod("Deployment/worker"))
+    (pid,) = client.run(os.getpid, workers=workers_of(client, pod)).values()
+    futures = client.map(slowly, range(600))
+    wait_until(lambda: sum(future.done() for future in futures) > 60, "the job to start")
+    made_there = {n for n, maker in client.gather([f for f in futures if f.done()]) if maker == pid}
+    hook = pod.delete()
+    assert hook.returncode == 0, hook.stderr
+    results = client.gather(futures)
+    assert [number for number, _ in results] == list(range(600))
+    assert made_there and all(results[number][1] == pid for number in made_there)
+
+
+def test_a_shuffle_that_would_overfill_the_volume_fails_and_the_worker_goes_on(release, client):
+    def on_disk(pod):
+        return sum(file.stat().st_size for file in (pod.directory / "spill").rglob("*"))
+
+    def rechunked(side):
+        x = da.ones((side, side), chunks=(side // 8, -1))
+        return x.rechunk((-1, side // 8), method="p2p").sum()
+
+    values = {"workerGroups": {"tiny": {"spillSize": "4Mi"}}}
+    release.start(pod := release.pod("Deployment/worker-tiny", render("values-cpu.yaml", **values)))
+    there = {"workers": workers_of(client, pod)}
+    try:
+        with dask.annotate(**there), dask.config.set({"optimization.fuse.active": False}):
+            too_large, fitting = rechunked(2048), rechunked(512)
+            with pytest.raises(Exception, match=r"disk space|P2P"):
+                client.compute(too_large, optimize_graph=False).result(timeout=60)
+            assert on_disk(pod) < 4 * 2**20
+            assert "Raise the chart's spillSize" in pod.daemon.log.read_text()
+            # Each takes over half of the volume, so the first must have given its part back.
+            for _ in range(2):
+                future = client.compute(fitting, optimize_graph=False)
+                assert future.result(timeout=60) == 512**2
+                future.release()
+                wait_until(lambda: on_disk(pod) < 2**20, "the shuffle's files to go")
+    finally:
+        pod.delete()
+
+
 def test_stopped_workers_data_survives(release, client):
     pod = release.pod("Deployment/worker")
     release.start(pod)
     assert_data_survives_deletion(client, pod)
 
 
-def test_pod_with_two_gpus_runs_two_workers_and_retires_both(release, client):
+def test_pod_with_two_gpus_runs_two_workers_gets_a_lost_one_back_and_retires_both(release, client):
     objects = render("values-cpu.yaml", worker={"gpus": 2}, plugin={"backend": "simulated"})
     pod = release.pod("Deployment/worker", objects)
     release.start(pod)
@@ -184,7 +185,81 @@ def test_pod_with_two_gpus_runs_two_workers_and_retires_both(release, client):
     assert sorted(visible.values()) == ["0,1", "1,0"]
     assert pod.get("http-0", "/health")
     assert pod.get("http-1", "/health")
+
+    lost, kept = workers_of(client, pod)
+    before = client.run(os.getpid, workers=[lost, kept])
+    client.retire_workers([lost])
+    pod.daemon.wait_until(lambda: len(workers_of(client, pod)) == 2, "the worker to come back")
+    pod.wait_until_ready()
+    after = client.run(os.getpid, workers=[lost, kept])
+    assert (after[lost] != before[lost], after[kept]) == (True, before[kept])
     assert_data_survives_deletion(client, pod)
+
+
+def issue(authority, name):
+    """A Secret as cert-manager makes it, with an ECDSA key and a certificate for *name*."""
+    x509 = pytest.importorskip("cryptography.x509")
+    from cryptography.hazmat.primitives import hashes, serialization
+    from cryptography.hazmat.primitives.asymmetric import ec
+
+    def signed(subject, key, is_authority):
+        now, names = datetime.datetime.now(datetime.UTC), x509.Name.from_rfc4514_string
+        builder = x509.CertificateBuilder(
+            names("CN=authority"),
+            names(f"CN={subject}"),
+            key.public_key(),
+            x509.random_serial_number(),
+            now - datetime.timedelta(hours=1),
+            now + datetime.timedelta(hours=1),
+        ).add_extension(x509.BasicConstraints(is_authority, None), critical=True)
+        return builder.sign(authority, hashes.SHA256()).public_bytes(pem)
+
+    pem, key = serialization.Encoding.PEM, ec.generate_private_key(ec.SECP256R1())
+    plain = serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    files = {
+        "ca.crt": signed("authority", authority, True),
+        "tls.crt": signed(name, key, False),
+        "tls.key": key.private_bytes(pem, *plain),
+    }
+    data = {file: base64.b64encode(content) for file, content in files.items()}
+    return {"metadata": {"name": "trial-certificate"}, "data": data}
+
+
+def test_running_pods_take_up_a_renewed_certificate(tmp_path):
+    ec = pytest.importorskip("cryptography.hazmat.primitives.asymmetric.ec")
+    authority = ec.generate_private_key(ec.SECP256R1())
+
+    def name_shown(port):
+        context = release.security().get_connection_args("client")["ssl_context"]
+        with context.wrap_socket(socket.create_connection(("127.0.0.1", port))) as connection:
+            return connection.getpeercert()["subject"][0][0][1]
+
+    async def name_sent(dask_worker):
+        """What the worker shows when it is the one that connects."""
+        names = asyncio.Queue()
+
+        async def note(comm):
+            await names.put(comm.stream.socket.getpeercert()["subject"][0][0][1])
+            await comm.close()
+
+        settings = dask_worker.security.get_listen_args("worker")
+        async with listen("tls://127.0.0.1:0", note, **settings) as listener:
+            await (await connect(listener.contact_address, **dask_worker.connection_args)).close()
+            return await names.get()
+
+    tls = {"certManager": {"enabled": True}}
+    with Release(tmp_path, secret=issue(authority, "first"), tls=tls) as release:
+        release.start(release.scheduler, worker := release.pod("Deployment/worker"))
+        ports = release.scheduler.ports["comm"], worker.ports["comm-0"]
+        with release.connect() as client:
+            held = client.scatter(7)
+            assert [*map(name_shown, ports)] == ["first"] * 2
+            for pod in (release.scheduler, worker):
+                for file, content in issue(authority, "second")["data"].items():
+                    (pod.directory / "tls" / file).write_bytes(base64.b64decode(content))
+            wait_until(lambda: [*map(name_shown, ports)] == ["second"] * 2, "the new certificate")
+            assert [*client.run(name_sent).values()] == ["second"]
+            assert held.result() == 7
 
 
 @pytest.mark.ucx

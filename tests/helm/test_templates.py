@@ -70,11 +70,14 @@ def test_schema_and_defaults_cover_every_plugin_option():
 
 
 def test_schema_closes_every_section():
+    for_a_parent = {"global", "enabled"}
+
     def check(schema, values):
         assert schema["additionalProperties"] is False
-        assert set(schema["properties"]) - {"global"} == set(values)
+        assert set(schema["properties"]) - for_a_parent == set(values) - for_a_parent
         for name, value in values.items():
-            if isinstance(value, dict) and value:
+            # That one has all the fields of Kubernetes' own.
+            if isinstance(value, dict) and value and name != "podSecurityContext":
                 check(schema["properties"][name], value)
 
     check(SCHEMA, DEFAULTS)
@@ -150,6 +153,35 @@ def test_values_that_lack_an_option_give_the_same_workers(defaults, option):
         ({"tls": {"enabled": False, "existingSecret": "mine"}}, "tls.enabled=false"),
         ({"podMonitor": {"enabled": True}}, "networkPolicy.monitors"),
         ({"release": "1st"}, "begin with a letter"),
+        ({"workerGroups": {"big": {"gpu": 2}}}, "gpu"),
+        ({"workerGroups": {"big": {"plugin": {"poollimit": "1 GiB"}}}}, "poollimit"),
+        ({"workerGroups": {"Big": {}}}, "Big"),
+        ({"workerGroups": {"worker": {}}}, "workerGroups.worker"),
+        ({"workerGroups": {"big": {"memory": "1Gi"}}}, "workerGroups.big.memory=1Gi"),
+        ({"workerGroups": {"a": {"gpus": 0, "plugin": {"backend": "cuda"}}}}, "a.gpus=0"),
+        ({"workerGroups": {"a": {}, "b": {"daskResources": {"a": 1}}}}, "b.daskResources.a"),
+        ({"autoscaling": {"enable": True}}, "enable"),
+        ({"autoscaling": {"enabled": True, "minReplicas": 5}}, "minReplicas=5"),
+        ({"autoscaling": {"enabled": True}, "release": "r" * 50}, "fullnameOverride"),
+        ({"podSecurityContext": {"runAsUsr": 1}}, "runAsUsr"),
+        ({"podDisruptionBudget": {"minAvailable": 1}}, "minAvailable"),
+        ({"tls": {"certManager": {"enabled": True}, "existingSecret": "a"}}, "existingSecret"),
+        ({"tls": {"certManager": {"enabled": True}, "enabled": False}}, "tls.enabled=true"),
+        ({"worker": {"noticeSeconds": 5}}, "noticeSeconds"),
+        ({"worker": {"podLabels": {"team": "a b"}}}, "team"),
+        ({"worker": {"podLabels": {"app.kubernetes.io/name": "a"}}}, "app.kubernetes.io/name"),
+        ({"worker": {"extraArgs": ["--nthreads=8"]}}, "worker.extraArgs has --nthreads"),
+        ({"worker": {"extraArgs": ["--lifetime 1h"]}}, "with ="),
+        ({"worker": {"gpus": 2, "extraArgs": ["--pid-file=a"]}}, "--pid-file"),
+        ({"worker": {"gpus": 2, "extraArgs": ["--lifetime"]}}, "needs a value"),
+        ({"scheduler": {"extraArgs": ["--port", "1"]}}, "scheduler.extraArgs has --port"),
+        ({"scheduler": {"resources": {"limits": {"memory": "1Gi"}}}}, "scheduler.memory"),
+        ({"worker": {"resources": {"limits": {"nvidia.com/gpu": 2}}}}, "worker.gpus"),
+        ({"worker": {"volumes": [{"name": "spill", "emptyDir": {}}]}}, "spill"),
+        ({"worker": {"spillVolume": {"name": "a", "hostPath": {"path": "/a"}}}}, "spillVolume"),
+        ({"worker": {"gpuSharing": "timeSlicing"}}, "worker.podsPerGpu"),
+        ({"worker": {"podsPerGpu": 4}}, "worker.gpuSharing=none"),
+        ({"worker": {"gpuSharing": "mps", "podsPerGpu": 2, "gpus": 2}}, "worker.gpus=1"),
     ],
     ids=str,
 )

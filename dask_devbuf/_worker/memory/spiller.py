@@ -6,7 +6,7 @@ import logging
 import threading
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 from dask.typing import Key
 from distributed import Worker
@@ -48,7 +48,7 @@ class Spiller:
         self._store = store
         self._in_background = in_background
         self._folder = worker.local_directory
-        self._max_spill: int | Literal[False] = worker.memory_manager.max_spill
+        self._memory_manager = worker.memory_manager
         self._lock = threading.Lock()
         self._disk_refuses = self._is_due = False
 
@@ -163,7 +163,7 @@ class Spiller:
         return not hasattr(memory, "n") or memory.total_weight + nbytes <= memory.n
 
     def write(self, parcel: Parcel) -> SpillFile:
-        limit = self._max_spill
+        limit = self._memory_manager.max_spill
         room = False if limit is False else limit - self._store.spilled_total.disk
         try:
             file = write_parcel(parcel, self._folder, room)

@@ -1,8 +1,13 @@
 {{/* Templates named for a component take (list $ COMPONENT). */}}
 
+{{/* The start of every object's name. */}}
+{{- define "dask-devbuf.name" -}}
+{{ .Values.fullnameOverride | default .Release.Name }}
+{{- end }}
+
 {{- define "dask-devbuf.releaseSelector" -}}
 app.kubernetes.io/name: dask-devbuf
-app.kubernetes.io/instance: {{ .Release.Name | quote }}
+app.kubernetes.io/instance: {{ include "dask-devbuf.name" . | quote }}
 {{- end }}
 
 {{/* Pods carry only these, so that a new chart version alone restarts nothing. */}}
@@ -20,7 +25,7 @@ app.kubernetes.io/managed-by: {{ $root.Release.Service | quote }}
 
 {{- define "dask-devbuf.componentMetadata" -}}
 {{- $root := first . -}}
-name: {{ printf "%s-%s" $root.Release.Name (last .) | quote }}
+name: {{ printf "%s-%s" (include "dask-devbuf.name" $root) (last .) | quote }}
 namespace: {{ $root.Release.Namespace | quote }}
 labels:
   {{- include "dask-devbuf.componentLabels" . | nindent 2 }}
@@ -31,7 +36,7 @@ labels:
 {{- end }}
 
 {{- define "dask-devbuf.schedulerAddress" -}}
-{{ include "dask-devbuf.schedulerProtocol" . }}://{{ .Release.Name }}-scheduler.{{ .Release.Namespace }}.svc:8786
+{{ include "dask-devbuf.schedulerProtocol" . }}://{{ include "dask-devbuf.name" . }}-scheduler.{{ .Release.Namespace }}.svc:8786
 {{- end }}
 
 {{/* A size in Mi, Gi or Ti, as a number of MiB. */}}
@@ -39,16 +44,21 @@ labels:
 {{ mul (regexFind "^[0-9]+" .) (get (dict "Mi" 1 "Gi" 1024 "Ti" 1048576) (regexFind "..$" .)) }}
 {{- end }}
 
-{{/* The names of a worker Pod's ports that begin with a prefix. Takes (list $ PREFIX). */}}
-{{- define "dask-devbuf.workerPorts" -}}
-{{- $prefix := last . }}
-{{- range until (int (max 1 (first .).Values.worker.gpus)) }}
-- port: {{ $prefix }}-{{ . }}
+{{/* Where the certificates come from: existingSecret, certManager or generated. Empty without TLS. */}}
+{{- define "dask-devbuf.tlsSource" -}}
+{{- with .Values.tls }}
+  {{- if not .enabled }}
+  {{- else if .existingSecret }}existingSecret
+  {{- else if dig "certManager" "enabled" false . }}certManager
+  {{- else }}generated
+  {{- end }}
 {{- end }}
 {{- end }}
 
+{{/* cert-manager's has a name of its own, because Helm owns the generated one. */}}
 {{- define "dask-devbuf.tlsSecret" -}}
-{{ .Values.tls.existingSecret | default (printf "%s-tls" .Release.Name) }}
+{{- $suffix := ternary "certificate" "tls" (eq (include "dask-devbuf.tlsSource" .) "certManager") -}}
+{{ .Values.tls.existingSecret | default (printf "%s-%s" (include "dask-devbuf.name" .) $suffix) }}
 {{- end }}
 
 {{/*
@@ -61,7 +71,7 @@ in the root context because the Secret and the Pods' checksums must see the same
   {{- $data := (lookup "v1" "Secret" .Release.Namespace (include "dask-devbuf.tlsSecret" .)).data }}
   {{- if not $data }}
     {{- $authority := genCA "dask-devbuf authority" 3650 }}
-    {{- $leaf := genSignedCert .Release.Name nil nil 3650 $authority }}
+    {{- $leaf := genSignedCert (include "dask-devbuf.name" .) nil nil 3650 $authority }}
     {{- $data = dict "ca.crt" (b64enc $authority.Cert) "tls.crt" (b64enc $leaf.Cert) "tls.key" (b64enc $leaf.Key) }}
   {{- end }}
   {{- $_ := set . "devbufCertificates" $data }}

@@ -1,32 +1,44 @@
 {{/* What the scheduler, the workers and the tests have in common. */}}
 
+{{/* Takes (list $ COMPONENT VALUES), where VALUES are the scheduler's or a group's. */}}
 {{- define "dask-devbuf.podMetadata" -}}
 {{- $root := first . }}
-{{- $annotations := deepCopy ((get $root.Values (last .)).podAnnotations | default dict) }}
-{{- if and $root.Values.tls.enabled (not $root.Values.tls.existingSecret) }}
+{{- $annotations := deepCopy ((last .).podAnnotations | default dict) }}
+{{- if eq (include "dask-devbuf.tlsSource" $root) "generated" }}
   {{- $_ := set $annotations "checksum/tls" (include "dask-devbuf.certificates" $root | sha256sum) }}
 {{- end -}}
 labels:
-  {{- include "dask-devbuf.componentSelector" . | nindent 2 }}
+  {{- include "dask-devbuf.componentSelector" (initial .) | nindent 2 }}
+  {{- with (last .).podLabels }}
+  {{- toYaml . | nindent 2 }}
+  {{- end }}
 {{- with $annotations }}
 annotations:
   {{- toYaml . | nindent 2 }}
 {{- end }}
 {{- end }}
 
-{{/* Takes (list $ COMPONENT), and places the Pod as that component's values say. */}}
+{{/* Takes (list $ VALUES), and places the Pod as they say. */}}
 {{- define "dask-devbuf.podSettings" -}}
-{{- $values := (first .).Values -}}
+{{- $values := (first .).Values }}
+{{- $own := last . }}
+{{- /* Under --reuse-values, a release from before podSecurityContext has none. */}}
+{{- $usual := dict "runAsNonRoot" true "runAsUser" 10001 "runAsGroup" 10001 "fsGroup" 10001 "seccompProfile" (dict "type" "RuntimeDefault") }}
+{{- $security := dict }}
+{{- range $key, $value := $values.podSecurityContext | default $usual }}
+  {{- if not (kindIs "invalid" $value) }}
+    {{- $_ := set $security $key $value }}
+  {{- end }}
+{{- end }}
+{{- /* Otherwise the kubelet gives every file of a data volume to the group, at each mount. */}}
+{{- if and (or $own.volumes $own.spillVolume) (not $security.fsGroupChangePolicy) }}
+  {{- $_ := set $security "fsGroupChangePolicy" "OnRootMismatch" }}
+{{- end -}}
 automountServiceAccountToken: false
 {{- /* A Service named dask-* would add DASK_* variables, which Dask reads as configuration. */}}
 enableServiceLinks: false
 securityContext:
-  runAsNonRoot: true
-  runAsUser: 10001
-  runAsGroup: 10001
-  fsGroup: 10001
-  seccompProfile:
-    type: RuntimeDefault
+  {{- toYaml $security | nindent 2 }}
 {{- with $values.serviceAccountName }}
 serviceAccountName: {{ quote . }}
 {{- end }}
@@ -36,7 +48,7 @@ imagePullSecrets:
   - name: {{ quote . }}
   {{- end }}
 {{- end }}
-{{- range $key, $value := pick (get $values (last .)) "runtimeClassName" "nodeSelector" "tolerations" "affinity" }}
+{{- range $key, $value := pick $own "priorityClassName" "runtimeClassName" "nodeSelector" "tolerations" "affinity" }}
 {{- if $value }}
 {{ toYaml (dict $key $value) }}
 {{- end }}
@@ -54,10 +66,22 @@ securityContext:
     drop: [ALL]
 {{- end }}
 
-{{/* Takes (list $ VARIABLES), a dict to which the common ones and the user's are added. */}}
+{{/* Takes (list $ VARIABLES ENV): the chart's for this Pod as a dict, and the user's as a list. */}}
 {{- define "dask-devbuf.env" -}}
 {{- $root := first . }}
-{{- $variables := last . }}
+{{- $variables := index . 1 }}
+{{- $own := last . | default list }}
+{{- $replaced := dict }}
+{{- range $own }}
+  {{- $_ := set $replaced .name true }}
+{{- end }}
+{{- $given := list }}
+{{- range $root.Values.env }}
+  {{- if not (hasKey $replaced .name) }}
+    {{- $given = append $given . }}
+  {{- end }}
+{{- end }}
+{{- $given = concat $given $own }}
 {{- /* CuPy and the CUDA driver cache compiled kernels under HOME. */}}
 {{- $_ := set $variables "HOME" "/tmp" }}
 {{- if $root.Values.tls.enabled }}
@@ -73,7 +97,7 @@ securityContext:
   {{- $_ = set $variables "UCXPY_ENABLE_PYTHON_FUTURE" "1" }}
   {{- $_ = set $variables "UCX_CMA_MEMORY_INVALIDATE" "y" }}
 {{- end }}
-{{- range $root.Values.env }}
+{{- range $given }}
   {{- $_ = unset $variables .name }}
 {{- end }}
 {{- $entries := list }}
@@ -81,7 +105,7 @@ securityContext:
   {{- /* JSON writes a large number in full, where toString would give it an exponent. */}}
   {{- $entries = append $entries (dict "name" $name "value" (ternary $value (toJson $value) (kindIs "string" $value))) }}
 {{- end }}
-{{- concat $entries ($root.Values.env | default list) | toYaml }}
+{{- concat $entries $given | toYaml }}
 {{- end }}
 
 {{- define "dask-devbuf.volumeMounts" -}}
@@ -105,5 +129,37 @@ securityContext:
       {{- range list "ca.crt" "tls.crt" "tls.key" }}
       - {key: {{ . }}, path: {{ . }}}
       {{- end }}
+{{- end }}
+{{- end }}
+
+{{/* Refuses values that would undo the chart's own. Takes (list PATH VALUES FIXED_OPTIONS). */}}
+{{- define "dask-devbuf.checkPod" -}}
+{{- $path := first . }}
+{{- $own := index . 1 }}
+{{- $fixed := last . }}
+{{- range $label, $_ := $own.podLabels }}
+  {{- if regexMatch "^app.kubernetes.io/(name|instance|component)$" $label }}
+    {{- fail (printf "%s.podLabels has %s, by which the chart finds its Pods." $path $label) }}
+  {{- end }}
+{{- end }}
+{{- range $own.extraArgs }}
+  {{- if has (regexFind "^[^= ]*" .) $fixed }}
+    {{- fail (printf "%s.extraArgs has %s, which the chart sets from its other values." $path (regexFind "^[^= ]*" .)) }}
+  {{- end }}
+  {{- if regexMatch "^--[a-z-]+ " . }}
+    {{- fail (printf "%s.extraArgs has %q as one argument. Join the option and its value with =." $path .) }}
+  {{- end }}
+{{- end }}
+{{- range $own.volumes }}
+  {{- if has .name (list "tmp" "tls" "shm" "spill") }}
+    {{- fail (printf "%s.volumes has %q, which is the name of one of the chart's own." $path .name) }}
+  {{- end }}
+{{- end }}
+{{- range $kind, $amounts := $own.resources }}
+  {{- range $name, $_ := $amounts }}
+    {{- if has (print $kind "." $name) (list "requests.cpu" "requests.memory" "limits.memory") }}
+      {{- fail (printf "%[1]s.resources.%[2]s.%[3]s comes from %[1]s.%[3]s. Set that." $path $kind $name) }}
+    {{- end }}
+  {{- end }}
 {{- end }}
 {{- end }}

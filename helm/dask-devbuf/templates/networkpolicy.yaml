@@ -1,5 +1,5 @@
 {{- if .Values.networkPolicy.enabled }}
-{{- $labelled := dict "podSelector" (dict "matchLabels" (dict "dask-devbuf/client-of" .Release.Name)) }}
+{{- $labelled := dict "podSelector" (dict "matchLabels" (dict "dask-devbuf/client-of" (include "dask-devbuf.name" .))) }}
 {{- $clients := prepend (.Values.networkPolicy.clients | default list) $labelled -}}
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
@@ -28,6 +28,14 @@ spec:
     {{- /* Outside traffic arrives with a node's address, so TLS alone decides who gets in. */}}
     - ports:
         - port: comm
+    {{- end }}
+    {{- if include "dask-devbuf.autoscaled" . }}
+    - from:
+        - namespaceSelector:
+            matchLabels:
+              kubernetes.io/metadata.name: {{ dig "kedaNamespace" "keda" (.Values.autoscaling | default dict) | quote }}
+      ports:
+        - port: scaling
     {{- end }}
     {{- with .Values.networkPolicy.monitors }}
     - from:

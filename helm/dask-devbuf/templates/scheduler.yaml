@@ -1,4 +1,12 @@
-{{- $component := list . "scheduler" -}}
+{{- $component := list . "scheduler" }}
+{{- $scheduler := .Values.scheduler }}
+{{- $autoscaled := include "dask-devbuf.autoscaled" . }}
+{{- $env := dict }}
+{{- if $autoscaled }}
+  {{- $_ := set $env "DEVBUF_SCALING_ADDRESS" "0.0.0.0:8788" }}
+{{- end }}
+{{- $memory := dict "memory" $scheduler.memory }}
+{{- $resources := dict "requests" (merge (dict "cpu" (toString $scheduler.cpu)) $memory) "limits" $memory -}}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -13,9 +21,9 @@ spec:
       {{- include "dask-devbuf.componentSelector" $component | nindent 6 }}
   template:
     metadata:
-      {{- include "dask-devbuf.podMetadata" $component | nindent 6 }}
+      {{- include "dask-devbuf.podMetadata" (append $component $scheduler) | nindent 6 }}
     spec:
-      {{- include "dask-devbuf.podSettings" $component | nindent 6 }}
+      {{- include "dask-devbuf.podSettings" (list . $scheduler) | nindent 6 }}
       containers:
         - name: scheduler
           {{- include "dask-devbuf.containerSettings" . | nindent 10 }}
@@ -28,11 +36,21 @@ spec:
             - --host=0.0.0.0
             - --port=8786
             - --dashboard-address=0.0.0.0:8787
+            {{- with $scheduler.extraArgs }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
           env:
-            {{- include "dask-devbuf.env" (list . dict) | nindent 12 }}
+            {{- include "dask-devbuf.env" (list . $env $scheduler.env) | nindent 12 }}
+          {{- with $scheduler.envFrom }}
+          envFrom:
+            {{- toYaml . | nindent 12 }}
+          {{- end }}
           ports:
             - {name: comm, containerPort: 8786}
             - {name: http, containerPort: 8787}
+            {{- if $autoscaled }}
+            - {name: scaling, containerPort: 8788}
+            {{- end }}
           {{- /* Patient, because a large graph can hold the event loop for a long time. */}}
           readinessProbe:
             httpGet: {path: /health, port: http}
@@ -40,15 +58,17 @@ spec:
             timeoutSeconds: 5
             failureThreshold: 24
           resources:
-            requests:
-              cpu: {{ quote .Values.scheduler.cpu }}
-              memory: {{ .Values.scheduler.memory }}
-            limits:
-              memory: {{ .Values.scheduler.memory }}
+            {{- mergeOverwrite $resources ($scheduler.resources | default dict) | toYaml | nindent 12 }}
           volumeMounts:
             {{- include "dask-devbuf.volumeMounts" . | nindent 12 }}
+            {{- with $scheduler.volumeMounts }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
       volumes:
         {{- include "dask-devbuf.volumes" . | nindent 8 }}
+        {{- with $scheduler.volumes }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
 ---
 apiVersion: v1
 kind: Service

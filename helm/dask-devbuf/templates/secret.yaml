@@ -1,4 +1,4 @@
-{{- if and .Values.tls.enabled (not .Values.tls.existingSecret) }}
+{{- if eq (include "dask-devbuf.tlsSource" .) "generated" }}
 apiVersion: v1
 kind: Secret
 metadata:

@@ -1,32 +1,41 @@
-{{- $component := list . "worker" }}
-{{- $worker := .Values.worker }}
-{{- $nannies := include "dask-devbuf.nannies" . | fromYamlArray }}
+{{- range $group := include "dask-devbuf.groups" . | fromJsonArray }}
+{{- $worker := $group.worker }}
+{{- $component := list $ $group.component }}
+{{- $nannies := include "dask-devbuf.nannies" (list $ $group) | fromYamlArray }}
+{{- $env := include "dask-devbuf.workerVariables" (list $ $group) | fromJson }}
+{{- $spill := $worker.spillVolume | default (dict "emptyDir" (dict "sizeLimit" $worker.spillSize)) }}
+{{- /* MPS has the device plugin mount a /dev/shm of its own. */}}
+{{- $hasShm := ne (toString $worker.gpuSharing) "mps" }}
 
-{{- $env := dict "DASK_SCHEDULER_ADDRESS" (include "dask-devbuf.schedulerAddress" .) }}
-{{- range $option, $value := .Values.plugin }}
-  {{- $_ := set $env (printf "DASK_DEVBUF__%s" (snakecase $option | upper)) $value }}
+{{- $grace := add $worker.retireSeconds 30 }}
+{{- $retire := int $worker.retireSeconds }}
+{{- with $worker.noticeSeconds }}
+  {{- /* The rest is for the hook to start, and for the workers to close. */}}
+  {{- $grace = int . }}
+  {{- $retire = min $retire (sub . 10) }}
 {{- end }}
-{{- /* An image from before one of these options refuses its variable, so a default goes unsaid. */}}
-{{- range $name, $default := dict "FUSE" "true" "HOST_FALLBACK" "true" "RERUN" "true" "WAIT_LIMIT" "10 minutes" }}
-  {{- $variable := print "DASK_DEVBUF__" $name }}
-  {{- if eq (toString (get $env $variable)) $default }}
-    {{- $_ := unset $env $variable }}
-  {{- end }}
-{{- end }}
-{{- /* Kubernetes evicts a Pod that overfills a volume, so Dask stops short of that. */}}
-{{- $spill := div (mul (include "dask-devbuf.mebibytes" $worker.spillSize) 1024 9) (mul 10 (len $nannies)) }}
-{{- $_ := set $env "DASK_DISTRIBUTED__WORKER__MEMORY__MAX_SPILL" (printf "%dKiB" $spill) }}
-{{- if and .Values.ucx.enabled $worker.gpus (has .Values.plugin.backend (list "cuda" "auto")) }}
-  {{- /* UCX starts before any preload, and wants the CUDA context to exist by then. */}}
-  {{- $_ = set $env "DASK_DISTRIBUTED_UCXX__CREATE_CUDA_CONTEXT" "True" }}
-{{- end -}}
 
+{{- $requests := dict "cpu" (toString $worker.cpu) "memory" $worker.memory }}
+{{- $limits := dict "memory" $worker.memory }}
+{{- if hasKey $spill "emptyDir" }}
+  {{- $_ := set $requests "ephemeral-storage" $worker.spillSize }}
+{{- end }}
+{{- with $worker.gpus }}
+  {{- $_ := set $limits $worker.gpuResource . }}
+{{- end }}
+{{- with $.Values.ucx.rdmaResource }}
+  {{- $_ := set $limits . 1 }}
+{{- end }}
+---
 apiVersion: apps/v1
 kind: Deployment
 metadata:
   {{- include "dask-devbuf.componentMetadata" $component | nindent 2 }}
 spec:
+  {{- /* With a count here, each upgrade would undo the autoscaler's. */}}
+  {{- if not $group.autoscaling.enabled }}
   replicas: {{ int $worker.replicas }}
+  {{- end }}
   {{- /* There may be no spare GPU for an extra Pod. */}}
   strategy:
     type: RollingUpdate
@@ -36,15 +45,15 @@ spec:
       {{- include "dask-devbuf.componentSelector" $component | nindent 6 }}
   template:
     metadata:
-      {{- include "dask-devbuf.podMetadata" $component | nindent 6 }}
+      {{- include "dask-devbuf.podMetadata" (append $component $worker) | nindent 6 }}
     spec:
-      {{- include "dask-devbuf.podSettings" $component | nindent 6 }}
-      terminationGracePeriodSeconds: {{ add $worker.retireSeconds 30 }}
+      {{- include "dask-devbuf.podSettings" (list $ $worker) | nindent 6 }}
+      terminationGracePeriodSeconds: {{ $grace }}
       containers:
         - name: worker
-          {{- include "dask-devbuf.containerSettings" . | nindent 10 }}
+          {{- include "dask-devbuf.containerSettings" $ | nindent 10 }}
           command:
-            {{- include "dask-devbuf.workerCommand" $nannies | nindent 12 }}
+            {{- include "dask-devbuf.workerCommand" (list $nannies $group) | nindent 12 }}
           env:
             - name: POD_NAME
               valueFrom:
@@ -52,7 +61,11 @@ spec:
             - name: POD_IP
               valueFrom:
                 fieldRef: {fieldPath: status.podIP}
-            {{- include "dask-devbuf.env" (list . $env) | nindent 12 }}
+            {{- include "dask-devbuf.env" (list $ $env $worker.env) | nindent 12 }}
+          {{- with $worker.envFrom }}
+          envFrom:
+            {{- toYaml . | nindent 12 }}
+          {{- end }}
           ports:
             {{- range $index, $nanny := $nannies }}
             - {name: comm-{{ $index }}, containerPort: {{ $nanny.worker_port }}}
@@ -71,33 +84,23 @@ spec:
             failureThreshold: 2
           lifecycle:
             preStop:
-              {{- include "dask-devbuf.lifecycle" (list $nannies "retire" (int $worker.retireSeconds)) | nindent 14 }}
+              {{- include "dask-devbuf.lifecycle" (list $nannies "retire" $retire) | nindent 14 }}
           resources:
-            requests:
-              cpu: {{ quote $worker.cpu }}
-              memory: {{ $worker.memory }}
-              ephemeral-storage: {{ $worker.spillSize }}
-            limits:
-              memory: {{ $worker.memory }}
-              {{- with $worker.gpus }}
-              {{ quote $worker.gpuResource }}: {{ . }}
-              {{- end }}
-              {{- with .Values.ucx.rdmaResource }}
-              {{ quote . }}: 1
-              {{- end }}
+            {{- mergeOverwrite (dict "requests" $requests "limits" $limits) ($worker.resources | default dict) | toYaml | nindent 12 }}
           volumeMounts:
-            {{- include "dask-devbuf.volumeMounts" . | nindent 12 }}
+            {{- include "dask-devbuf.volumeMounts" $ | nindent 12 }}
+            {{- if $hasShm }}
             - {name: shm, mountPath: /dev/shm}
+            {{- end }}
             - {name: spill, mountPath: /spill}
             {{- with $worker.volumeMounts }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
       volumes:
-        {{- include "dask-devbuf.volumes" . | nindent 8 }}
+        {{- include "dask-devbuf.volumes" $ | nindent 8 }}
+        {{- if $hasShm }}
         - name: shm
           emptyDir: {medium: Memory, sizeLimit: {{ $worker.shmSize }}}
-        - name: spill
-          emptyDir: {sizeLimit: {{ $worker.spillSize }}}
-        {{- with $worker.volumes }}
-        {{- toYaml . | nindent 8 }}
         {{- end }}
+        {{- prepend ($worker.volumes | default list) (set (deepCopy $spill) "name" "spill") | toYaml | nindent 8 }}
+{{- end }}

@@ -1,0 +1,59 @@
+"""What a worker does otherwise in a Pod of the Helm chart."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from distributed import Nanny
+
+from dask_devbuf._compat.patches import Patch
+
+#: The chart sets this to a folder that all the processes of a worker Pod share.
+FOLDER = "DEVBUF_POD_FOLDER"
+
+_nannies: list[Nanny] = []
+
+
+def is_a_pod() -> bool:
+    return FOLDER in os.environ
+
+
+def _sign_of_stopping() -> Path:
+    return Path(os.environ[FOLDER], "devbuf-stopping")
+
+
+def note_stopping() -> None:
+    """From now on, a worker that closes is not replaced."""
+    if is_a_pod():
+        _sign_of_stopping().touch()
+
+
+def keep_worker(nanny: Nanny) -> None:
+    """Have the Pod get this nanny's worker back, however it is lost.
+
+    Kubernetes restarts a container once all its nannies have ended. Until then, a GPU whose nanny
+    has ended would stand idle.
+    """
+    # The folder outlives a restart of the container.
+    _sign_of_stopping().unlink(missing_ok=True)
+    _nannies.append(nanny)
+    Patch.NANNY_FAREWELL.wrap(ExitStack(), _end_only_if_stopping, nanny)
+    nanny.loop.add_callback(_take_the_others_along, nanny)
+
+
+def _end_only_if_stopping(end: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    """A closing worker asks its nanny to end too. One that is not asked starts another worker."""
+    if _sign_of_stopping().exists():
+        end(*args, **kwargs)
+
+
+async def _take_the_others_along(nanny: Nanny) -> None:
+    """If a nanny ends all the same, as when its worker cannot start, the container starts anew."""
+    await nanny.finished()
+    if not _sign_of_stopping().exists():
+        for other in _nannies:
+            await other.close(reason="another-nanny-of-the-pod-has-ended")
