@@ -164,18 +164,26 @@ def test_dry_run_catches_a_field_that_keda_does_not_have(plane, namespace):
     assert "maxReplicas" in plane.dry_run(json.dumps(scaled), namespace).stderr
 
 
+@pytest.mark.parametrize("ucx", ["false", "true"], ids=["tls", "ucx"])
 @pytest.mark.parametrize("reuse", [[], ["--reuse-values"]], ids=["given", "reused"])
 def test_the_first_release_upgrades_in_place(
-    plane, namespace, deploy, pods, certificates, tmp_path, reuse
+    plane, namespace, deploy, pods, certificates, tmp_path, reuse, ucx
 ):
     chart = released_chart(tmp_path)
-    values = ["--values", chart / "values-opt-ins.yaml"]
+    values = ["--values", chart / "values-opt-ins.yaml", f"--set=ucx.enabled={ucx}"]
+    if ucx == "false":
+        values.append("--set=ucx.rdmaResource=")
     plane.helm("install", "trial", chart, "--namespace", namespace, *values)
     issued, scheduler, workers = certificates(), pods("scheduler", 1), pods("worker", 2)
     deploy("upgrade", *(reuse or values))
     wait_until(lambda: pods("worker", 2) != workers, "a new worker Pod")
     assert len(pods("worker", 2) & workers) == 1
-    assert (pods("scheduler", 1), certificates()) == (scheduler, issued)
+    assert certificates() == issued
+    if ucx == "true":
+        # One of UCX's variables differs from the first release's.
+        wait_until(lambda: pods("scheduler", 1) != scheduler, "a new scheduler Pod")
+    else:
+        assert pods("scheduler", 1) == scheduler
 
 
 def test_an_upgrade_keeps_the_autoscalers_count_and_new_groups_keep_the_scheduler(
