@@ -129,3 +129,17 @@ def forbid_stealing(scheduler: Scheduler, task: TaskState) -> None:
         stealing.remove_key_from_stealable(task)
         # Otherwise it is listed again once its kind of task has a known duration.
         stealing.unknown_durations.get(task.prefix.name, set()).discard(task)
+
+
+def mark_as_leaving(scheduler: Scheduler, address: str) -> None:
+    """As retirement begins. It gets no more tasks or data, and its spare copies go first."""
+    status, stimulus = Status.closing_gracefully, f"devbuf-leaving-{address}"
+    scheduler.handle_worker_status_change(status, address, stimulus)
+    message = {"op": "worker-status-change", "status": status.name, "stimulus_id": stimulus}
+    scheduler.stream_comms[address].send(message)
+
+
+def workers_in_shuffles(scheduler: Scheduler) -> set[str]:
+    """A P2P shuffle starts again if one of these leaves."""
+    shuffles = getattr(scheduler.plugins.get("shuffle"), "active_shuffles", {}).values()
+    return {address for shuffle in shuffles for address in shuffle.participating_workers}

@@ -13,6 +13,7 @@ from dask.utils import parse_timedelta
 from distributed import Scheduler
 from distributed.scheduler import TaskPrefix, WorkerState
 
+from dask_devbuf._compat.distributed import workers_in_shuffles
 from dask_devbuf._worker.agent import HEARTBEAT
 
 #: So many of the queued tasks stand for them all, of which there can be millions.
@@ -55,9 +56,12 @@ def pods_needed(scheduler: Scheduler, groups: Sequence[Group]) -> dict[str, int]
             load[group.name] += pods
             threads = max(0, threads - pods * group.slots(needs))
 
+    shuffling = workers_in_shuffles(scheduler)
+
     def needed(group: Group) -> int:
         own = [each for each in scheduler.workers.values() if each.resources == group.resources]
-        for_data = math.ceil(_workers_kept(own) / group.workers)
+        kept = len(own) if any(each.address in shuffling for each in own) else _workers_kept(own)
+        for_data = math.ceil(kept / group.workers)
         # Rounding must not turn a full Pod into two.
         for_tasks = math.ceil(round(load[group.name], 9))
         return min(group.most, max(for_tasks, for_data))

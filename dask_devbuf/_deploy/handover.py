@@ -11,7 +11,7 @@ from dask.utils import format_bytes
 from distributed import Scheduler
 from distributed.scheduler import TaskState, WorkerState
 
-from dask_devbuf._compat.distributed import warn_clients
+from dask_devbuf._compat.distributed import mark_as_leaving, warn_clients, workers_in_shuffles
 from dask_devbuf._worker.agent import HEARTBEAT
 
 logger = logging.getLogger(__name__)
@@ -42,7 +42,12 @@ async def copy_ahead(addresses: list[str], dask_scheduler: Scheduler) -> None:
     differ, results go to those of the same one, since others would turn them into their own kind.
     """
     leaving = _workers_at(addresses, dask_scheduler)
-    others = dask_scheduler.running - leaving
+    for worker in leaving:
+        mark_as_leaving(dask_scheduler, worker.address)
+    if shuffling := sorted(workers_in_shuffles(dask_scheduler).intersection(addresses)):
+        message = f"A P2P shuffle will start again, because {', '.join(shuffling)} must stop."
+        _announce(dask_scheduler, f"dask-devbuf: {message}")
+    others = set(dask_scheduler.running)
     backends = set(map(_backend, leaving))
     takers = {worker for worker in others if _backend(worker) in backends} or others
     tasks = [task for task in _only_on(leaving) if not task.actor]
@@ -83,9 +88,13 @@ def announce_loss(addresses: list[str], dask_scheduler: Scheduler) -> str:
         message += f" To be computed again: {_summary(recomputed)}."
     if lost:
         message += f" Lost, being scattered data or actors: {_summary(lost)}."
-    logger.warning("%s", message)
-    warn_clients(dask_scheduler, message)
+    _announce(dask_scheduler, message)
     return message
+
+
+def _announce(scheduler: Scheduler, message: str) -> None:
+    logger.warning("%s", message)
+    warn_clients(scheduler, message)
 
 
 def _summary(tasks: list[TaskState]) -> str:

@@ -118,7 +118,7 @@ podDisruptionBudget:
   # It never takes the scheduler, with which all work and data would go.
   protectScheduler: true
 
-# For every Pod. Set a field to null to leave it out, as OpenShift needs for the three ids.
+# For every Pod. Set an id to false to leave it out, as OpenShift needs for all three.
 podSecurityContext:
   runAsNonRoot: true
   runAsUser: 10001

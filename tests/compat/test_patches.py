@@ -17,7 +17,9 @@ from distributed import Client, Scheduler, Worker, WorkerPlugin, get_client, get
 from distributed.core import Status
 from distributed.protocol import dumps, to_serialize
 from distributed.protocol.serialize import ToPickle
+from distributed.shuffle._core import SchedulerShuffleState
 from distributed.shuffle._disk import DiskShardsBuffer
+from distributed.shuffle._scheduler_plugin import ShuffleSchedulerPlugin
 from distributed.spill import SpillBuffer
 
 from dask_devbuf._compat import distributed as internals
@@ -172,6 +174,9 @@ def test_the_names_that_a_pod_relies_on_exist(tmp_path):
     assert inspect.iscoroutinefunction(Patch.P2P_CLOSE.get(DiskShardsBuffer))
     assert SpillBuffer(tmp_path, target=1, max_spill=5)._slow_uncached.max_weight == 5
     assert "close_gracefully" in inspect.getsource(Worker.close)
+    assert "active_shuffles" in ShuffleSchedulerPlugin.__annotations__
+    assert "participating_workers" in SchedulerShuffleState.__annotations__
+    assert "handle_worker_status_change(" in inspect.getsource(Scheduler.retire_workers)
 
 
 def test_a_wrapper_that_another_plugin_adds_later_outlives_ours():

@@ -9,15 +9,17 @@ from click.testing import CliRunner
 from distributed import Client, wait
 
 from dask_devbuf._cli import lifecycle
+from dask_devbuf._deploy import handover
 from tests.helm.programs import free_ports, wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore:dask-devbuf. .* will stop before")
 
+LOCAL = {"protocol": "tcp", "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+
 
 @pytest.fixture(scope="module")
 def client():
-    options = {"protocol": "tcp", "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
-    with Client(n_workers=1, processes=False, set_as_default=False, **options) as client:
+    with Client(n_workers=1, processes=False, set_as_default=False, **LOCAL) as client:
         yield client
 
 
@@ -50,8 +52,7 @@ def test_a_hand_over_that_runs_out_of_time_saves_scattered_data_and_names_the_re
     async def stall(**message):
         await asyncio.sleep(5)
 
-    options = {"protocol": "tcp", "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
-    with Client(n_workers=2, processes=False, **options) as client:
+    with Client(n_workers=2, processes=False, **LOCAL) as client:
         leaving, staying = client.cluster.workers.values()
         scattered = client.scatter(123, workers=[leaving.address])
         wait(computed := client.map(abs, range(3), workers=[leaving.address]))
@@ -65,9 +66,19 @@ def test_a_hand_over_that_runs_out_of_time_saves_scattered_data_and_names_the_re
     assert pickle.loads(event["message"]) in result.output
 
 
+def test_the_copies_that_are_made_ahead_are_not_dropped_as_spare():
+    with Client(n_workers=2, processes=False, **LOCAL) as client:
+        leaving, staying = client.cluster.workers.values()
+        scattered = client.scatter([*range(12)], workers=[leaving.address])
+        client.run_on_scheduler(handover.copy_ahead, [leaving.address])
+        client.amm.run_once()
+        wait_until(lambda: not leaving.data, "Dask to drop the spare copies")
+        assert set(staying.data) == {future.key for future in scattered}
+        assert leaving.status.name == "closing_gracefully"
+
+
 def test_results_go_to_a_worker_of_the_same_backend():
-    options = {"protocol": "tcp", "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
-    with Client(n_workers=3, processes=False, **options) as client:
+    with Client(n_workers=3, processes=False, **LOCAL) as client:
         leaving, other, alike = workers = client.cluster.workers.values()
         for worker, backend in zip(workers, ("cuda", "host", "cuda"), strict=True):
             worker.metrics["devbuf"] = lambda _, backend=backend: {"backend": backend}

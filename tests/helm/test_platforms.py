@@ -81,6 +81,31 @@ def test_a_group_overrides_the_worker_even_with_zero_or_nothing():
     assert variables(same)["DASK_DEVBUF__POOL_LIMIT"] == "auto"
 
 
+def test_beside_gpu_groups_one_without_takes_nothing_that_only_they_need():
+    ucx = {"enabled": True, "rdmaResource": "rdma/ib"}
+    worker = {"gpus": 0, "gpuSharing": "mps", "podsPerGpu": 2}
+    objects = render(ucx=ucx, worker=worker, workerGroups={"gpu": {"gpus": 1}})
+    for name, has_gpu in {"worker": False, "worker-gpu": True}.items():
+        item = objects[f"Deployment/{name}"]
+        assert variables(item)["DASK_DEVBUF__BACKEND"] == ("cuda" if has_gpu else "host")
+        assert ("rdma/ib" in container(item)["resources"]["limits"]) == has_gpu
+        assert ("shm" in [volume["name"] for volume in pod_spec(item)["volumes"]]) != has_gpu
+
+
+def test_null_removes_a_group_or_a_key_of_its_node_selector():
+    groups = {"gone": None, "other": {"nodeSelector": {"a": None, "c": "3"}}}
+    objects = render(worker={"nodeSelector": {"a": "1", "b": "2"}}, workerGroups=groups)
+    assert "Deployment/worker-gone" not in objects
+    assert pod_spec(objects["Deployment/worker-other"])["nodeSelector"] == {"b": "2", "c": "3"}
+    assert pod_spec(objects["Deployment/worker"])["nodeSelector"] == {"a": "1", "b": "2"}
+
+
+def test_without_tls_a_volume_may_have_its_name():
+    volume = {"name": "tls", "emptyDir": {}}
+    objects = render(tls={"enabled": False}, worker={"volumes": [volume]})
+    assert volume in pod_spec(objects["Deployment/worker"])["volumes"]
+
+
 def test_no_deployment_selects_another_ones_pods(everything):
     items = [item["spec"] for name, item in everything.items() if name.startswith("Deployment/")]
     for item in items:
@@ -182,7 +207,9 @@ def test_the_first_releases_values_mean_what_they_did(tmp_path, file):
     del pod_spec(now["Pod/doctor"])["initContainers"]
     for objects in (before, now):
         without_additions(objects["Deployment/worker"])
-    assert now == before
+    # The first release turned on UCX's shared memory, which a killed peer can block.
+    renamed = "UCX_MM_ERROR_HANDLING", "UCX_CMA_MEMORY_INVALIDATE"
+    assert now == json.loads(json.dumps(before).replace(*renamed))
 
 
 def test_there_is_a_recipe_for_each_platform():

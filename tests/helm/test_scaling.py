@@ -1,14 +1,19 @@
 """Groups of workers, and the counts that KEDA reads, with the rendered commands as processes."""
 
 import json
+import pickle
 import subprocess
 from types import SimpleNamespace
 from urllib.parse import urlsplit
 
+import dask
+import dask.array as da
+import numpy as np
 import pytest
 from distributed import Client, Event, get_worker, wait
 
-from dask_devbuf._deploy import demand
+from dask_devbuf._compat.distributed import workers_in_shuffles
+from dask_devbuf._deploy import demand, handover
 from dask_devbuf._deploy.demand import Group, pods_needed
 from tests.helm.chart import pod_spec
 from tests.helm.programs import wait_until
@@ -141,6 +146,32 @@ def test_no_pod_leaves_while_a_long_task_runs(client, monkeypatch):
     finally:
         Event("go").set()
     wait(future)
+
+
+@pytest.mark.filterwarnings("ignore:dask-devbuf. A P2P shuffle")
+def test_a_shuffle_keeps_its_pods_and_one_that_stops_all_the_same_says_so(client):
+    def wait_for_the_rest(chunk, block_id=None):
+        if block_id == (0, 0):
+            Event("go").wait()
+        return chunk
+
+    client.cluster.scale(3)
+    client.wait_for_workers(3)
+    scheduler = client.cluster.scheduler
+    x = da.ones((6, 6), chunks=(1, 6)).map_blocks(wait_for_the_rest, meta=np.empty((0, 0)))
+    # Or Dask would join the chunks first.
+    with dask.config.set({"array.chunk-size": x.blocks[0].nbytes}):
+        future = client.compute(x.rechunk((6, 1), method="p2p").sum())
+    try:
+        wait_until(lambda: workers_in_shuffles(scheduler), "the shuffle to start")
+        assert client.run_on_scheduler(count_pods) == [3, 0, 0]
+        leaving = min(workers_in_shuffles(scheduler))
+        client.run_on_scheduler(handover.copy_ahead, [leaving])
+        ((_, event),) = client.get_events("warn")
+        assert f"shuffle will start again, because {leaving}" in pickle.loads(event["message"])
+    finally:
+        Event("go").set()
+        future.cancel()
 
 
 @pytest.mark.parametrize(("backend", "expected"), [("cuda", 2), ("host", 10)])

@@ -6,7 +6,10 @@ Each has its `name`, its `component`, the `path` of its values for messages, and
 {{- define "dask-devbuf.groups" -}}
 {{- $groups := list (include "dask-devbuf.group" (list . "worker" dict) | fromJson) }}
 {{- range $name, $own := .Values.workerGroups }}
-  {{- $groups = append $groups (include "dask-devbuf.group" (list $ $name ($own | default dict)) | fromJson) }}
+  {{- /* With null, a later values file removes a group. */}}
+  {{- if not (kindIs "invalid" $own) }}
+    {{- $groups = append $groups (include "dask-devbuf.group" (list $ $name $own) | fromJson) }}
+  {{- end }}
 {{- end }}
 {{- toJson $groups }}
 {{- end }}
@@ -27,9 +30,14 @@ Each has its `name`, its `component`, the `path` of its values for messages, and
   {{- end }}
   {{- $_ := set $worker $key $value }}
 {{- end }}
+{{- range $key, $value := $own.nodeSelector | default $worker.nodeSelector }}
+  {{- if kindIs "invalid" $value }}
+    {{- $_ := unset $worker.nodeSelector $key }}
+  {{- end }}
+{{- end }}
 
 {{- $plugin := deepCopy $values.plugin }}
-{{- if and (ne $name "worker") (not $worker.gpus) (eq $plugin.backend "cuda") }}
+{{- if and $values.workerGroups (not $worker.gpus) (eq $plugin.backend "cuda") }}
   {{- $_ := set $plugin "backend" "host" }}
 {{- end }}
 {{- range $key, $value := $worker.plugin }}

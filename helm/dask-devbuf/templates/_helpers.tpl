@@ -44,6 +44,11 @@ labels:
 {{ mul (regexFind "^[0-9]+" .) (get (dict "Mi" 1 "Gi" 1024 "Ti" 1048576) (regexFind "..$" .)) }}
 {{- end }}
 
+{{/* An amount of CPU, such as 2 or 500m, as a number of cores. */}}
+{{- define "dask-devbuf.cores" -}}
+{{ divf (toString . | trimSuffix "m") (ternary 1000 1 (toString . | hasSuffix "m")) }}
+{{- end }}
+
 {{/* Where the certificates come from: existingSecret, certManager or generated. Empty without TLS. */}}
 {{- define "dask-devbuf.tlsSource" -}}
 {{- with .Values.tls }}

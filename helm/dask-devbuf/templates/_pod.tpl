@@ -26,7 +26,8 @@ annotations:
 {{- $usual := dict "runAsNonRoot" true "runAsUser" 10001 "runAsGroup" 10001 "fsGroup" 10001 "seccompProfile" (dict "type" "RuntimeDefault") }}
 {{- $security := dict }}
 {{- range $key, $value := $values.podSecurityContext | default $usual }}
-  {{- if not (kindIs "invalid" $value) }}
+  {{- /* Helm can lose a null on its way to a subchart, so false leaves an id out too. */}}
+  {{- if not (or (kindIs "invalid" $value) (and (ne $key "runAsNonRoot") (eq (toString $value) "false"))) }}
     {{- $_ := set $security $key $value }}
   {{- end }}
 {{- end }}
@@ -132,11 +133,11 @@ securityContext:
 {{- end }}
 {{- end }}
 
-{{/* Refuses values that would undo the chart's own. Takes (list PATH VALUES FIXED_OPTIONS). */}}
+{{/* Refuses values that would undo the chart's own. Takes (list PATH VALUES OPTIONS VOLUMES). */}}
 {{- define "dask-devbuf.checkPod" -}}
 {{- $path := first . }}
 {{- $own := index . 1 }}
-{{- $fixed := last . }}
+{{- $fixed := index . 2 }}
 {{- range $label, $_ := $own.podLabels }}
   {{- if regexMatch "^app.kubernetes.io/(name|instance|component)$" $label }}
     {{- fail (printf "%s.podLabels has %s, by which the chart finds its Pods." $path $label) }}
@@ -151,8 +152,13 @@ securityContext:
   {{- end }}
 {{- end }}
 {{- range $own.volumes }}
-  {{- if has .name (list "tmp" "tls" "shm" "spill") }}
+  {{- if has .name (index $ 3) }}
     {{- fail (printf "%s.volumes has %q, which is the name of one of the chart's own." $path .name) }}
+  {{- end }}
+{{- end }}
+{{- with dig "resources" "limits" "cpu" "" $own }}
+  {{- if lt (include "dask-devbuf.cores" . | float64) (include "dask-devbuf.cores" $own.cpu | float64) }}
+    {{- fail (printf "%[1]s.resources.limits.cpu=%[2]v is below %[1]s.cpu=%[3]v." $path . $own.cpu) }}
   {{- end }}
 {{- end }}
 {{- range $kind, $amounts := $own.resources }}

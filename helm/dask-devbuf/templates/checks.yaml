@@ -25,7 +25,8 @@
 {{- end }}
 
 {{- $fixed := list "--host" "--interface" "--protocol" "--dashboard-address" "--tls-ca-file" "--tls-cert" "--tls-key" }}
-{{- include "dask-devbuf.checkPod" (list "scheduler" .Values.scheduler (append $fixed "--port")) }}
+{{- $volumes := ternary (list "tmp" "tls") (list "tmp") .Values.tls.enabled }}
+{{- include "dask-devbuf.checkPod" (list "scheduler" .Values.scheduler (append $fixed "--port") $volumes) }}
 {{- $fixed = concat $fixed (list "--name" "--worker-port" "--listen-address" "--contact-address" "--nworkers" "--nthreads" "--memory-limit" "--local-directory" "--resources" "--no-nanny") }}
 
 {{- $groups := include "dask-devbuf.groups" . | fromJsonArray }}
@@ -33,15 +34,25 @@
   {{- $path := .path }}
   {{- $worker := .worker }}
   {{- $sharing := $worker.gpuSharing | default "none" }}
-  {{- include "dask-devbuf.checkPod" (list $path $worker $fixed) }}
+  {{- include "dask-devbuf.checkPod" (list $path $worker $fixed (concat $volumes (list "shm" "spill"))) }}
   {{- if and (eq .plugin.backend "cuda") (not $worker.gpus) }}
     {{- fail (printf "plugin.backend=cuda needs a GPU but %s.gpus=0. Set plugin.backend=host, as values-cpu.yaml does." $path) }}
   {{- end }}
   {{- if and (eq .plugin.backend "cuda") (eq .plugin.route "direct") (not $.Values.ucx.enabled) }}
     {{- fail (printf "plugin.route=direct, for %s, needs ucx.enabled=true, because TCP cannot carry GPU memory. Enable UCX, or set plugin.route=auto." $path) }}
   {{- end }}
-  {{- if hasKey (dig "resources" "limits" dict $worker) $worker.gpuResource }}
-    {{- fail (printf "%[1]s.resources.limits has %[2]s. Set %[1]s.gpus, which also starts a worker for each." $path $worker.gpuResource) }}
+  {{- if and (ne .name "worker") $worker.gpus (eq .plugin.backend "host") (not (dig "plugin" "backend" "" $worker)) }}
+    {{- fail (printf "%[1]s has GPUs, which plugin.backend=host would leave idle. Set %[1]s.plugin.backend." $path) }}
+  {{- end }}
+  {{- range $kind, $amounts := $worker.resources }}
+    {{- if hasKey $amounts $worker.gpuResource }}
+      {{- fail (printf "%[1]s.resources.%[3]s has %[2]s. Set %[1]s.gpus, which also starts a worker for each." $path $worker.gpuResource $kind) }}
+    {{- end }}
+  {{- end }}
+  {{- with dig "spillVolume" "emptyDir" dict $worker }}
+    {{- if or .medium (ne (.sizeLimit | default $worker.spillSize | toString) $worker.spillSize) }}
+      {{- fail (printf "%[1]s.spillVolume.emptyDir must be on disk, and its size comes from %[1]s.spillSize. Set that." $path) }}
+    {{- end }}
   {{- end }}
   {{- if and $worker.gpus (has $sharing (list "timeSlicing" "mps")) }}
     {{- if and (lt (int $worker.podsPerGpu) 2) (eq (toString .plugin.poolLimit) "auto") }}

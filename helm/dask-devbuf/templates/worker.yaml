@@ -5,7 +5,7 @@
 {{- $env := include "dask-devbuf.workerVariables" (list $ $group) | fromJson }}
 {{- $spill := $worker.spillVolume | default (dict "emptyDir" (dict "sizeLimit" $worker.spillSize)) }}
 {{- /* MPS has the device plugin mount a /dev/shm of its own. */}}
-{{- $hasShm := ne (toString $worker.gpuSharing) "mps" }}
+{{- $hasShm := not (and $worker.gpus (eq (toString $worker.gpuSharing) "mps")) }}
 
 {{- $grace := add $worker.retireSeconds 30 }}
 {{- $retire := int $worker.retireSeconds }}
@@ -23,8 +23,8 @@
 {{- with $worker.gpus }}
   {{- $_ := set $limits $worker.gpuResource . }}
 {{- end }}
-{{- with $.Values.ucx.rdmaResource }}
-  {{- $_ := set $limits . 1 }}
+{{- if and $.Values.ucx.rdmaResource (or $worker.gpus (not $.Values.workerGroups)) }}
+  {{- $_ := set $limits $.Values.ucx.rdmaResource 1 }}
 {{- end }}
 ---
 apiVersion: apps/v1
