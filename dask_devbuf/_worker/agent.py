@@ -174,7 +174,11 @@ class Agent:
 
     def status(self) -> dict[str, Any]:
         """This worker's part of the report, in plain types."""
-        pool, route = self.device.pool.stats(), self.route
+        pool = self.device.pool.stats()
+        reason = self.route.reason
+        ipc: bool | None = False
+        if self.route.is_provisional:
+            reason, ipc = f"{reason}; {self.proofs.describe()}", self.proofs.ipc
         held = (
             MemAlloc.host(self.store.pageable_bytes())
             + MemAlloc.device(pool.in_use + pool.cached)
@@ -185,8 +189,8 @@ class Agent:
             "backend": self.device.context.backend,
             "device": self.device_name,
             "route": self.route.name,
-            "route_reason": route.reason + f"; {self.proofs.describe()}" * route.is_provisional,
-            "ipc": self.proofs.ipc if route.is_provisional else False,
+            "route_reason": reason,
+            "ipc": ipc,
             "memory": {
                 "host": held.host_bytes,
                 "device": held.device_bytes,

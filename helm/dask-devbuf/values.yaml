@@ -154,7 +154,8 @@ networkPolicy:
 # Dask's TLS does not cover UCX: connections to workers are neither encrypted nor authenticated.
 ucx:
   enabled: false
-  # The name under which the nodes offer RDMA devices. Each worker Pod asks for one.
+  # The name under which the nodes offer RDMA devices. Each worker Pod asks for one,
+  # unless it has no GPU and there are several groups.
   rdmaResource: ""
 
 # Needs the Prometheus operator, and networkPolicy.monitors.
