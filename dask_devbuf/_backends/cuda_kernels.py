@@ -19,6 +19,7 @@ from dask_devbuf._kernels.launch import launch_one_by_one
 from dask_devbuf._kernels.nodes import DType
 from dask_devbuf._kernels.tally import note_unfused
 from dask_devbuf._kernels.target import KERNELS_KEPT, Allocate, Launch
+from dask_devbuf._timesheet import begin_step
 
 
 class CudaTarget:
@@ -66,6 +67,7 @@ class CudaTarget:
                 note_unfused(str(refusal))
                 for target, source in pairs:
                     assign(target, source)
+                begin_step()
 
     def _build(self, source: Source) -> Kernel:
         """Not a ``RawKernel``: CuPy keeps those for ever, and makes them all flush denormals."""

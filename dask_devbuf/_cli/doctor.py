@@ -12,7 +12,7 @@ from dask_devbuf._cli.connection import quiet
 from dask_devbuf._cli.doctor_cluster import check_cluster
 from dask_devbuf._cli.doctor_machine import check_machine
 from dask_devbuf._cli.finding import Finding
-from dask_devbuf._monitor.report import printable
+from dask_devbuf._monitor.words import printable
 
 COLOURS = {"ok": "green", "warning": "yellow", "error": "red"}
 TITLES = {"machine": "This machine", "cluster": "Cluster"}

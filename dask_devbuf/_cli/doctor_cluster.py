@@ -22,7 +22,9 @@ from dask_devbuf._cli.doctor_bandwidth import check_bandwidth
 from dask_devbuf._cli.finding import Finding, error, ok, warning
 from dask_devbuf._cli.terminal import cause
 from dask_devbuf._compat.ucxx import SCHEMES
-from dask_devbuf._monitor.report import name_order
+from dask_devbuf._monitor.overview import Overview
+from dask_devbuf._monitor.silence import Answer, ask_workers
+from dask_devbuf._monitor.words import duration, name_order, shortened, some
 from dask_devbuf._worker.agent import Agent, agents
 from dask_devbuf._worker.plugin import DevbufPlugin
 
@@ -31,8 +33,6 @@ ANSWER_SECONDS = 10
 BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 #: These must agree everywhere. The GPU libraries need only agree among the workers.
 SHARED = ("python", *doctor_machine.CORE)
-#: How many names a finding lists before it counts the rest.
-NAMED = 4
 
 
 class Facts(NamedTuple):
@@ -70,7 +70,8 @@ def check_cluster(address: str) -> Iterator[Finding]:
 
 
 def _check_connected(client: Client, address: str) -> Iterator[Finding]:
-    names, scheduler_versions, answers = client.sync(_survey, client)
+    scheduler_versions, answers = client.sync(_survey, client)
+    names = {worker: answer.name for worker, answer in answers.items()}
     if not names:
         fix = f"dask worker {address} --preload dask_devbuf.preload"
         yield error("scheduler", f"{address} has no workers", fix, workers=0)
@@ -78,39 +79,36 @@ def _check_connected(client: Client, address: str) -> Iterator[Finding]:
     count = f"{len(names)} worker{'s' * (len(names) != 1)}"
     yield ok("scheduler", f"{address}, {count}", workers=len(names))
     for worker, answer in answers.items():
-        for finding in check_worker(answer):
-            data = {"address": worker, "name": names[worker], **finding.data}
-            yield replace(finding, detail=f"{names[worker]}: {finding.detail}", data=data)
+        for finding in check_worker(answer.value, answer.age):
+            data = {"address": worker, "name": answer.name, **finding.data}
+            yield replace(finding, detail=f"{shortened(answer.name)}: {finding.detail}", data=data)
 
-    facts = {worker: answer for worker, answer in answers.items() if isinstance(answer, Facts)}
+    facts = {worker: a.value for worker, a in answers.items() if isinstance(a.value, Facts)}
     by_name = {names[worker]: each for worker, each in facts.items()}
     yield from check_versions(doctor_machine.libraries(), scheduler_versions, by_name)
     yield from check_sharing(by_name)
     yield from check_backends(by_name)
+    statuses = [each.status for each in facts.values() if each.status]
+    any_silent = any(isinstance(answer.value, OSError) for answer in answers.values())
+    yield from check_speed(Overview(statuses, any_silent=any_silent))
     ready = {
         worker: each.status for worker, each in facts.items() if each.status and not each.paused
     }
     yield from check_bandwidth(client, ready)
 
 
-async def _survey(client: Client) -> tuple[dict[str, str], dict[str, str], dict[str, object]]:
-    """Each worker has its own timeout, so that one frozen worker does not hide the rest."""
-
-    async def ask(worker: str) -> object:
-        answers = await asyncio.wait_for(client.run(_facts, workers=[worker]), ANSWER_SECONDS)
-        return answers[worker]
-
+async def _survey(client: Client) -> tuple[dict[str, str], dict[str, Answer]]:
+    """The scheduler's versions, and each worker's answer, in the order of their names."""
     assert client.scheduler is not None
     async with asyncio.timeout(ANSWER_SECONDS):
-        workers = (await client.scheduler.identity(n_workers=-1))["workers"]
         # The scheduler may lack this package, so ask only for what Dask itself reports.
         packages = (await client.scheduler.versions())["packages"]
     versions = {name: packages[name] for name in SHARED if packages.get(name)}
     versions["python"] = ".".join(versions["python"].split(".")[:3])
-    names = {worker: str(info["name"]) for worker, info in workers.items()}
-    names = dict(sorted(names.items(), key=lambda item: name_order(item[1])))
-    answers = await asyncio.gather(*map(ask, names), return_exceptions=True)
-    return names, versions, dict(zip(names, answers, strict=True))
+    # The workers' own wait ends first, so this one is for a scheduler that stops meanwhile.
+    async with asyncio.timeout(2 * ANSWER_SECONDS):
+        answers = await ask_workers(client, _facts, ANSWER_SECONDS)
+    return versions, dict(sorted(answers.items(), key=lambda item: name_order(item[1].name)))
 
 
 async def _facts(dask_worker: Worker) -> Facts:
@@ -168,18 +166,24 @@ def _locate(identity: str) -> tuple[tuple[str, ...], int | None]:
     return (machine, identity), first.total if first else None
 
 
-def check_worker(facts: object) -> Iterator[Finding]:
-    """*facts* is a worker's answer, or the error that came in its place."""
+def check_worker(facts: object, age: float = 0.0) -> Iterator[Finding]:
+    """*facts* is a worker's answer, or the error that came in its place.
+
+    *age* is that of its last heartbeat.
+    """
     if not isinstance(facts, Facts):
         if isinstance(facts, ImportError):
             fix = "install this version of dask-devbuf in the worker's environment"
             yield error("worker", f"cannot import the package: {facts}", fix)
         else:
             why = f"in {ANSWER_SECONDS} s" if isinstance(facts, TimeoutError) else f"({facts!r})"
-            yield error("worker", f"no answer {why}", "read its log, and restart it")
+            detail = f"no answer {why}; it was last heard {duration(age)} ago"
+            yield error("worker", detail, "read its log, and restart it")
         return
     if status := facts.status:
         limit = format_bytes(status["pool"]["limit"])
+        if (sharers := status.get("pool_workers", 1)) > 1:
+            limit += f" for the {sharers} workers of its process together"
         detail = f"{status['backend']} backend on {status['device']}, pool_limit {limit}, "
         yield ok("worker", f"{detail}{status['route']} ({status['route_reason']})", **status)
         if status["fallbacks"]:
@@ -220,7 +224,7 @@ def check_versions(
             holders[name.partition("-cu1")[0].partition("-cuda1")[0]][version].append(who)
     mixed = {name: dict(found) for name, found in sorted(holders.items()) if len(found) > 1}
     for name, found in mixed.items():
-        detail = "; ".join(f"{version} on {_some(who)}" for version, who in found.items())
+        detail = "; ".join(f"{version} on {some(who)}" for version, who in found.items())
         fix = f"install one version of {name} everywhere"
         yield warning("versions", f"{name} is {detail}", fix, package=name, versions=found)
     if not mixed:
@@ -238,7 +242,7 @@ def check_sharing(workers: dict[str, Facts]) -> Iterator[Finding]:
         pools = {f.process: f.status["pool"]["limit"] for f in sharers.values() if f.status}
         if len(pools) < 2:
             continue
-        detail = f"workers {_some(list(sharers))} are on one GPU, {gpu[-1]}"
+        detail = f"workers {some(list(sharers))} are on one GPU, {gpu[-1]}"
         wanted, total = sum(pools.values()), next(iter(sharers.values())).gpu_bytes
         if total and wanted > total:
             detail += f", and their pools take {format_bytes(wanted)} of {format_bytes(total)}"
@@ -253,11 +257,12 @@ def check_backends(workers: dict[str, Facts]) -> Iterator[Finding]:
         if facts.status:
             users[facts.status["backend"]].append(name)
     if len(users) > 1:
-        detail = "; ".join(f"{backend} on {_some(names)}" for backend, names in users.items())
+        detail = "; ".join(f"{backend} on {some(names)}" for backend, names in users.items())
         fix = "give every worker the same backend, and the libraries for it"
         yield warning("backend", f"the workers differ: {detail}", fix)
 
 
-def _some(names: list[str]) -> str:
-    rest = len(names) - NAMED
-    return ", ".join(names[:NAMED]) + (f" and {rest} more" if rest > 0 else "")
+def check_speed(overview: Overview) -> Iterator[Finding]:
+    if verdict := overview.verdict:
+        data = {"cause": verdict.cause.value, "share": verdict.share}
+        yield warning("speed", verdict.finding, verdict.fix, **data)

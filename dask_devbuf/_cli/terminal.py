@@ -10,7 +10,7 @@ from typing import TypeVar
 
 import click
 
-from dask_devbuf._monitor.report import printable
+from dask_devbuf._monitor.words import printable
 
 T = TypeVar("T")
 

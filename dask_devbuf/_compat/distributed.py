@@ -15,7 +15,7 @@ from dask.sizeof import sizeof
 from dask.task_spec import Task
 from distributed import Scheduler, Worker, WorkerPlugin
 from distributed.core import Status
-from distributed.scheduler import TaskState
+from distributed.scheduler import TaskState, heartbeat_interval
 
 from dask_devbuf._compat.patches import Patch
 
@@ -42,6 +42,11 @@ def put_metric(undo: ExitStack, worker: Worker, name: str, metric: Callable[...,
     # A heartbeat awaits while it iterates over this dict, and closes the worker if it changes.
     Patch.METRICS.set({**worker.metrics, name: metric}, worker)
     undo.callback(remove)
+
+
+def heartbeat_seconds(workers: int) -> float:
+    """The interval that a scheduler with so many workers asks of each."""
+    return heartbeat_interval(workers)
 
 
 def mean_shard_size(measure: Callable[[Any], int], shards: Any) -> int:

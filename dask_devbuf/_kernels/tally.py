@@ -8,12 +8,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from dask_devbuf._timesheet import Cause, Cost, begin_step
+
 T = TypeVar("T")
 
 #: Reasons name users' functions and become labels of a metric, so their number is bounded.
 MOST_REASONS = 64
 LONGEST_REASON = 100
 OTHER_REASONS = "other reasons"
+SMALL_CHUNKS = "small chunks"
 
 
 @dataclass(slots=True)
@@ -84,6 +87,16 @@ def note_compiled(seconds: float) -> None:
 
 
 def note_unfused(reason: str) -> None:
-    """A task counts once for each reason, however many of its steps have it."""
+    """Call this just before the step runs, since its time is charged from now.
+
+    A task counts once for each reason, however many of its steps have it.
+    """
     if notes := _running.notes:
-        notes.reasons.add(reason[:LONGEST_REASON])
+        notes.reasons.add(reason := reason[:LONGEST_REASON])
+        begin_step(Cost(Cause.UNFUSED, reason))
+
+
+def note_small_chunks() -> None:
+    """The step itself takes next to no time, so only the task as a whole can be charged."""
+    if notes := _running.notes:
+        notes.reasons.add(SMALL_CHUNKS)

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from dask_devbuf._monitor.words import ranked
+
 
 @dataclass(frozen=True)
 class KernelCounts:
@@ -18,7 +20,7 @@ class KernelCounts:
 
     @classmethod
     def total(cls, workers: Iterable[Mapping[str, Any]]) -> KernelCounts:
-        """Add up statuses or heartbeats. Those of a release without kernels count as zero."""
+        """Add up statuses. Those of a release without kernels count as zero."""
         found = [worker["kernels"] for worker in workers if "kernels" in worker]
         return cls(
             tasks=sum(figures["tasks"] for figures in found),
@@ -45,5 +47,4 @@ class KernelCounts:
         )
 
     def reasons(self) -> list[tuple[str, int]]:
-        """The commonest first, in an order that does not depend on that of the workers."""
-        return sorted(self.unfused.items(), key=lambda item: (-item[1], item[0]))
+        return ranked(self.unfused)

@@ -3,18 +3,37 @@
 from __future__ import annotations
 
 import copy
-import html
-import re
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 from dask.utils import format_bytes
 from distributed import Client, Worker
 
+from dask_devbuf._kernels.tally import LONGEST_REASON
 from dask_devbuf._monitor.kernel_counts import KernelCounts
+from dask_devbuf._monitor.overview import Overview, Row, spill_rate, spilled_now, waiting_tasks
+from dask_devbuf._monitor.silence import Answer, ask_workers
+from dask_devbuf._monitor.table import Table
+from dask_devbuf._monitor.verdict import TITLES, set_chunks
+from dask_devbuf._monitor.words import (
+    MOST_LISTED,
+    counted,
+    duration,
+    name_order,
+    per_second,
+    ranking,
+    shortened,
+)
+from dask_devbuf._timesheet import Cause
 from dask_devbuf._worker.agent import agents
+from dask_devbuf._worker.pace import RECENT_SECONDS
 
+ANSWER_SECONDS = 7
+MOST_REASONS_SHOWN = 10
+#: The table of time is left out until a cause has cost this much.
+LEAST_SECONDS_SHOWN = 0.5
+
+_SILENT, _WITHOUT = "did not answer", "does not have the plugin"
 _HEADINGS = (
     "worker",
     "device",
@@ -26,86 +45,34 @@ _HEADINGS = (
     "pinned",
     "sent direct",
     "sent staged",
-    "spilled",
+    "spilled now",
 )
+_SPILL_HEADINGS = (
+    "worker",
+    "spilled to pinned",
+    "to host",
+    "to disk",
+    "spilling",
+    "tasks waiting",
+)
+_TIME_HEADINGS = ("the workers' time", f"last {RECENT_SECONDS} s", "in all")
 _KERNEL_HEADINGS = ("worker", "tasks with a kernel", "compiled", "compile time")
 _REASON_HEADINGS = ("a step ran unfused because of", "tasks")
 _COUNTED = {
     "host_steps": "steps that the device refused, and that ran on the host",
     "reruns": "tasks that ran again after a deadlock over memory",
 }
-MOST_REASONS_SHOWN = 10
-MOST_PREFIXES_SHOWN = 5
-_TABLE = "border-collapse: collapse; font-variant-numeric: tabular-nums; margin-top: 1em"
-#: Translucent grey suits light and dark notebooks alike.
-_CELL = "padding: 0.3em 0.7em; white-space: nowrap; border-bottom: 1px solid rgba(128,128,128,0.35)"
-_NOTE = "margin: 0.5em 0.7em; opacity: 0.75"
-
-
-def printable(text: str) -> str:
-    """*text* with control characters spelled out, so that a name cannot steer a terminal."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
-
-
-def name_order(name: str) -> str:
-    """A sort key that puts worker-2 before worker-10."""
-    return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), name)
-
-
-class _Table(NamedTuple):
-    headings: Sequence[str]
-    rows: Sequence[Sequence[str]]
-    notes: Sequence[str] = ()
-    #: The columns after these hold figures, and are set to the right.
-    text_columns: int = 1
-
-    def as_text(self) -> str:
-        rows = [tuple(map(printable, row)) for row in (self.headings, *self.rows)]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        formats = [f"{'<' if i < self.text_columns else '>'}{w}" for i, w in enumerate(widths)]
-        lines = ["  ".join(map(format, row, formats)) for row in rows]
-        return "\n".join([*lines, *map(printable, self.notes)])
-
-    def as_html(self) -> str:
-        head = self._html_row(self.headings, "th")
-        body = "".join(self._html_row(cells, "td") for cells in self.rows)
-        notes = "".join(f'<p style="{_NOTE}">{html.escape(note)}</p>' for note in self.notes)
-        return f'<table style="{_TABLE}"><thead>{head}</thead><tbody>{body}</tbody></table>{notes}'
-
-    def _html_row(self, cells: Sequence[str], tag: str) -> str:
-        inner = (
-            f'<{tag} style="{_CELL}; text-align: {"left" if i < self.text_columns else "right"}">'
-            f"{html.escape(printable(cell))}</{tag}>"
-            for i, cell in enumerate(cells)
-        )
-        return f"<tr>{''.join(inner)}</tr>"
-
-
-def _ranking(counts: Counter[str]) -> str:
-    ranked = sorted(counts.items(), key=lambda item: (-item[1], item[0]))
-    parts = [f"{prefix} ({count:,})" for prefix, count in ranked[:MOST_PREFIXES_SHOWN]]
-    if hidden := ranked[MOST_PREFIXES_SHOWN:]:
-        parts.append(f"and {len(hidden)} more: see to_dict()")
-    return ", ".join(parts)
-
-
-def _advise(chunk_bytes: int, advised_bytes: int, cost_ratio: int) -> str:
-    size = f"{advised_bytes // 2**20} MiB"
-    return (
-        f"chunks of about {format_bytes(chunk_bytes)} leave the GPU idle: by estimate, a task "
-        f"costs {cost_ratio:,} times its kernel. Before you make the arrays, call "
-        f'dask.config.set({{"array.chunk-size": "{size}"}}), or pass chunks="{size}"'
-    )
 
 
 class Report:
     """A snapshot of the workers. Print it, show it in a notebook, or call `to_dict`."""
 
-    def __init__(self, answers: Mapping[str, object]) -> None:
+    def __init__(self, answers: Mapping[str, object], roll: Mapping[str, Answer] = {}) -> None:
+        # Stored reports have these two attributes, and no other.
         workers = {address: got for address, got in answers.items() if isinstance(got, dict)}
         self._workers = dict(sorted(workers.items(), key=lambda item: name_order(item[1]["name"])))
         self._absent = {
-            address: "did not answer" if isinstance(got, OSError) else "does not have the plugin"
+            address: _silence(roll.get(address)) if isinstance(got, OSError) else _WITHOUT
             for address, got in sorted(answers.items())
             if address not in workers
         }
@@ -114,55 +81,29 @@ class Report:
         """The figures of each worker that has the plugin, by its address."""
         return copy.deepcopy(self._workers)
 
-    def _rows(self) -> list[tuple[str, ...]]:
-        rows = []
-        for status in self._workers.values():
-            pool, sent = status["pool"], status["sent"]
-            sizes = status["memory"]["zero_copy"], sent["direct"], sent["staged"]
-            rows.append(
-                (
-                    *(status[key] for key in ("name", "device", "route")),
-                    *(format_bytes(pool[key]) for key in ("limit", "in_use", "peak")),
-                    f"{pool['recycled']}/{pool['requests']}",
-                    *map(format_bytes, (*sizes, status["spill"]["to_host"])),
-                )
-            )
-        return rows
+    def _absent_for(self, why: str) -> list[str]:
+        lines = [
+            f"{address} {text}" for address, text in self._absent.items() if text.startswith(why)
+        ]
+        if (rest := len(lines) - MOST_LISTED) > 1:
+            plural = why.replace("does not", "do not")
+            lines[MOST_LISTED:] = [f"{rest:,} more workers {plural}"]
+        return lines
 
-    def _notes(self) -> list[str]:
-        statuses = self._workers.values()
-        notes = sorted({f"{status['route']}: {status['route_reason']}" for status in statuses})
-        if fallbacks := sum(status["fallbacks"] for status in statuses):
-            notes.append(f"{fallbacks} direct transfers fell back to the staged route")
-        for field, meaning in _COUNTED.items():
-            counts = (Counter[str](status.get(field, {})) for status in statuses)
-            if total := sum(counts, Counter[str]()):
-                notes.append(f"{meaning}: {_ranking(total)}")
-        if advice := [status["chunk_advice"] for status in statuses if status.get("chunk_advice")]:
-            notes.append(_advise(**min(advice, key=lambda each: each["advised_bytes"])))
-        notes += [f"{address} {why}" for address, why in self._absent.items()]
-        return notes or ["the cluster has no workers"]
-
-    def _kernel_tables(self) -> list[_Table]:
-        """There are none until a worker has something to count."""
-        total = KernelCounts.total(self._workers.values())
-        if not total:
-            return []
-        rows = []
-        for status in self._workers.values():
-            own = KernelCounts.total([status])
-            cells = f"{own.tasks:,}", f"{own.compiled:,}", f"{own.compile_seconds:.2f} s"
-            rows.append((status["name"], *(cells if "kernels" in status else ("-", "-", "-"))))
-        tables = [_Table(_KERNEL_HEADINGS, rows)]
-        if reasons := [(reason, f"{tasks:,}") for reason, tasks in total.reasons()]:
-            hidden = len(reasons) - MOST_REASONS_SHOWN
-            notes = [f"and {hidden} more: see to_dict()"] if hidden > 0 else []
-            tables.append(_Table(_REASON_HEADINGS, reasons[:MOST_REASONS_SHOWN], notes))
-        return tables
-
-    def _tables(self) -> list[_Table]:
-        memory = _Table(_HEADINGS, self._rows(), self._notes(), text_columns=3)
-        return [memory, *self._kernel_tables()]
+    def _tables(self) -> Iterator[Table]:
+        silent = self._absent_for(_SILENT)
+        overview = Overview(list(self._workers.values()), any_silent=bool(silent))
+        alerts = [*map(str, filter(None, [overview.verdict])), *silent, *overview.alerts()]
+        notes = [*_notes(overview), *self._absent_for(_WITHOUT)]
+        if not (self._workers or self._absent):
+            notes.append("the cluster has no workers")
+        yield Table(_HEADINGS, list(map(_main_cells, overview.rows)), notes, 3, alerts)
+        total = overview.total
+        if spilled_now(total) or spill_rate(total) or waiting_tasks(total):
+            yield Table(_SPILL_HEADINGS, list(map(_spill_cells, overview.rows)))
+        if max(total["cost_seconds"].values(), default=0) >= LEAST_SECONDS_SHOWN:
+            yield _time_table(overview)
+        yield from _kernel_tables(overview)
 
     def __repr__(self) -> str:
         return "\n\n".join(table.as_text() for table in self._tables())
@@ -176,6 +117,99 @@ class Report:
         )
 
 
+def _silence(answer: Answer | None) -> str:
+    if answer is None:
+        return _SILENT
+    return f"{_SILENT}: worker {shortened(answer.name)} was last heard {duration(answer.age)} ago"
+
+
+def _cell(value: Any, write: Callable[[Any], str] = format_bytes) -> str:
+    """A dash stands for a figure that a worker on an older release does not give."""
+    return "-" if value is None else write(value)
+
+
+def _main_cells(row: Row) -> tuple[str, ...]:
+    status = row.status
+    pool = status["pool"]
+    of_pool = (
+        *(format_bytes(pool[key]) for key in ("limit", "in_use", "peak")),
+        f"{pool['recycled']}/{pool['requests']}",
+        format_bytes(status["memory"]["zero_copy"]),
+    )
+    return (
+        row.name,
+        status["device"],
+        status["route"],
+        *(of_pool if row.pool_of is None else ["shared"] * len(of_pool)),
+        *(format_bytes(status["sent"].get(route, 0)) for route in ("direct", "staged")),
+        _cell(spilled_now(status)),
+    )
+
+
+def _spill_cells(row: Row) -> tuple[str, ...]:
+    levels = row.status.get("spilled_now", {})
+    return (
+        row.name,
+        *(_cell(levels.get(place)) for place in ("pinned", "host", "disk")),
+        _cell(spill_rate(row.status), per_second),
+        _cell(waiting_tasks(row.status), str),
+    )
+
+
+def _notes(overview: Overview) -> Iterator[str]:
+    statuses, total = overview.statuses, overview.total
+    if len(overview.rows) < len(statuses):
+        yield f"these are the worst of {len(statuses):,} workers, and the sum of the others"
+    if sharers := sum(status.get("pool_workers", 1) > 1 for status in statuses):
+        yield f"{sharers:,} workers share a pool with others of their process; it is shown once"
+    reasons = sorted({f"{status['route']}: {status['route_reason']}" for status in statuses})
+    yield from reasons[:MOST_REASONS_SHOWN]
+    if hidden := reasons[MOST_REASONS_SHOWN:]:
+        yield f"and {counted(len(hidden), 'more reason')}: see to_dict()"
+    if total["fallbacks"]:
+        yield f"{total['fallbacks']} direct transfers fell back to the staged route"
+    for field, meaning in _COUNTED.items():
+        if total[field]:
+            more = ": see to_dict()" if len(total[field]) > MOST_LISTED else ""
+            yield f"{meaning}: {ranking(total[field])}{more}"
+    advice = [status["chunk_advice"] for status in statuses if status.get("chunk_advice")]
+    if advice and not (overview.verdict and overview.verdict.cause is Cause.SMALL_CHUNKS):
+        yield _advise(**min(advice, key=lambda each: each["advised_bytes"]))
+
+
+def _advise(chunk_bytes: int, advised_bytes: int, cost_ratio: int) -> str:
+    return (
+        f"chunks of about {format_bytes(chunk_bytes)} leave the GPU idle: by estimate, a task "
+        f"costs {cost_ratio:,} times its kernel. {set_chunks(f'{advised_bytes // 2**20} MiB')}"
+    )
+
+
+def _time_table(overview: Overview) -> Table:
+    periods = overview.total["recent"], overview.total
+    rows = [("busy", *(f"{period['busy_seconds']:,.1f} s" for period in periods))]
+    for cause, title in TITLES.items():
+        if round(overview.total["cost_seconds"][cause], 1):
+            seconds = (f"{period['cost_seconds'][cause]:,.1f} s" for period in periods)
+            rows.append((f"of that, {title}", *seconds))
+    return Table(_TIME_HEADINGS, rows)
+
+
+def _kernel_tables(overview: Overview) -> Iterator[Table]:
+    """There are none until a worker has something to count."""
+    if not (total := KernelCounts.total([overview.total])):
+        return
+    rows = []
+    for row in overview.rows:
+        own = KernelCounts.total([row.status])
+        cells = f"{own.tasks:,}", f"{own.compiled:,}", f"{own.compile_seconds:.2f} s"
+        rows.append((row.name, *(cells if "kernels" in row.status else ("-", "-", "-"))))
+    yield Table(_KERNEL_HEADINGS, rows)
+    if reasons := [(reason, f"{tasks:,}") for reason, tasks in total.reasons()]:
+        hidden = len(reasons) - MOST_REASONS_SHOWN
+        notes = [f"and {hidden} more: see to_dict()"] if hidden > 0 else []
+        yield Table(_REASON_HEADINGS, reasons[:MOST_REASONS_SHOWN], notes, longest=LONGEST_REASON)
+
+
 def _status(dask_worker: Worker) -> dict[str, Any] | None:
     agent = agents.get(dask_worker.address)
     return agent.status() if agent else None
@@ -187,12 +221,13 @@ def report(client: Client) -> Report:
         raise TypeError(f"report takes a distributed.Client, got {type(client).__name__}")
 
     async def collect() -> Report:
-        answers = await client.run(_status, on_error="return")
+        roll = await ask_workers(client, _status, ANSWER_SECONDS)
+        answers = {address: answer.value for address, answer in roll.items()}
         for answer in answers.values():
             # A worker may lack this package, or have just died.
             if isinstance(answer, Exception) and not isinstance(answer, ImportError | OSError):
                 raise answer
-        return Report(answers)
+        return Report(answers, roll)
 
     result: Report = client.sync(collect)
     return result

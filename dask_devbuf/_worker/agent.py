@@ -8,6 +8,7 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from distributed import Worker
+from distributed.core import Status
 from distributed.system import MEMORY_LIMIT
 
 from dask_devbuf._accounting import MemAlloc
@@ -21,11 +22,13 @@ from dask_devbuf._device.scheduler import worker_schedulers
 from dask_devbuf._device.thread import this_thread
 from dask_devbuf._kernels.launch import Runner
 from dask_devbuf._options import Options
+from dask_devbuf._timesheet import Timesheet
 from dask_devbuf._worker import hooks
 from dask_devbuf._worker.executor import Executor
 from dask_devbuf._worker.memory.results import fit_under_limit, manage_results
 from dask_devbuf._worker.memory.spiller import Spiller
 from dask_devbuf._worker.memory.store import ResultStore
+from dask_devbuf._worker.pace import Pace
 from dask_devbuf._worker.process import Process, off_loop, process_for
 from dask_devbuf._worker.sharing import count_sharers
 from dask_devbuf._worker.steps.fuser import Fuser, start_fuser
@@ -66,10 +69,12 @@ class Agent:
     executor: Executor
     link: Link
     route: Route
+    pace: Pace
 
     def __init__(self, worker: Worker) -> None:
         self.worker = worker
         self.traffic = Traffic()
+        self.timesheet = Timesheet()
         self.proofs = Proofs()
         #: The worker's copies of StretchedBuffers, by name.
         self.replicas: dict[str, Any] = {}
@@ -102,6 +107,7 @@ class Agent:
         if options.backend == "simulated":
             hooks.simulated_patches.use(undo)
         self.store, self.spiller = manage_results(undo, worker, process, spill=options.spill)
+        self.pace = Pace(self.timesheet, self.traffic, self.store, self.spiller)
         self._start_executor(host_memory)
         self._start_transfers()
         Patch.PROCESS_MEMORY.wrap(undo, self._process_memory, worker)
@@ -126,9 +132,8 @@ class Agent:
         self.results = HostResults(host_memory)
         runner = Runner(device.backend.kernels, device.empty)
         self.fuser = start_fuser(undo, self.options, runner, self.results)
-        self.executor = Executor(
-            worker, self.process, self.threads, self.store, self.fuser, rerun=self.options.rerun
-        )
+        parts = worker, self.process, self.threads, self.store, self.fuser, self.timesheet
+        self.executor = Executor(*parts, rerun=self.options.rerun)
         self.executor.attach(undo)
 
     def _start_transfers(self) -> None:
@@ -136,7 +141,7 @@ class Agent:
         self.link = link_for(self.process)
         parts = worker, self.process, self.link, self.store, self.traffic
         Patch.SEND.replace(undo, Sender(*parts).get_data, worker)
-        put(undo, hooks.receivers, worker.address, Receiver(*parts, self.proofs))
+        put(undo, hooks.receivers, worker.address, Receiver(*parts, self.proofs, self.timesheet))
         put(undo, worker.handlers, messages.FAIL, messages.fail)
 
     def _process_memory(self, measure: Callable[[], int]) -> int:
@@ -156,31 +161,29 @@ class Agent:
         return max(0, measure() - going)
 
     def _heartbeat(self, worker: Worker) -> dict[str, Any]:
-        """What the dashboard draws. Unlike `status`, this does not walk the stored results."""
-        pool = self.device.pool.stats()
+        """The report's figures, and some of them under the keys that planners read.
+
+        The dashboard of a scheduler on the first release needs all of those keys.
+        """
+        status = self.status()
         return {
+            **status,
+            **{key: status["pool"][key] for key in ("limit", "in_use", "cached")},
+            **status["sent"],
             "time": time.monotonic(),
-            "backend": self.device.context.backend,
-            "device": self.device_name,
-            "route": self.route.name,
-            "limit": pool.limit,
-            "in_use": pool.in_use,
-            "cached": pool.cached,
-            "pinned": self.device.slabs.nbytes,
-            "spilled": self.spiller.spilled_bytes,
-            "kernels": self.fuser.tally.figures(),
-            **self.traffic.sent,
+            "pinned": status["memory"]["zero_copy"],
+            "spilled": status["spill"]["to_host"],
         }
 
     def status(self) -> dict[str, Any]:
-        """This worker's part of the report, in plain types."""
-        pool = self.device.pool.stats()
+        """This worker's part of the report, in plain types. It does not walk the stored results."""
+        pool, spilled = self.device.pool.stats(), self.store.levels()
         reason = self.route.reason
         ipc: bool | None = False
         if self.route.is_provisional:
             reason, ipc = f"{reason}; {self.proofs.describe()}", self.proofs.ipc
         held = (
-            MemAlloc.host(self.store.pageable_bytes())
+            MemAlloc.host(spilled["host"])
             + MemAlloc.device(pool.in_use + pool.cached)
             + MemAlloc.zero_copy(self.device.slabs.nbytes)
         )
@@ -191,12 +194,15 @@ class Agent:
             "route": self.route.name,
             "route_reason": reason,
             "ipc": ipc,
+            "paused": self.worker.status == Status.paused,
             "memory": {
                 "host": held.host_bytes,
                 "device": held.device_bytes,
                 "zero_copy": held.zero_copy_bytes,
             },
             "pool": pool._asdict(),
+            "pool_id": self.process.id,
+            "pool_workers": self.process.workers,
             "sent": dict(self.traffic.sent),
             "send_seconds": dict(self.traffic.seconds),
             "fallbacks": self.traffic.fallbacks,
@@ -204,6 +210,9 @@ class Agent:
                 "to_host": self.spiller.spilled_bytes,
                 "to_device": self.store.restored_bytes,
             },
+            "spilled_now": spilled,
+            "waiting": self.executor.waiting(),
+            **self.pace.figures(),
             "kernels": self.fuser.tally.figures(),
             "host_steps": self.fuser.host_steps(),
             "reruns": dict(self.executor.reruns),

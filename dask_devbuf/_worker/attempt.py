@@ -12,6 +12,7 @@ from distributed import Reschedule
 from dask_devbuf._comm.find import GLANCE, block_behind, find_parts
 from dask_devbuf._device.device import submitted
 from dask_devbuf._device.queue import Queue, wait_for_all
+from dask_devbuf._timesheet import begin_step
 from dask_devbuf._worker.failures import causes, drop_locals
 from dask_devbuf._worker.memory.footprint import Footprint
 from dask_devbuf._worker.memory.holders import Holder
@@ -93,6 +94,7 @@ class Attempt:
             self._finish(result, queue)
             return result
         finally:
+            begin_step()
             watch.close()
         # Out here it has no context. Even an emptied frame keeps its closure, and the arrays in it.
         raise Reschedule

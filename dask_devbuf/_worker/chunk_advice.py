@@ -1,7 +1,8 @@
-"""Notices when chunks are so small that a GPU spends its time waiting for the next task."""
+"""Notices when chunks are so small that the time goes to Dask, and not to their data."""
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from typing import Any, NamedTuple
 
@@ -16,6 +17,34 @@ REMEMBERED = 1000
 FEWEST = 100
 #: It is given once those cost this many times their kernels.
 WASTEFUL_FROM = 10
+#: With no card, Dask's own default is advised, and a CPU works on a sixteenth of that for about as
+#: long as Dask does on its task.
+HOST_CHUNK_BYTES = 128 * 2**20
+HOST_LARGE_FROM = HOST_CHUNK_BYTES // 16
+
+
+def advised_chunk(backend: str, pool_limit: int) -> int:
+    """In bytes, of which it is a whole number of MiB."""
+    best = CARD_CHUNK_BYTES if backend == "cuda" else HOST_CHUNK_BYTES
+    return min(best, pool_limit // CHUNKS_PER_POOL) >> 20 << 20
+
+
+class SmallTasks:
+    """Tells which tasks are charged to small chunks. Use it on the worker's event loop only."""
+
+    def __init__(self, backend: str) -> None:
+        self._backend = backend
+        self._large_from = math.inf if backend == "cuda" else HOST_LARGE_FROM
+        self._in_a_row = 0
+
+    def judge(self, seconds: float, largest: int, pool_limit: int) -> bool:
+        """A task has run for *seconds*, and *largest* is the most bytes that it had in one piece.
+
+        The partial results of large chunks are small too, so it takes a long row of small ones.
+        """
+        large_from = min(self._large_from, advised_chunk(self._backend, pool_limit) / 2)
+        self._in_a_row = self._in_a_row + 1 if largest < large_from else 0
+        return self._in_a_row >= FEWEST and seconds < QUICK_SECONDS
 
 
 class _Task(NamedTuple):
@@ -47,7 +76,7 @@ class ChunkAdvisor:
         ratio = _cost(quick) / (nbytes / self._bandwidth)
         # By bytes, so that the small partial results of a reduction count for little.
         chunk = sum(task.chunk * task.nbytes for task in quick) // nbytes
-        advised = min(CARD_CHUNK_BYTES, pool_limit // CHUNKS_PER_POOL) >> 20 << 20
+        advised = advised_chunk("cuda", pool_limit)
         if ratio < WASTEFUL_FROM or advised < 2 * chunk:
             return None
         return {"chunk_bytes": chunk, "advised_bytes": advised, "cost_ratio": round(ratio)}

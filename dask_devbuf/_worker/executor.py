@@ -26,8 +26,9 @@ from dask_devbuf._compat.distributed import runs_in_a_thread
 from dask_devbuf._compat.patches import Patch
 from dask_devbuf._device.block import Account
 from dask_devbuf._device.pool import current_payer
+from dask_devbuf._timesheet import Cause, Spending, Timesheet, current_clock
 from dask_devbuf._worker.attempt import AsyncAttempt, Attempt
-from dask_devbuf._worker.chunk_advice import ChunkAdvisor
+from dask_devbuf._worker.chunk_advice import ChunkAdvisor, SmallTasks
 from dask_devbuf._worker.failures import drop_locals
 from dask_devbuf._worker.faults import SUSPECT
 from dask_devbuf._worker.memory import policy
@@ -35,6 +36,7 @@ from dask_devbuf._worker.memory.demand import Demand, Demands
 from dask_devbuf._worker.memory.holders import Holder, current_holder
 from dask_devbuf._worker.memory.store import ResultStore, withheld
 from dask_devbuf._worker.memory.turns import Deferred, can_read_in_turn
+from dask_devbuf._worker.memory.waiting import waiting_among
 from dask_devbuf._worker.process import Process, off_loop
 from dask_devbuf._worker.steps.fuser import Fuser
 from dask_devbuf._worker.threads import TaskThreads
@@ -53,6 +55,7 @@ class Executor:
         threads: TaskThreads,
         store: ResultStore,
         fuser: Fuser,
+        timesheet: Timesheet,
         *,
         rerun: bool,
     ) -> None:
@@ -65,6 +68,8 @@ class Executor:
         self._threads = threads
         self._store = store
         self._fuser = fuser
+        self._timesheet = timesheet
+        self._small_tasks = SmallTasks(process.device.context.backend)
         self._rerun = rerun
         self._demands = Demands()
         self._holders = process.tasks.setdefault(worker, {})
@@ -83,10 +88,28 @@ class Executor:
             holder.seceded = "long-running" in (task.state, task.previous)
             self._arbiter.reconsider()
 
+    def waiting(self) -> dict[str, Any]:
+        return waiting_among(list(self._holders.values()), self._arbiter)
+
     async def _execute(self, execute: Any, key: Key, *, stimulus_id: str) -> Any:
         task = self._worker.state.tasks.get(key)
         if task is None:
             return await execute(key, stimulus_id=stimulus_id)
+        clock, cause = self._timesheet.task(), None
+        current_clock.set(clock)
+        try:
+            holder, event = await self._run_to_its_end(execute, task, stimulus_id)
+            if isinstance(event, ExecuteSuccessEvent) and holder.always_ends:
+                cause = self._weigh_chunks(task, holder, event)
+            return event
+        finally:
+            clock.stop(cause)
+
+    async def _run_to_its_end(
+        self, execute: Any, task: TaskState, stimulus_id: str
+    ) -> tuple[Holder, Any]:
+        """The holder of its last run, and Dask's event for how that ended."""
+        key = task.key
         inputs = self._store.device_bytes(dep.key for dep in task.dependencies)
         all_bytes = sum(dep.nbytes or 0 for dep in task.dependencies)
         demand = self._demands.of(key, task.run_spec, all_bytes)
@@ -104,7 +127,7 @@ class Executor:
             finally:
                 del self._holders[key]
             if not holder.gave_up:
-                return event
+                return holder, event
             if holder.started:
                 self.reruns[key_split(key)] += 1
                 logger.warning("Task %r gave up its device memory to others, and runs again.", key)
@@ -116,9 +139,16 @@ class Executor:
         faults = self._process.faults
         if isinstance(event, ExecuteFailureEvent) and await faults.has_struck():
             await faults.hold_unless_blamed(self._worker, holder.name)
-        elif isinstance(event, ExecuteSuccessEvent) and holder.always_ends:
-            sizes = [*holder.inputs.values(), min(event.nbytes, holder.account.peak)]
-            self.advisor.record(event.stop - event.start, sizes)
+
+    def _weigh_chunks(
+        self, task: TaskState, holder: Holder, event: ExecuteSuccessEvent
+    ) -> Cause | None:
+        """Note the sizes of a collection's task, and give the cause if they were too small."""
+        seconds, peak = event.stop - event.start, holder.account.peak
+        self.advisor.record(seconds, [*holder.inputs.values(), min(event.nbytes, peak)])
+        largest = max(event.nbytes, peak, *(dep.nbytes or 0 for dep in task.dependencies))
+        is_small = self._small_tasks.judge(seconds, largest, self._arbiter.pool.limit)
+        return Cause.SMALL_CHUNKS if is_small else None
 
     async def _run(
         self,
@@ -176,7 +206,7 @@ class Executor:
                 if changed is None:
                     changed = asyncio.Event()
                     continue
-                with suppress(TimeoutError):
+                with Spending(Cause.WAITING), suppress(TimeoutError):
                     async with asyncio.timeout(None if math.isinf(wait.seconds) else wait.seconds):
                         await changed.wait()
                 changed.clear()
@@ -276,7 +306,10 @@ class Executor:
     async def _restore(self, key: Key, holder: Holder) -> None:
         store = self._store
         try:
-            await self._threads.call(store.restore, key, store.spilled_form(key))
+            # Dask keeps its own account of the time that it takes to read its disk.
+            restoring = self._threads.call(store.restore, key, store.spilled_form(key))
+            with Spending(Cause.SPILLING):
+                await restoring
         except MemoryError:
             # If another task has brought it back meanwhile, the room was not needed.
             if holder.gave_up or store.is_spilled(key):

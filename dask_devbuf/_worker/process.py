@@ -6,6 +6,7 @@ import asyncio
 import contextvars
 import logging
 import math
+import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -83,6 +84,8 @@ class Process:
     """This process's use of one device. It outlives the plugin, as its blocks can."""
 
     def __init__(self, context: DeviceContext) -> None:
+        #: The report tells by this which workers have one pool.
+        self.id = uuid.uuid4().hex[:16]
         self.device = device = create_device(context)
         self.arbiter = Arbiter(device.pool)
         self.tier = _TIERS[type(device)](device)
@@ -97,6 +100,10 @@ class Process:
         self._limits = (0, 0)
         self._reaper: asyncio.TimerHandle | None = None
         self._installed = RefCounted(self._install)
+
+    @property
+    def workers(self) -> int:
+        return self._installed.users
 
     def join(
         self, undo: ExitStack, options: Options, limits: tuple[int, int], whole: int, threads: int

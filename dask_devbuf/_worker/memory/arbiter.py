@@ -35,6 +35,7 @@ from dask.utils import format_bytes, format_time
 
 from dask_devbuf._device.pool import NOTHING_TO_SPILL, BlockPool, Obstacle, after_collecting
 from dask_devbuf._device.thread import Effort, this_thread
+from dask_devbuf._timesheet import Cause, Spending
 from dask_devbuf._worker.memory import policy
 from dask_devbuf._worker.memory.holders import (
     Holder,
@@ -128,6 +129,18 @@ class Arbiter:
 
     def is_holding(self, holder: Holder | None) -> bool:
         return holder in self._holders
+
+    def holders(self) -> list[Holder]:
+        return list(self._holders)
+
+    def waits(self) -> dict[Holder, float]:
+        """For how long each has been kept waiting. One that is spilling for itself is not."""
+        since = {task: start.since for task, start in list(self._starts.items())}
+        since |= {
+            each.holder: each.since for each in self._line if each.failed or not each.has_turn
+        }
+        now = self._clock()
+        return {holder: now - moment for holder, moment in since.items()}
 
     def has_holders_beside(self, holder: Holder) -> bool:
         return any(other is not holder and other.is_task for other in list(self._holders))
@@ -226,7 +239,7 @@ class Arbiter:
             return self._serve_at_once(nbytes, attempt)
         with self.in_line(holder, nbytes, attempt) as request:
             while isinstance(outcome := self.step(request), Wait):
-                with suppress(Empty):
+                with Spending(Cause.WAITING), suppress(Empty):
                     request.bell.get(timeout=min(outcome.seconds, threading.TIMEOUT_MAX))
             return outcome
 
@@ -429,7 +442,9 @@ class Arbiter:
     # Spilling
 
     def _spill(self) -> bool:
-        return any(spiller.spill_one() for spiller in tuple(self.spillers)) or self.last_resort()
+        with Spending(Cause.SPILLING):
+            spillers = tuple(self.spillers)
+            return any(spiller.spill_one() for spiller in spillers) or self.last_resort()
 
     def _spill_obstacle(self) -> Obstacle:
         obstacles = (spiller.obstacle for spiller in tuple(self.spillers))

@@ -19,6 +19,7 @@ from dask_devbuf._device.scheduler import current_device
 from dask_devbuf._worker.memory import policy
 from dask_devbuf._worker.memory.disk import SpillFile
 from dask_devbuf._worker.memory.footprint import Footprint, Surveys
+from dask_devbuf._worker.memory.levels import HostLevels
 from dask_devbuf._worker.memory.tiers import Spilled, Tier
 
 #: True while a request for data is answered, which takes spilled results as they are.
@@ -66,6 +67,7 @@ class ResultStore(MutableMapping[Key, object]):
         self.restored_bytes = 0
         self.on_idle = None
         self.own_disk = SpilledSize(0, 0)
+        self.on_host = HostLevels()
         #: Those of `kept` that have much host data beside their device data.
         self.host_heavy: set[Key] = set()
         self._users = self._spilled = 0
@@ -73,6 +75,8 @@ class ResultStore(MutableMapping[Key, object]):
         self._unseen: set[Key] = set(getattr(host, "slow", ()))
         self._eviction_callbacks = getattr(host, "fast_to_slow_callbacks", [])
         self._eviction_callbacks.append(self._note_eviction)
+        self._return_callbacks = getattr(host, "slow_to_fast_callbacks", [])
+        self._return_callbacks.append(self._note_return)
 
     def __getattr__(self, name: str) -> Any:
         # Dask's memory monitor and its metrics look for `fast`, `evict` and the like.
@@ -148,6 +152,8 @@ class ResultStore(MutableMapping[Key, object]):
             self._spilled += entry.is_spilled
             if footprint.blocks:
                 self.spillable[key] = None
+            if type(value) is Parcel:
+                self.on_host.add(key, value, self.device)
             if type(value) is SpillFile:
                 self.kept[key] = value
                 self.own_disk += value.size
@@ -185,6 +191,7 @@ class ResultStore(MutableMapping[Key, object]):
         if entry := self.entries.get(key):
             self.spillable.pop(key, None)
             self.host_heavy.discard(key)
+            self.on_host.discard(key)
             self._spilled -= entry.is_spilled
             self.on_dropped(self.peek(key), entry.footprint)
         if key in self.kept:
@@ -201,11 +208,18 @@ class ResultStore(MutableMapping[Key, object]):
 
     def _note_eviction(self, key: Key, value: object) -> None:
         with self.lock:
+            self.on_host.discard(key)
             entry = self.entries.get(key)
             if entry and not entry.is_spilled and key not in self.kept:
                 self._unseen.add(key)
                 self.spillable.pop(key, None)
                 del self.entries[key]
+
+    def _note_return(self, key: Key, value: object) -> None:
+        with self.lock:
+            # Dask leaves a result on its disk if that alone is above its target.
+            if type(value) is Parcel and self.is_spilled(key) and self.peek(key) is value:
+                self.on_host.add(key, value, self.device)
 
     def _look_into(self, key: Key) -> object:
         value = self.host[key]
@@ -295,12 +309,10 @@ class ResultStore(MutableMapping[Key, object]):
                 self.restored_bytes += self.entries[key].footprint.nbytes
                 self._place(key, value, Entry(footprint), may_write=False)
 
-    def pageable_bytes(self) -> int:
-        """What spilled results take of ordinary memory."""
-        with self.lock:
-            spilled = [self.peek(key) for key, entry in self.entries.items() if entry.is_spilled]
-        frames = (frame for each in spilled if type(each) is Parcel for frame in each.frames)
-        return sum(frame.nbytes for frame in frames if not self.device.is_pinned(frame))
+    def levels(self) -> dict[str, int]:
+        """The report's ``spilled_now``."""
+        on_host, on_disk = self.on_host, self.spilled_total.disk
+        return {"pinned": on_host.pinned, "host": on_host.pageable, "disk": on_disk}
 
     # The end
 
@@ -316,6 +328,7 @@ class ResultStore(MutableMapping[Key, object]):
         """Stop watching Dask's mapping, and give up the results that were kept from it."""
         with self.lock:
             self._eviction_callbacks.remove(self._note_eviction)
+            self._return_callbacks.remove(self._note_return)
             kept, self.kept, self.on_idle = self.kept, {}, None
             self.entries.clear()
             self.spillable.clear()

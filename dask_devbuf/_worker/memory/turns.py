@@ -16,6 +16,7 @@ from distributed import Reschedule
 from dask_devbuf._device.pool import current_payer
 from dask_devbuf._device.queue import wait_for_all
 from dask_devbuf._device.scheduler import current_device
+from dask_devbuf._timesheet import Cause, Spending
 from dask_devbuf._worker.memory.holders import current_holder
 from dask_devbuf._worker.memory.store import ResultStore, load
 
@@ -45,7 +46,8 @@ class Deferred:
         """For the task's thread. A spilled input is loaded for this task alone."""
         is_spilled, found = asyncio.run_coroutine_threadsafe(self._find(), self._loop).result()
         if is_spilled:
-            return load(found)
+            with Spending(Cause.SPILLING):
+                return load(found)
         if holder := current_holder():
             holder.has_borrowed = True
         return found

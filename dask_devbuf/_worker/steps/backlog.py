@@ -10,6 +10,7 @@ from dask_devbuf._kernels import tally
 from dask_devbuf._kernels.errors import CannotFuse
 from dask_devbuf._kernels.launch import Runner
 from dask_devbuf._kernels.tracer import Value
+from dask_devbuf._timesheet import begin_step
 from dask_devbuf._worker.steps.calls import Call
 from dask_devbuf._worker.steps.footprint import Footprint
 
@@ -40,6 +41,7 @@ class Backlog:
         if not self.calls:
             return
         calls, self.calls = self.calls, []
+        begin_step()
         compiled = self._run_kernels(calls)
         if not compiled:
             for call in calls:
@@ -51,6 +53,7 @@ class Backlog:
                 slot.pins -= 1
                 slot.drop_if_unused()
             call.result.drop_if_unused()
+        begin_step()
 
     def _run_kernels(self, calls: list[Call]) -> bool:
         by_shape = defaultdict(list)

@@ -18,6 +18,7 @@ import numpy as np
 from dask_devbuf._backends.array_proxy import map_nested
 from dask_devbuf._backends.discovery import backend_of
 from dask_devbuf._device.device import Device
+from dask_devbuf._timesheet import Cause, Cost, Spending, begin_step
 from dask_devbuf._worker.failures import drop_locals
 from dask_devbuf._worker.steps import known, operands
 from dask_devbuf._worker.steps.authors import Author, author_of
@@ -111,13 +112,20 @@ class Fallback:
         return self._on_host(step, device, reason)
 
     def _on_host(self, step: Step, device: Device, reason: str) -> Any:
-        # This comes first in any case: if NumPy raises too, that error is the real one.
-        result = operands.downloaded(step).make()
-        self.note(known.label(step.func, step.kwargs), reason)
-        return map_nested(lambda part: _returned(part, device), result)
+        name = known.label(step.func, step.kwargs)
+        with Spending(Cause.HOST_STEPS, name):
+            # This comes first in any case: if NumPy raises too, that error is the real one.
+            result = operands.downloaded(step).make()
+            self._count(name, reason)
+            return map_nested(lambda part: _returned(part, device), result)
 
     def note(self, name: str, reason: str) -> None:
-        """Count a step that runs on the host, or raise if none may."""
+        """Count the step that is running as one on the host, and its time from now."""
+        self._count(name, reason)
+        begin_step(Cost(Cause.HOST_STEPS, name))
+
+    def _count(self, name: str, reason: str) -> None:
+        """Raises if no step may run on the host."""
         if not self._allowed:
             raise TypeError(
                 f"the device refused the step {name} ({reason}), and host_fallback is off: "

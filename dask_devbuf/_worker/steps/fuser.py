@@ -12,14 +12,14 @@ from tornado.ioloop import PeriodicCallback
 from dask_devbuf._compat.takeovers import hand_over, patch_imported_libraries
 from dask_devbuf._kernels.host.target import HostTarget
 from dask_devbuf._kernels.launch import Runner
-from dask_devbuf._kernels.tally import Tally, note_unfused
+from dask_devbuf._kernels.tally import Tally, note_small_chunks
 from dask_devbuf._options import Fuse, Options
 from dask_devbuf._worker.steps import known
 from dask_devbuf._worker.steps.calls import contents, flatten, name_of
 from dask_devbuf._worker.steps.fallback import Fallback, current_fallback
 from dask_devbuf._worker.steps.reductions.merges import first_array
 from dask_devbuf._worker.steps.results import IDLE_SECONDS, HostResults
-from dask_devbuf._worker.steps.run import SMALL_CHUNKS, Policy, Run, note_unknown
+from dask_devbuf._worker.steps.run import Policy, Run, is_worth_noting, note_unknown
 from dask_devbuf._worker.steps.takeovers import Takeovers
 
 
@@ -62,18 +62,25 @@ class Fuser:
                 given.append(each.value)
             elif self._may_compile(name := name_of(each), data):
                 if each is task and self._is_lone_small_reduction(name, task, data):
-                    note_unfused(SMALL_CHUNKS)
+                    note_small_chunks()
                     return self._policy.run_unfused(task, data)
-                calls, result = flatten(task, data, on_host=not self._policy.fallback)
-                return Run(self._policy, calls).execute(result)
+                return self._step_by_step(task, data)
             else:
                 steps.append((name, each))
         if self._policy.has_large_array(given):
             # A step that is given only lists merges partial results, or joins chunks.
             for name, step in steps:
-                if any(isinstance(arg, TaskRef | Alias | DataNode) for arg in step.args):
-                    note_unknown(name, step.func, step.kwargs)
+                takes_data = any(isinstance(arg, TaskRef | Alias | DataNode) for arg in step.args)
+                if takes_data and is_worth_noting(name, step.func):
+                    if len(steps) > 1:
+                        # Or it would be charged for the others' time, such as that of a write.
+                        return self._step_by_step(task, data)
+                    note_unknown(step.func, step.kwargs)
         return self._policy.run_unfused(task, data)
+
+    def _step_by_step(self, task: Task, data: Mapping[Any, Any]) -> Any:
+        calls, result = flatten(task, data, on_host=not self._policy.fallback)
+        return Run(self._policy, calls).execute(result)
 
     def _is_lone_small_reduction(
         self, name: str | None, task: Task, data: Mapping[Any, Any]

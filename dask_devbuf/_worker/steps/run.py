@@ -19,6 +19,7 @@ from dask_devbuf._kernels import tally
 from dask_devbuf._kernels.errors import CannotFuse
 from dask_devbuf._kernels.launch import Runner
 from dask_devbuf._kernels.tracer import Value
+from dask_devbuf._timesheet import begin_step
 from dask_devbuf._worker.steps import known, operands, tracing
 from dask_devbuf._worker.steps.backlog import Backlog
 from dask_devbuf._worker.steps.calls import Call, Slot, flatten
@@ -28,7 +29,6 @@ from dask_devbuf._worker.steps.tracing import NothingToCompile
 
 #: A longer chain is cut into kernels of this many calls, which compile quickly and can be equal.
 MOST_WAITING = 64
-SMALL_CHUNKS = "small chunks"
 
 
 class Policy(NamedTuple):
@@ -63,9 +63,13 @@ class Policy(NamedTuple):
         return any(type(x) in self.runners and self.gains(type(x), x.size) for x in values)
 
 
-def note_unknown(name: str | None, func: Any, kwargs: dict[str, Any]) -> None:
-    if not (name in known.MOVES or known.is_ours(func) or known.is_taken_over(func)):
-        tally.note_unfused(f"unknown step {known.label(func, kwargs)}")
+def is_worth_noting(name: str | None, func: Any) -> bool:
+    """Whether the report is to say that this step, which has no kernel, ran on a large array."""
+    return not (name in known.MOVES or known.is_ours(func) or known.is_taken_over(func))
+
+
+def note_unknown(func: Any, kwargs: dict[str, Any]) -> None:
+    tally.note_unfused(f"unknown step {known.label(func, kwargs)}")
 
 
 def _sample_of(value: Any) -> Any:
@@ -84,13 +88,14 @@ class Run:
 
     def execute(self, result: Slot) -> Any:
         for call in self._calls:
+            begin_step()
             if not self._fuse(call):
                 self._footprint.store(call.result, self._policy.make(call))
             call.release()
             self._backlog.forget_if_done()
         self._backlog.flush()
         if self._saw_small and not self._saw_large:
-            tally.note_unfused(SMALL_CHUNKS)
+            tally.note_small_chunks()
         return result.value
 
     def _fuse(self, call: Call) -> bool:
@@ -98,6 +103,7 @@ class Run:
         if self._policy.fallback and call.name in known.MIXES:
             self._upload_operands(call)
         takes_waiting = any(type(slot.value) is Value for slot in call.operands)
+        refusal = None
         try:
             if call.name in known.COMPILED:
                 array_type, size = tracing.survey(call, self._policy.runners)
@@ -115,15 +121,17 @@ class Run:
             else:
                 harmless = call.name in known.VIEWS and not any(map(self._is_foreign, call.args))
         except CannotFuse as reason:
-            tally.note_unfused(str(reason))
-            harmless = False
+            refusal, harmless = str(reason), False
         except NothingToCompile:
             harmless = False
         if takes_waiting or not harmless:
             self._backlog.flush()
+        if refusal is not None:
+            tally.note_unfused(refusal)
         is_unknown = call.name not in known.COMPILED
-        if is_unknown and self._policy.has_large_array(slot.value for slot in call.args):
-            note_unknown(call.name, call.func, call.keywords())
+        is_large = is_unknown and self._policy.has_large_array(slot.value for slot in call.args)
+        if is_large and is_worth_noting(call.name, call.func):
+            note_unknown(call.func, call.keywords())
         return False
 
     def _upload_operands(self, call: Call) -> None:

@@ -16,9 +16,9 @@ from dask_devbuf._backends.discovery import backend_of
 from dask_devbuf._compat.patches import Patch
 from dask_devbuf._compat.takeovers import Handlers
 from dask_devbuf._kernels.errors import CannotFuse
-from dask_devbuf._kernels.tally import note_unfused
+from dask_devbuf._kernels.tally import note_small_chunks, note_unfused
 from dask_devbuf._worker.steps import filters, grouped, regions
-from dask_devbuf._worker.steps.run import SMALL_CHUNKS, Policy
+from dask_devbuf._worker.steps.run import Policy
 
 #: A library's own function.
 Stock = Callable[..., Any]
@@ -67,7 +67,7 @@ class Takeovers:
             except CannotFuse as reason:
                 note_unfused(str(reason))
         elif type(input) is np.ndarray:
-            note_unfused(SMALL_CHUNKS)
+            note_small_chunks()
         return stock(input, *args, **kwargs)
 
     def _correlate(self, stock: Stock, *args: Any, **kwargs: Any) -> Any:

@@ -18,6 +18,7 @@ from distributed.core import clean_exception, send_recv
 from dask_devbuf._comm.parcel import Parcel
 from dask_devbuf._comm.skeleton import SMALL_BYTES
 from dask_devbuf._device.pool import current_payer
+from dask_devbuf._timesheet import Cause, Cost, Timesheet, begin_step, current_clock
 from dask_devbuf._worker.failures import clean_up_after_transfer
 from dask_devbuf._worker.memory.footprint import Footprint
 from dask_devbuf._worker.memory.holders import Holder
@@ -43,6 +44,7 @@ class Receiver:
         store: ResultStore,
         traffic: wire.Traffic,
         proofs: proof.Proofs,
+        timesheet: Timesheet,
     ) -> None:
         self._worker = worker
         self.process = process
@@ -50,6 +52,7 @@ class Receiver:
         self._store = store
         self._traffic = traffic
         self._proofs = proofs
+        self._timesheet = timesheet
         self._distrusted: dict[str, float] = {}
 
     async def fetch(
@@ -57,6 +60,8 @@ class Receiver:
     ) -> Any:
         """Dask's ``get_data_from_worker``, which is *stock*, for this worker."""
         self._hold_until_stored(Holder(f"a transfer from {peer}"))
+        clock = self._timesheet.fetch()
+        token = current_clock.set(clock)
         try:
             return await self._fetch(stock, rpc, keys, peer, **options)
         except Exception as error:
@@ -64,6 +69,9 @@ class Receiver:
                 # Dask would take any other error for a fault of the data.
                 raise OSError("this worker's device has had a fault") from error
             raise
+        finally:
+            clock.stop()
+            current_clock.reset(token)
 
     async def _fetch(
         self, stock: Any, rpc: Any, keys: Collection[Key], peer: str, **options: Any
@@ -125,6 +133,8 @@ class Receiver:
     async def _accept(self, comm: Comm, peer: str, offer: wire.Offer, ask: bool) -> Any:
         direct, frames = await self._link.work(0, self._reserve, offer)
         self._traffic.fallbacks += not direct
+        if not direct or wire.is_mostly_staged(offer):
+            begin_step(Cost(Cause.STAGED))
         is_first = ask and direct and peer not in self._proofs.transports
         samples = [f for f in frames if self._link.is_device_frame(f)][:1] if is_first else []
         try:

@@ -37,6 +37,11 @@ def offer_of(parcel: Parcel, direct: bool) -> Offer:
     ]
 
 
+def is_mostly_staged(offer: Offer) -> bool:
+    staged = sum(nbytes for nbytes, kind in offer if kind == PINNED)
+    return 2 * staged > sum(nbytes for nbytes, _ in offer)
+
+
 def _is_staged_buffer(extra: memoryview) -> bool:
     return block_of(host_owner(extra)) is not None
 

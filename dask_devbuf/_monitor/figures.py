@@ -1,0 +1,118 @@
+"""The one list of figures behind the report, the page and the metrics, and how they add up."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+#: A worker's part of the report, or several of them added up. A worker on an older release lacks
+#: some figures.
+Status = Mapping[str, Any]
+
+
+class Figure(NamedTuple):
+    #: The keys that lead to it in a status.
+    path: tuple[str, ...]
+    #: Its name in Prometheus, where a counter's ends in ``_total``. Rates are left to Prometheus.
+    metric: str | None = None
+    help: str = ""
+    #: If the figure is a mapping, the label that takes its keys.
+    label: str | None = None
+    #: The workers of one process have one pool, so each of them gives the same value for this.
+    is_of_pool: bool = False
+    merge: Callable[[Iterable[float]], float] = sum
+
+    def of(self, status: Status) -> Any:
+        found: Any = status
+        for key in self.path:
+            if (found := found.get(key)) is None:
+                break
+        return found
+
+
+def _of_worker(path: str, metric: str, help: str, label: str | None = None) -> Figure:
+    return Figure(tuple(path.split(".")), metric, help, label)
+
+
+def _of_pool(path: str, metric: str, help: str, label: str | None = None) -> Figure:
+    return _of_worker(path, metric, help, label)._replace(is_of_pool=True)
+
+
+FIGURES = (
+    # The metric has all three kinds of memory, but only one of them is the worker's own.
+    _of_worker("memory", "memory_bytes", "Memory that the plugin holds", "kind"),
+    Figure(("memory", "device"), is_of_pool=True),
+    Figure(("memory", "zero_copy"), is_of_pool=True),
+    _of_pool("pool.limit", "pool_limit_bytes", "The most that the pool may hold"),
+    _of_pool("pool.in_use", "pool_in_use_bytes", "Pool memory that is in use"),
+    _of_pool("pool.cached", "pool_cached_bytes", "Pool memory that waits for reuse"),
+    _of_pool("pool.peak", "pool_peak_bytes", "The pool's highest use so far"),
+    _of_pool("pool.requests", "pool_requests_total", "Blocks asked of the pool"),
+    _of_pool("pool.recycled", "pool_recycled_total", "Requests met by a cached block"),
+    _of_pool("pool_workers", "pool_workers", "The workers that share the pool"),
+    _of_worker("spilled_now", "spilled_now_bytes", "Results that are spilled now", "place"),
+    _of_worker(
+        "spill", "spill_bytes_total", "Results moved out of the pool, and back", "direction"
+    ),
+    _of_worker("waiting.tasks", "waiting_tasks", "Tasks that wait for memory now", "prefix"),
+    _of_pool("waiting.holders", "held_bytes", "What holds the pool while others wait", "holder"),
+    Figure(
+        ("waiting", "longest_seconds"),
+        "longest_wait_seconds",
+        "The longest of the present waits for memory",
+        merge=max,
+    ),
+    _of_worker("sent", "sent_bytes_total", "Array data that the worker has sent", "route"),
+    _of_worker("send_seconds", "send_seconds_total", "Time spent in those transfers", "route"),
+    _of_worker("fallbacks", "fallbacks_total", "Direct fetches that were staged instead"),
+    _of_worker("host_steps", "host_steps_total", "Refused steps that ran on the host", "step"),
+    _of_worker("reruns", "reruns_total", "Tasks run again after a deadlock over memory", "prefix"),
+    _of_worker("kernels.tasks", "kernel_tasks_total", "Tasks that ran a compiled kernel"),
+    _of_worker("kernels.compiled", "kernels_compiled_total", "Kernels that were compiled"),
+    _of_worker("kernels.compile_seconds", "compile_seconds_total", "Time spent compiling"),
+    _of_worker("kernels.unfused", "unfused_tasks_total", "Tasks with an unfused step", "reason"),
+    _of_worker("busy_seconds", "busy_seconds_total", "Time with a task or a fetch under way"),
+    _of_worker(
+        "cost_seconds", "cost_seconds_total", "The parts of that with a known cause", "cause"
+    ),
+    Figure(("recent", "busy_seconds")),
+    Figure(("recent", "cost_seconds"), label="cause"),
+    Figure(("recent", "host_steps"), label="step"),
+    Figure(("recent", "unfused"), label="reason"),
+    Figure(("rates",), label="flow"),
+)
+#: These describe a moment that has passed, if the worker has gone silent.
+FLEETING = ("waiting", "recent", "rates", "paused")
+
+
+def first_of_each_pool(statuses: Iterable[Status]) -> list[Status]:
+    pools: dict[object, Status] = {}
+    for status in statuses:
+        pools.setdefault(status.get("pool_id", id(status)), status)
+    return list(pools.values())
+
+
+def add_up(statuses: Sequence[Status], beside: Sequence[Status] = ()) -> dict[str, Any]:
+    """Every figure, over those of *statuses* that have it.
+
+    A pool counts once, and not at all if it is that of a status *beside* them.
+    """
+    pools = first_of_each_pool([*beside, *statuses])[len(first_of_each_pool(beside)) :]
+    total: dict[str, Any] = {}
+    for figure in FIGURES:
+        found = map(figure.of, pools if figure.is_of_pool else statuses)
+        values = [value for value in found if value is not None]
+        *parents, key = figure.path
+        place = total
+        for parent in parents:
+            place = place.setdefault(parent, {})
+        place[key] = _add_by_key(values) if figure.label else figure.merge(values or [0])
+    return total
+
+
+def _add_by_key(mappings: Iterable[Mapping[str, float]]) -> dict[str, float]:
+    total: dict[str, float] = {}
+    for mapping in mappings:
+        for key, value in mapping.items():
+            total[key] = total.get(key, 0) + value
+    return total

@@ -1,0 +1,66 @@
+"""Reads the workers' figures from the heartbeats that a scheduler has."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from distributed import Scheduler
+from distributed.core import Status as WorkerStatus
+
+from dask_devbuf._compat.distributed import heartbeat_seconds
+from dask_devbuf._monitor.figures import FLEETING, Status
+from dask_devbuf._monitor.silence import silent_after
+from dask_devbuf._worker.agent import HEARTBEAT
+
+#: After so many intervals with no heartbeat a worker's rates are dropped, although it is not yet
+#: called silent. A chart would otherwise keep seconds of traffic that there never was.
+LATE_FROM = 2
+
+
+@dataclass
+class Heard:
+    #: Those of silent workers too, without their fleeting figures.
+    statuses: list[Status] = field(default_factory=list)
+    #: The name of each silent worker, and the age of its last heartbeat.
+    silent: dict[str, float] = field(default_factory=dict)
+    workers: int = 0
+    starting: int = 0
+    without_plugin: int = 0
+
+
+def listen(scheduler: Scheduler, now: float, stalled: float = 0.0) -> Heard:
+    """A scheduler that has just been *stalled* for so long has yet to read what came meanwhile."""
+    heard = Heard(workers=len(scheduler.workers))
+    silent_from = silent_after(heard.workers) + stalled
+    late_from = LATE_FROM * heartbeat_seconds(heard.workers) + stalled
+    for worker in scheduler.workers.values():
+        if worker.status is WorkerStatus.init:
+            heard.starting += 1
+            continue
+        if is_silent := (age := now - worker.last_seen) > silent_from:
+            heard.silent[str(worker.name)] = age
+        if not (status := worker.metrics.get(HEARTBEAT)):
+            heard.without_plugin += 1
+            continue
+        if "pool" not in status:
+            status = _from_first_release(str(worker.name), status)
+        if is_silent:
+            status = {key: value for key, value in status.items() if key not in FLEETING}
+            status["silent_seconds"] = age
+        elif age > late_from:
+            status = {**status, "rates": {}}
+        heard.statuses.append(status)
+    return heard
+
+
+def _from_first_release(name: str, beat: Mapping[str, Any]) -> Status:
+    return {
+        **beat,
+        "name": name,
+        "memory": {"zero_copy": beat["pinned"]},
+        "pool": {key: beat[key] for key in ("limit", "in_use", "cached")},
+        "sent": {route: beat[route] for route in ("direct", "staged")},
+        "spill": {"to_host": beat["spilled"]},
+    }

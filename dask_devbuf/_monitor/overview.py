@@ -1,0 +1,101 @@
+"""What the report and the page both show of a cluster: its rows, its sums and what is wrong."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from dask.utils import format_bytes
+
+from dask_devbuf._monitor.figures import Status, add_up
+from dask_devbuf._monitor.verdict import judge
+from dask_devbuf._monitor.words import counted, duration, name_order, ranking, shortened, some
+
+#: Up to so many workers each have a row. Of more, the worst few have, and the rest share one.
+MOST_ROWS = 32
+WORST = 10
+
+
+class Row(NamedTuple):
+    name: str
+    status: Status
+    #: The name of an earlier row that has this worker's pool, and so shows that pool's figures.
+    pool_of: str | None = None
+    is_sum: bool = False
+
+
+class Overview:
+    """The status of a silent worker has ``silent_seconds``, and none of the fleeting figures."""
+
+    def __init__(self, statuses: Sequence[Status], *, any_silent: bool) -> None:
+        self.statuses = statuses
+        self.total = add_up(statuses)
+        self.verdict = judge(statuses, self.total, any_silent=any_silent)
+        self.rows = _rows(statuses)
+
+    def alerts(self) -> list[str]:
+        """Sentences on what keeps tasks from running at this moment."""
+        alerts = []
+        waiting = self.total["waiting"]
+        if count := sum(waiting["tasks"].values()):
+            alerts.append(
+                f"{counted(count, 'task')} {'waits' if count == 1 else 'wait'} for memory, for up "
+                f"to {duration(waiting['longest_seconds'])} so far: {ranking(waiting['tasks'])}. "
+                f"It is held by {ranking(waiting['holders'], format_bytes) or 'another library'}."
+            )
+        if paused := [shortened(s["name"]) for s in self.statuses if s.get("paused")]:
+            alerts.append(
+                f"Dask has paused {counted(len(paused), 'worker')}, as it does when host memory "
+                f"is short: {some(sorted(paused, key=name_order))}."
+            )
+        return alerts
+
+
+def spilled_now(status: Status) -> int | None:
+    return sum(status["spilled_now"].values()) if status.get("spilled_now") else None
+
+
+def spill_rate(status: Status) -> int | None:
+    """The bytes a second that are spilled or brought back."""
+    rates = status.get("rates")
+    return rates["spill"] + rates["restore"] if rates else None
+
+
+def waiting_tasks(status: Status) -> int | None:
+    return sum(status["waiting"]["tasks"].values()) if "waiting" in status else None
+
+
+def _trouble(status: Status) -> tuple[float, ...]:
+    """The greater, the sooner a worker is named."""
+    costs = status["recent"]["cost_seconds"].values() if "recent" in status else ()
+    return (
+        status.get("silent_seconds", 0),
+        status.get("paused", False),
+        status["waiting"]["longest_seconds"] // 1 if "waiting" in status else 0,
+        # In whole seconds, or the rows of a healthy cluster would change at every look.
+        sum(costs) // 1,
+        spilled_now(status) or 0,
+        status["pool"]["in_use"] / max(status["pool"]["limit"], 1),
+    )
+
+
+def _rows(statuses: Sequence[Status]) -> list[Row]:
+    if len(statuses) <= MOST_ROWS:
+        named = sorted(statuses, key=lambda status: name_order(status["name"]))
+    else:
+        named = heapq.nlargest(WORST, statuses, key=_trouble)
+    rows, pools = [], dict[str, str]()
+    for status in named:
+        rows.append(Row(status["name"], status, pools.get(status.get("pool_id", ""))))
+        if "pool_id" in status:
+            pools.setdefault(status["pool_id"], status["name"])
+    has_row = set(map(id, named))
+    if rest := [status for status in statuses if id(status) not in has_row]:
+        total = add_up(rest, beside=named)
+        for key in ("device", "route"):
+            kinds = {status[key] for status in rest}
+            total[key] = kinds.pop() if len(kinds) == 1 else "several"
+        pool_of = None if total["pool"]["limit"] else pools.get(rest[0].get("pool_id", ""))
+        rows.append(Row(f"{len(rest):,} others", total, pool_of, is_sum=True))
+    return rows
