@@ -79,7 +79,7 @@ def _check_connected(client: Client, address: str) -> Iterator[Finding]:
     count = f"{len(names)} worker{'s' * (len(names) != 1)}"
     yield ok("scheduler", f"{address}, {count}", workers=len(names))
     for worker, answer in answers.items():
-        for finding in check_worker(answer.value, answer.age):
+        for finding in check_worker(answer.value, answer.silent_seconds):
             data = {"address": worker, "name": answer.name, **finding.data}
             yield replace(finding, detail=f"{shortened(answer.name)}: {finding.detail}", data=data)
 
@@ -166,19 +166,17 @@ def _locate(identity: str) -> tuple[tuple[str, ...], int | None]:
     return (machine, identity), first.total if first else None
 
 
-def check_worker(facts: object, age: float = 0.0) -> Iterator[Finding]:
-    """*facts* is a worker's answer, or the error that came in its place.
-
-    *age* is that of its last heartbeat.
-    """
+def check_worker(facts: object, silent_seconds: float | None = None) -> Iterator[Finding]:
+    """*facts* is a worker's answer, or the error that came in its place."""
     if not isinstance(facts, Facts):
         if isinstance(facts, ImportError):
             fix = "install this version of dask-devbuf in the worker's environment"
             yield error("worker", f"cannot import the package: {facts}", fix)
         else:
             why = f"in {ANSWER_SECONDS} s" if isinstance(facts, TimeoutError) else f"({facts!r})"
-            detail = f"no answer {why}; it was last heard {duration(age)} ago"
-            yield error("worker", detail, "read its log, and restart it")
+            if silent_seconds:
+                why += f", and no heartbeat for {duration(silent_seconds)}"
+            yield error("worker", f"no answer {why}", "read its log, and restart it")
         return
     if status := facts.status:
         limit = format_bytes(status["pool"]["limit"])

@@ -1,4 +1,4 @@
-"""The dashboard's use of private names of Dask's. tests/monitor/test_dashboard.py pins each."""
+"""The dashboard's use of private names of Dask's. tests/monitor/test_preload.py pins each."""
 
 from __future__ import annotations
 

@@ -120,7 +120,9 @@ class Report:
 def _silence(answer: Answer | None) -> str:
     if answer is None:
         return _SILENT
-    return f"{_SILENT}: worker {shortened(answer.name)} was last heard {duration(answer.age)} ago"
+    who = f"{_SILENT}: it is worker {shortened(answer.name)}"
+    age = answer.silent_seconds
+    return who if age is None else f"{who}, which has been silent for {duration(age)}"
 
 
 def _cell(value: Any, write: Callable[[Any], str] = format_bytes) -> str:

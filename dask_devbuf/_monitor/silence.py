@@ -18,8 +18,8 @@ ROLL_CALL_SECONDS = 1.0
 
 class Answer(NamedTuple):
     name: str
-    #: The seconds since the worker's last heartbeat.
-    age: float
+    #: If the worker is silent, the seconds since its last heartbeat.
+    silent_seconds: float | None
     #: What the function gave or raised. With no answer in time, a TimeoutError.
     value: object
 
@@ -62,15 +62,15 @@ async def _roll_call(client: Client) -> dict[str, Answer]:
     workers = (await client.scheduler.identity(n_workers=-1))["workers"]
     # The client's clock may differ, and the scheduler may lack this package.
     now = await client.run_on_scheduler(time.time)
-    return {
-        address: Answer(str(worker["name"]), now - worker["last_seen"], TimeoutError())
-        for address, worker in workers.items()
-    }
+    roll, limit = {}, silent_after(len(workers))
+    for address, worker in workers.items():
+        age = now - worker["last_seen"]
+        roll[address] = Answer(str(worker["name"]), age if age > limit else None, TimeoutError())
+    return roll
 
 
 def _heard(roll: dict[str, Answer]) -> list[str]:
-    limit = silent_after(len(roll))
-    return [address for address, each in roll.items() if each.age <= limit]
+    return [address for address, each in roll.items() if each.silent_seconds is None]
 
 
 class _Calls:

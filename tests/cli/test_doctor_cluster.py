@@ -182,7 +182,7 @@ def test_version_mismatch_names_who_has_what():
     workers["8"].versions["rmm-cu13"] = "26.12"
     numpy, rmm = doctor_cluster.check_versions(client, {"numpy": "2.3.0"}, workers)
     assert numpy.detail.startswith("numpy is 2.3.0 on the client, the scheduler; 2.4.0 on worker 0")
-    assert numpy.detail.endswith("and 5 more")
+    assert numpy.detail.endswith("worker 4, and 4 more")
     assert rmm.detail.endswith("26.12 on worker 8")
 
 

@@ -22,6 +22,8 @@ from tests.helm.chart import DASK_CLUSTER, render
 from tests.helm.pods import Pod
 from tests.helm.programs import wait_until
 from tests.helm.release import Release, credentials, workers_of
+from tests.monitor.browser import chromium
+from tests.support import eventually
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(240)]
 
@@ -90,6 +92,17 @@ def test_metrics_and_dashboard_are_on_the_declared_ports(release):
     pytest.importorskip("prometheus_client")
     assert "dask_devbuf_" in release.workers[0].get("http-0", "/metrics")
     assert release.scheduler.get("http", "/individual-devbuf")
+
+
+def test_the_page_is_live_on_the_scheduler_as_the_chart_starts_it(release, client, tmp_path):
+    names = [status["name"] for status in dask_devbuf.report(client).to_dict().values()]
+    with chromium(tmp_path) as browser:
+        browser.open(f"http://127.0.0.1:{release.scheduler.ports['http']}")
+        assert eventually(lambda: browser.texts(".name") == names)
+        held = client.submit(dask_devbuf.DeviceBuffer, 2**26, pure=False)
+        assert eventually(lambda: "64.00 MiB of 2.00 GiB in use" in browser.texts(".facts li"))
+        assert browser.errors == []
+    held.release()
 
 
 @pytest.mark.parametrize("server", ["Scheduler", "Worker"])

@@ -1,107 +1,29 @@
 """The live page, and the report's HTML, in a real browser."""
 
-import itertools
 import json
 import os
 import re
-import select
-import shutil
-import subprocess
-import sys
-import time
-import urllib.error
-import urllib.request
-from contextlib import contextmanager
+import signal
+from itertools import pairwise
 
 import numpy as np
 import pytest
-from distributed import Client
+from dask.utils import format_bytes, parse_bytes
+from distributed import Event, wait
 
 import dask_devbuf as db
 import dask_devbuf.array as dba
-from dask_devbuf._monitor.kernel_counts import KernelCounts
-from tests.support import MiB, count_task, eventually, need, values
+from dask_devbuf._monitor.report import Report
+from tests.clusters import cluster_client, forking_workers
+from tests.monitor.browser import chromium
+from tests.monitor.recorded import beat, heard, slowed
+from tests.probes import ask, drop_everything, run, status
+from tests.support import MiB, count_task, eventually, values
+from tests.tasks import hold, make, take
 
 pytestmark = pytest.mark.slow
 
-PAGE = "/individual-devbuf"
 HOSTILE = "<img src=x onerror=pwned=1>$$x$$"
-FLAGS = [
-    "--headless",
-    "--disable-gpu",
-    "--disable-quic",
-    "--no-first-run",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-    "--remote-debugging-pipe",
-    *["--no-sandbox"] * (os.geteuid() == 0),
-]
-#: Bokeh draws into shadow trees, which a query of the document does not enter.
-ELEMENTS = """(function all(root) {
-    const inside = e => e.shadowRoot ? all(e.shadowRoot) : []
-    return [...root.querySelectorAll("*")].flatMap(e => [e, ...inside(e)])
-})(document)"""
-TEXTS = f"{ELEMENTS}.filter(e => !e.children.length).map(e => e.textContent)"
-SOURCES = """[...window.Bokeh?.documents[0]?.all_models ?? []]
-    .filter(m => m.type == "ColumnDataSource")
-    .map(m => Object.fromEntries(Object.entries(m.data).map(([k, v]) => [k, [...v]])))"""
-
-
-class Browser:
-    """One tab of Chromium, driven through its DevTools pipe."""
-
-    def __init__(self, process):
-        self._process, self._ids, self._unread = process, itertools.count(), b""
-        self._session, self.errors = {}, []
-        target = self.call("Target.createTarget", url="about:blank")
-        self._session = self.call("Target.attachToTarget", flatten=True, **target)
-        self.call("Runtime.enable")
-        size = {"width": 1200, "height": 640, "deviceScaleFactor": 1, "mobile": False}
-        self.call("Emulation.setDeviceMetricsOverride", **size)
-
-    def call(self, method, **params):
-        request = {"id": next(self._ids), "method": method, "params": params, **self._session}
-        self._process.stdin.write(json.dumps(request).encode() + b"\0")
-        self._process.stdin.flush()
-        while (message := self._read()).get("id") != request["id"]:
-            if message.get("method") == "Runtime.exceptionThrown":
-                self.errors.append(message["params"])
-        return message["result"]
-
-    def _read(self):
-        pipe = self._process.stdout.fileno()
-        while b"\0" not in self._unread:
-            assert select.select([pipe], [], [], 60)[0], "Chromium does not answer"
-            more = os.read(pipe, MiB)
-            assert more, "Chromium has exited"
-            self._unread += more
-        message, _, self._unread = self._unread.partition(b"\0")
-        return json.loads(message)
-
-    def evaluate(self, expression):
-        result = self.call("Runtime.evaluate", expression=expression, returnByValue=True)
-        return result["result"].get("value")
-
-    def column(self, name, beside=None):
-        """What the page's plots hold under *name*, in the source that has *beside* if given."""
-        sources = self.evaluate(SOURCES) or ()
-        return next((data[name] for data in sources if (beside or name) in data), [])
-
-
-@contextmanager
-def chromium(profile):
-    program = shutil.which("chromium") or shutil.which("chromium-browser")
-    need("browser", None if program else "chromium is not on PATH")
-    # Chromium reads commands on descriptor 3, and answers on 4.
-    command = ["sh", "-c", 'exec "$@" 3<&0 4>&1 >/dev/null 2>&1', "sh", program, *FLAGS]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([*command, f"--user-data-dir={profile}"], **pipes) as process:
-        try:
-            yield Browser(process)
-        finally:
-            process.terminate()
 
 
 @pytest.fixture(scope="module")
@@ -111,40 +33,77 @@ def browser(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def client():
-    pytest.importorskip("bokeh")
-    options = {"backend": "simulated", "pool_limit": "64 MiB", "threads_per_worker": 1}
-    with (
-        db.local_cluster(n_workers=1, dashboard_address="127.0.0.1:0", **options) as cluster,
-        Client(cluster) as client,
-    ):
-        cluster.worker_spec[HOSTILE] = cluster.new_spec
-        cluster.scale(2)
-        client.wait_for_workers(2)
+def cluster():
+    options = {"n_workers": 1, "threads_per_worker": 2, "scheduler_kwargs": {}}
+    with cluster_client("simulated", **options) as client:
+        add_worker(client, HOSTILE)
         yield client
 
 
-@pytest.fixture(scope="module")
-def base(client):
-    return client.dashboard_link.removesuffix("/status")
+def add_worker(client, name):
+    count = len(client.nthreads()) + 1
+    client.cluster.worker_spec[name] = client.cluster.new_spec
+    with forking_workers():
+        client.cluster.scale(count)
+        client.wait_for_workers(count)
+
+
+@pytest.fixture
+def client(cluster):
+    cluster.register_plugin(db.DevbufPlugin(backend="simulated", pool_limit="64 MiB"))
+    yield cluster
+    drop_everything(cluster)
 
 
 @pytest.fixture(scope="module")
-def page(browser, base):
-    browser.call("Page.navigate", url=base + PAGE)
-    assert eventually(lambda: len(browser.column("limit")) == 2)
+def opened(browser, cluster):
+    browser.open(cluster.dashboard_link.removesuffix("/status"))
     return browser
 
 
-def get(url):
-    with urllib.request.urlopen(url, timeout=30) as response:
-        return response.read().decode()
+@pytest.fixture
+def page(opened):
+    yield opened
+    opened.resize(1280, 800)
+    assert opened.evaluate("[typeof pwned, typeof MathJax]") == ["undefined"] * 2
+    assert opened.boxes("img") == opened.errors == []
 
 
-def test_page_is_in_the_menu_and_in_the_list_for_jupyterlab(base):
-    assert "Dask: Devbuf" in get(base + PAGE)
-    assert PAGE in json.loads(get(f"{base}/individual-plots.json")).values()
-    assert re.findall(rf'href="{PAGE[1:]}"[^>]*>\s*(\w+)', get(f"{base}/status")) == ["Devbuf"]
+@pytest.fixture
+def showing(page, monkeypatch):
+    """Has the open page show other workers than the cluster's."""
+
+    def show(*workers):
+        found = heard(*workers)
+        monkeypatch.setattr("dask_devbuf._monitor.dashboard.listen", lambda *_: found)
+        assert eventually(lambda: page.texts(".name")[-1:] == [workers[-1]["name"]])
+
+    return show
+
+
+def column(page, label):
+    return page.texts(f'.row [data-label="{label}"]')
+
+
+def traffic(page):
+    """The present rate of the staged route, or None if the chart has none of it."""
+    found = page.texts("#traffic .key:has(.staged)")
+    return parse_bytes(found[0].removeprefix("staged").removesuffix("/s")) if found else None
+
+
+def test_a_new_workers_first_transfer_is_in_the_traffic(page, client):
+    page.open(client.dashboard_link.removesuffix("/status"))
+    add_worker(client, "late")
+    sent = run(client, make, 0, 32, on="late")
+    assert run(client, len, sent, on=0).result() == 4 * MiB
+    assert eventually(lambda: traffic(page) == 0)
+    # A rate is the mean of two seconds, so the peak is half way up the chart.
+    assert page.texts("#traffic .axis")[0] == "32.00 MiB/s"
+    assert page.each("#traffic polygon", "e => Math.min(...[...e.points].map(p => p.y))") == [50]
+    assert column(page, "sent") == ["0 B", "0 B", "32.00 MiB"]
+    client.cluster.worker_spec.pop("late")
+    client.cluster.scale(2)
+    assert eventually(lambda: page.texts(".name") == ["0", HOSTILE])
 
 
 def test_open_page_follows_memory_and_traffic(page, client):
@@ -153,187 +112,143 @@ def test_open_page_follows_memory_and_traffic(page, client):
 
     def agrees():
         workers = db.report(client).to_dict().values()
-        return page.column("in_use") == [w["pool"]["in_use"] for w in workers] and any(
-            data.get("limit") and data["staged"] == [w["sent"]["staged"] for w in workers]
-            for data in page.evaluate(SOURCES)
-        )
-
-    def peak_rate():
-        return max(max(data["staged"]) for data in page.evaluate(SOURCES) if "time" in data)
+        pools = [f"{format_bytes(w['pool']['in_use'])} of 64.00 MiB" for w in workers]
+        sent = [format_bytes(w["sent"]["staged"]) for w in workers]
+        return [column(page, "pool"), column(page, "sent")] == [pools, sent]
 
     assert eventually(agrees)
-    assert page.column("limit") == [64 * MiB] * 2
-    assert sum(page.column("in_use")) >= x.nbytes
-    assert eventually(lambda: peak_rate() > 0)
-    assert any("2 workers, simulated backend" in text for text in page.evaluate(TEXTS))
-    assert page.errors == []
+    assert page.texts(".name") == ["0", HOSTILE]
+    assert page.texts(".facts li")[:3] == [
+        "2 workers, simulated backend",
+        "2 staged",
+        "4.00 MiB of 128.00 MiB in use",
+    ]
 
 
-def test_hostile_name_stays_text_in_the_tooltip(page):
-    assert HOSTILE in page.column("name")
-    heights = itertools.cycle(range(120, 320, 20))
+def test_it_shows_who_is_spilling_and_how_much_is_out_now(page, client):
+    futures = [run(client, make, n, 8, on=0) for n in range(12)]
+    wait(futures)
+    assert eventually(lambda: [cell == "0 B/s" for cell in column(page, "spilling")] == [0, 1])
+    assert eventually(lambda: column(page, "spilled now") == ["48.00 MiB", "0 B"])
+    assert page.boxes("#spilling polygon.spill")
+    del futures
+    assert eventually(lambda: "0 B spilled now" in page.texts(".facts li"))
+    assert status(client)["spill"]["to_host"] >= 48 * MiB
 
-    def hovered():
-        page.call("Input.dispatchMouseEvent", type="mouseMoved", x=450, y=next(heights))
-        time.sleep(0.05)
-        return HOSTILE in page.evaluate(TEXTS)
 
-    assert eventually(hovered)
-    assert page.evaluate(f"{ELEMENTS}.filter(e => e.tagName == 'IMG').length") == 0
-    assert page.evaluate("[typeof pwned, typeof MathJax]") == ["undefined"] * 2
+def test_a_stuck_job_gets_the_reports_verdict_and_its_holder_is_named(page, client):
+    holder = run(client, hold, 48, holding := Event(), go := Event(), on=0)
+    assert holding.wait(60)
+    waiter = run(client, take, 32, on=0)
+
+    def said(texts):
+        return [re.sub(r"\d+%|\d+ s so", "", text) for text in texts]
+
+    def agrees():
+        shown = said(page.texts(".banner:not(.stale)"))
+        return len(shown) == 2 and shown == said(str(db.report(client)).splitlines()[3:5])
+
+    try:
+        assert eventually(agrees)
+        verdict, alert = page.texts(".banner:not(.stale)")
+        assert column(page, "waiting") == ["1", "0"]
+    finally:
+        go.set()
+    assert verdict.startswith("Waiting for memory took")
+    assert alert.endswith("take (1). It is held by hold (48.00 MiB).")
+    assert client.gather([holder, waiter]) == [True, 32 * MiB]
+
+
+def test_a_stopped_worker_is_marked_and_its_traffic_ends(page, client):
+    pid, sent = ask(client, os.getpid), run(client, make, 0, 16, on=0)
+
+    def is_sending():
+        client.gather(sent, direct=True)
+        return traffic(page)
+
+    assert eventually(is_sending)
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        assert eventually(lambda: re.fullmatch(r"0 silent for \d+ s", page.texts(".name")[0]))
+        assert traffic(page) == 0
+    finally:
+        os.kill(pid, signal.SIGCONT)
+    assert eventually(lambda: page.texts(".name")[0] == "0")
 
 
 def test_open_page_follows_kernels_and_keeps_a_reason_as_text(page, client):
     reason = f"unknown step {HOSTILE}"
     client.run(count_task, reasons=[reason], compile_seconds=0.5)
-    counts = KernelCounts.total(db.report(client).to_dict().values())
-    expected = [("ran a kernel", counts.tasks), *counts.reasons()]
-    assert (reason, 2) in expected
+    lines = ["ran a kernel", "2", "", reason, "2", ""]
+    assert eventually(lambda: page.texts("#kernels .line > span") == lines)
+    assert "2 kernels compiled in 1.00 s" in page.texts(".facts li")
 
-    def drawn():
-        return list(zip(page.column("text"), page.column("tasks"), strict=False))
 
-    assert eventually(lambda: drawn() == expected)
-    assert any(f"{counts.compiled} kernels compiled" in text for text in page.evaluate(TEXTS))
-    plot = "[...Bokeh.index.all_views()].find(v => v.model.title?.text?.startsWith('Tasks'))"
-    x, y = page.evaluate(
-        f"""(v => [
-            v.el.getBoundingClientRect().x + v.frame.x_scale.compute(1),
-            v.el.getBoundingClientRect().y + v.frame.y_scale.compute(
-                {json.dumps(page.column("label", beside="tasks")[expected.index((reason, 2))])}),
-        ])({plot})"""
+def troubled(count):
+    full = {"pool__in_use": 60 * MiB, "sent__direct": 999 * MiB, "spilled_now__disk": 999 * MiB}
+    full |= {"rates__spill": 999 * MiB, "kernels__unfused": {"x" * 100: 1}}
+    return [slowed(f"tcp://10.0.0.{n}:40123", "small_chunks", 20.0, **full) for n in range(count)]
+
+
+@pytest.mark.parametrize("width", [400, 600, 1000])
+def test_in_a_pane_the_bars_are_wide_and_nothing_leaves_the_screen(page, showing, width):
+    page.resize(width, 700)
+    showing(beat("a" * 200), *troubled(4))
+    assert min(box["width"] for box in page.boxes('[data-label="pool"] .bar')) >= min(width / 3, 60)
+    assert width > 600 or min(box["width"] for box in page.boxes(".row .bar")) > width / 3
+    assert max(box["right"] for box in page.boxes("div, span, p, li, svg")) <= width
+
+
+def test_the_names_of_32_workers_are_whole_and_apart(page, showing):
+    showing(*(workers := troubled(32)))
+    assert page.texts(".name") == [each["name"] for each in workers]
+    boxes = page.boxes(".name")
+    assert all(upper["bottom"] <= lower["top"] for upper, lower in pairwise(boxes))
+    assert all(13 <= box["height"] < 26 for box in boxes)
+
+
+def luminance(colour):
+    channels = [float(part) for part in re.findall(r"[\d.]+", colour)]
+    assert len(channels) == 3, f"{colour} is not opaque"
+    return np.dot((np.array(channels) / 255) ** 2.2, [0.2126, 0.7152, 0.0722])
+
+
+@pytest.mark.parametrize("scheme", ["dark", "light"])
+def test_the_text_has_a_ground_of_its_own_whatever_the_frame(page, showing, scheme):
+    page.call(
+        "Emulation.setEmulatedMedia", features=[{"name": "prefers-color-scheme", "value": scheme}]
     )
-
-    def hovered():
-        page.call("Input.dispatchMouseEvent", type="mouseMoved", x=x, y=y)
-        return reason in page.evaluate(TEXTS)
-
-    assert eventually(hovered)
-    assert page.evaluate("[typeof pwned, typeof MathJax]") == ["undefined"] * 2
-    assert page.errors == []
-
-
-def test_summary_takes_the_heartbeat_of_a_release_without_kernels():
-    dashboard = pytest.importorskip("dask_devbuf._monitor.dashboard", exc_type=ImportError)
-    older = dict.fromkeys(dashboard._SIZES, 0) | {"backend": "host", "route": "direct"}
-    kernels = {"tasks": 9, "compiled": 1, "compile_seconds": 0.5, "unfused": {}}
-    text = dashboard.summary([older, older | {"kernels": kernels}], absent=0)
-    assert text.endswith("1 kernel compiled in 0.50 s")
+    showing(*troubled(2))
+    (ground,) = page.each(".page", "e => getComputedStyle(e).backgroundColor")
+    (box,) = page.boxes(".page")
+    assert (box["left"], box["top"]) == (0, 0) and box["height"] >= 800 and box["width"] > 1260
+    for ink in set(page.each("h2, li, span, .name, .figure", "e => getComputedStyle(e).color")):
+        darker, lighter = sorted(map(luminance, (ink, ground)))
+        assert (lighter + 0.05) / (darker + 0.05) >= 4.5
 
 
-def test_hostile_name_stays_text_in_the_reports_html(page, client):
-    markup = json.dumps(db.report(client)._repr_html_())
-    page.evaluate(f"box = document.createElement('div'); box.innerHTML = {markup}")
-    cells = page.evaluate("[...box.querySelector('table').rows].map(r => r.cells[0].textContent)")
-    assert cells == ["worker", "0", HOSTILE]
-    assert page.evaluate("box.querySelectorAll('img').length") == 0
+def test_a_page_that_is_no_longer_refreshed_says_so(page, monkeypatch):
+    def warning_shows_after(seconds):
+        skip = f"e.getAnimations().forEach(a => a.currentTime += {seconds * 1000})"
+        return page.each(".stale", f"e => ({skip}, getComputedStyle(e).visibility == 'visible')")
+
+    assert warning_shows_after(0) == [False]
+    with monkeypatch.context() as patch:
+        patch.setattr("dask_devbuf._monitor.page.render", lambda *_: {})
+        assert warning_shows_after(10) == [True]
+    assert eventually(lambda: warning_shows_after(0) == [False])
 
 
-def test_page_counts_the_workers_without_the_plugin(client):
-    from dask_devbuf._monitor.dashboard import Devbuf
-
-    async def remove_plugin(dask_worker):
-        await dask_worker.plugin_remove("devbuf")
-
-    async def call(func, *args):
-        return func(*args)
-
-    # On the scheduler's loop, as in the server: Dask's pages switch a global of Bokeh's there.
-    view = client.sync(call, Devbuf, client.cluster.scheduler)
-
-    def summary():
-        client.sync(call, view.update)
-        return view.summary.text
-
-    assert eventually(lambda: summary().startswith("2 workers"))
-    first, second = client.nthreads()
-    client.run(remove_plugin, workers=[first])
-    assert eventually(lambda: summary().endswith("1 without the plugin"))
-    client.run(remove_plugin, workers=[second])
-    assert eventually(lambda: summary() == "No worker has the dask-devbuf plugin.")
-    assert view.workers.data["label"] == []
-    client.register_plugin(db.DevbufPlugin(backend="simulated", pool_limit="64 MiB"))
-
-
-def test_labels_are_short_and_distinct():
-    dashboard = pytest.importorskip("dask_devbuf._monitor.dashboard", exc_type=ImportError)
-    labels = dashboard.labels(["0", "0", *(f"{'a' * 40}{n}{'z' * 40}" for n in range(2))])
-    assert len(set(labels)) == 4
-    assert max(map(len, labels)) < 32
-
-
-def test_rates_survive_late_heartbeats_restarts_and_departures():
-    dashboard = pytest.importorskip("dask_devbuf._monitor.dashboard", exc_type=ImportError)
-    rates = dashboard.Rates()
-
-    def direct(time, sent):
-        return rates.update({"w": {"time": time, "direct": sent, "staged": 0}})["direct"]
-
-    assert [direct(1, 900), direct(3, 1100), direct(3, 1100), direct(4, 0)] == [0, 100, 100, 0]
-    assert direct(5, 50) == 50
-    assert rates.update({}) == {"direct": 0, "staged": 0}
-
-
-@contextmanager
-def scheduler_command(folder, *arguments, hide=()):
-    """``dask scheduler`` with the preload, in a Python that lacks the modules to *hide*."""
-    file = folder / "scheduler.json"
-    program = f"import sys; sys.modules.update(dict.fromkeys({hide!r})); "
-    program += "from dask.__main__ import main; main()"
-    command = [sys.executable, "-c", program, "scheduler", "--preload", "dask_devbuf.preload"]
-    command += ["--host=127.0.0.1", "--port=0", "--dashboard-address=127.0.0.1:0"]
-    with subprocess.Popen([*command, f"--scheduler-file={file}", *arguments]) as process:
-        try:
-            assert eventually(lambda: file.exists() and file.read_text().endswith("}"), 60)
-            info = json.loads(file.read_text())
-            with Client(info["address"], set_as_default=False) as client:
-                yield client, f"http://127.0.0.1:{info['services']['dashboard']}"
-        finally:
-            process.terminate()
-
-
-def test_scheduler_preload_serves_the_page_under_a_prefix(tmp_path):
-    pytest.importorskip("bokeh")
-    with scheduler_command(tmp_path, "--dashboard-prefix=/team/a") as (_, base):
-        assert "Dask: Devbuf" in get(f"{base}/team/a{PAGE}")
-        assert PAGE[1:] in get(f"{base}/team/a/status")
-
-
-def test_scheduler_preload_needs_neither_bokeh_nor_prometheus(tmp_path):
-    with scheduler_command(tmp_path, hide=("bokeh", "prometheus_client")) as (client, base):
-        assert db.report(client).to_dict() == {}
-        assert get(f"{base}/health") == "ok"
-        with pytest.raises(urllib.error.HTTPError, match="404"):
-            get(base + PAGE)
-
-
-def test_worker_preload_does_not_import_bokeh():
-    program = """
-import asyncio, sys
-from distributed import Scheduler, Worker
-
-async def main():
-    quiet = {"host": "127.0.0.1", "dashboard": False, "dashboard_address": "127.0.0.1:0"}
-    async with (
-        Scheduler(port=0, **quiet) as scheduler,
-        Worker(scheduler.address, preload=["dask_devbuf.preload"], **quiet) as worker,
-    ):
-        print("devbuf" in worker.plugins, "bokeh.models" in sys.modules)
-
-asyncio.run(main())
-"""
-    environment = {**os.environ, "DASK_DEVBUF__BACKEND": "host"}
-    output = subprocess.check_output([sys.executable, "-c", program], env=environment, timeout=60)
-    assert output.split() == [b"True", b"False"]
-
-
-def test_dashboard_starts_once_and_has_the_page_after_a_scheduler_without_one(monkeypatch):
-    dashboard = pytest.importorskip("distributed.dashboard.scheduler", exc_type=ImportError)
-    connect, started = dashboard.connect, []
-    monkeypatch.setattr(dashboard, "connect", lambda *a, **k: started.append(connect(*a, **k)))
-    monkeypatch.delitem(dashboard.applications, PAGE, raising=False)
-    options = {"backend": "host", "n_workers": 0, "dashboard_address": "127.0.0.1:0"}
-    db.local_cluster(scheduler_kwargs={"dashboard": False}, **options).close()
-    with db.local_cluster(**options) as cluster:
-        assert "Dask: Devbuf" in get(cluster.dashboard_link.replace("/status", PAGE))
-    assert len(started) == 1
+def test_the_reports_html_keeps_names_as_text_and_stays_in_its_box(page):
+    names = [HOSTILE, "n" * 200]
+    markup = Report({name: slowed(name, "waiting", 20.0) for name in names} | {"x" * 200: None})
+    page.evaluate(
+        f"""box = document.createElement('div'); box.style.width = '500px'
+        box.innerHTML = {json.dumps(markup._repr_html_())}; document.body.append(box)"""
+    )
+    cells = (
+        "[...box.querySelector('table').rows].map(r => r.cells[0].title || r.cells[0].innerText)"
+    )
+    assert page.evaluate(cells) == ["worker", *names]
+    assert page.evaluate("box.scrollWidth") == 500
+    page.evaluate("box.remove()")

@@ -38,6 +38,11 @@ def expected(status):
         **{("sent_bytes_total", route): n for route, n in status["sent"].items()},
         **{("send_seconds_total", route): n for route, n in status["send_seconds"].items()},
         **{("spill_bytes_total", way): n for way, n in status["spill"].items()},
+        **{("spilled_now_bytes", place): n for place, n in status["spilled_now"].items()},
+        **{("cost_seconds_total", cause): n for cause, n in status["cost_seconds"].items()},
+        ("busy_seconds_total",): status["busy_seconds"],
+        ("longest_wait_seconds",): 0,
+        ("pool_workers",): 1,
         ("fallbacks_total",): status["fallbacks"],
         **{("reruns_total", prefix): n for prefix, n in status["reruns"].items()},
         ("kernel_tasks_total",): kernels["tasks"],
@@ -75,6 +80,8 @@ def test_each_workers_metrics_agree_with_the_report(backend, parse):
             ("sent_bytes_total", "staged"),
             ("send_seconds_total", "staged"),
             ("spill_bytes_total", "to_host"),
+            ("spilled_now_bytes", "pinned"),
+            ("busy_seconds_total",),
             ("kernel_tasks_total",),
             ("compile_seconds_total",),
             ("unfused_tasks_total", HOSTILE),
@@ -95,6 +102,7 @@ def test_workers_of_one_process_share_a_collector_until_the_last_teardown(parse)
         assert listed() == [first, second]
         limit = REGISTRY.get_sample_value("dask_devbuf_pool_limit_bytes", {"worker": first})
         assert limit == 32 * MiB
+        assert REGISTRY.get_sample_value("dask_devbuf_pool_workers", {"worker": first}) == 2
 
         client.run(lambda dask_worker: setattr(dask_worker, "name", HOSTILE), workers=[second])
         samples = ours(parse(get(client, second)))

@@ -28,6 +28,11 @@ def test_dict_has_the_documented_fields_in_plain_types(client, status):
         "sent": {"direct", "staged"},
         "send_seconds": {"direct", "staged"},
         "spill": {"to_host", "to_device"},
+        "spilled_now": {"pinned", "host", "disk"},
+        "waiting": {"tasks", "longest_seconds", "holders"},
+        "cost_seconds": {"waiting", "spilling", "staged", "host_steps", "unfused", "small_chunks"},
+        "recent": {"busy_seconds", "cost_seconds", "host_steps", "unfused"},
+        "rates": {"direct", "staged", "spill", "restore"},
         "host_steps": set(),
         "reruns": set(),
         "kernels": {"tasks", "compiled", "compile_seconds", "unfused"},
@@ -113,10 +118,11 @@ def test_a_reason_stays_text(status):
 def test_notes_name_fallbacks_and_absent_workers(status):
     answers = {"a": status | {"fallbacks": 3}, "b": None, "c": OSError(), "d": ImportError()}
     assert list(Report(answers).to_dict()) == ["a"]
-    assert str(Report(answers)).splitlines()[-4:] == [
+    assert str(Report(answers)).splitlines()[2:] == [
+        "c did not answer",
+        f"staged: {status['route_reason']}",
         "3 direct transfers fell back to the staged route",
         "b does not have the plugin",
-        "c did not answer",
         "d does not have the plugin",
     ]
     assert "no workers" in str(Report({}))

@@ -1,7 +1,7 @@
 import pytest
 
 from dask_devbuf._monitor.report import Report
-from dask_devbuf._worker.chunk_advice import ChunkAdvisor
+from dask_devbuf._worker.chunk_advice import ChunkAdvisor, SmallTasks
 from tests.clusters import on_clusters
 from tests.probes import status
 from tests.support import MiB
@@ -73,3 +73,21 @@ def test_the_report_names_the_setting_and_the_size_once(client):
     )
     assert "128.00 MiB" in note and "19 times its kernel" in note
     assert 'dask.config.set({"array.chunk-size": "1024 MiB"})' in note
+
+
+@pytest.mark.parametrize(
+    ("backend", "chunk", "seconds", "is_small"),
+    [
+        ("cuda", 128 * MiB, 0.0005, True),
+        ("cuda", GiB, 0.0005, False),
+        ("host", MiB, 0.0005, True),
+        ("host", MiB, 0.05, False),
+        ("host", 16 * MiB, 0.002, False),
+    ],
+)
+def test_only_a_long_row_of_small_quick_tasks_is_charged(backend, chunk, seconds, is_small):
+    tasks = SmallTasks(backend)
+    # Each chunk's task is followed by some that merge its partial result.
+    found = [tasks.judge(seconds, size, POOL) for size in [chunk, 8, 8, 8] * 50]
+    assert not any(found[:99])
+    assert set(found[99:]) == {is_small}

@@ -1,0 +1,49 @@
+"""Clusters of any size and state, made from the heartbeat of one real worker."""
+
+import copy
+import functools
+from types import SimpleNamespace
+
+from distributed.core import Status
+
+from dask_devbuf._monitor.heartbeats import listen
+from tests.clusters import IN_PROCESS, cluster_client
+from tests.support import MiB
+
+NOW = 1000.0
+
+
+@functools.cache
+def _recorded():
+    with cluster_client("simulated", n_workers=1, pool_limit=64 * MiB, **IN_PROCESS) as client:
+        (beat,) = client.run(
+            lambda dask_worker: dask_worker.metrics["devbuf"](dask_worker)
+        ).values()
+    return beat
+
+
+def beat(name, **changes):
+    """That of an idle worker with a pool of its own. Double underscores lead into its mappings."""
+    found = copy.deepcopy(_recorded()) | {"name": str(name), "pool_id": f"pool of {name}"}
+    for path, value in ({"pool__in_use": 0, "memory__zero_copy": 0} | changes).items():
+        *parents, key = path.split("__")
+        functools.reduce(dict.__getitem__, parents, found)[key] = value
+    return found
+
+
+def slowed(name, cause, seconds, busy=30.0, **changes):
+    costs = {"recent__busy_seconds": busy, f"recent__cost_seconds__{cause}": seconds}
+    return beat(name, **costs, **changes)
+
+
+def worker(heartbeat, age=0.1, name=None, status=Status.running):
+    """What a scheduler knows of a worker, which lacks the plugin if *heartbeat* is None."""
+    metrics = {"devbuf": heartbeat} if heartbeat else {}
+    name = name or heartbeat["name"]
+    return SimpleNamespace(name=name, last_seen=NOW - age, metrics=metrics, status=status)
+
+
+def heard(*workers, stalled=0.0):
+    """Each is a `worker`, or the heartbeat of one that has just been heard."""
+    states = [worker(each) if isinstance(each, dict) else each for each in workers]
+    return listen(SimpleNamespace(workers=dict(enumerate(states))), NOW, stalled)

@@ -1,0 +1,182 @@
+"""What the page and the report say of clusters that are made from a recorded heartbeat."""
+
+import html
+import re
+
+import pytest
+from distributed.core import Status
+
+from dask_devbuf._monitor.history import History
+from dask_devbuf._monitor.overview import Overview
+from dask_devbuf._monitor.report import Report
+from tests.monitor.recorded import beat, heard, slowed, worker
+from tests.support import MiB
+
+page = pytest.importorskip("dask_devbuf._monitor.page", exc_type=ImportError)
+
+
+def markup(*workers, **options):
+    return page.render(heard(*workers, **options), History(), 0.0)
+
+
+def words(*workers, **options):
+    """The text of each part of the page."""
+    return {
+        part: " ".join(html.unescape(re.sub("<[^>]*>", " ", text)).split())
+        for part, text in markup(*workers, **options).items()
+    }
+
+
+def report(*beats):
+    return str(Report(dict(enumerate(beats))))
+
+
+def verdict(*beats, any_silent=False):
+    return Overview(beats, any_silent=any_silent).verdict
+
+
+def test_no_workers_is_not_taken_for_no_plugin():
+    assert words()["summary"] == "The cluster has no workers."
+    bare = worker(None, name="bare")
+    assert words(bare)["summary"] == "No worker has the dask-devbuf plugin."
+    assert words(bare, beat(0))["summary"].endswith("1 without the plugin")
+    starting = worker(None, age=60, name="new", status=Status.init)
+    assert words(starting)["summary"] == "1 worker starting"
+
+
+@pytest.mark.parametrize("count", [12, 100])
+def test_a_shared_pool_counts_once(count):
+    shared = {"pool_id": "one", "pool_workers": count, "pool__in_use": 16 * MiB}
+    beats = [beat(n, **shared, memory__zero_copy=MiB, sent__direct=MiB) for n in range(count)]
+    shown = words(*beats)
+    assert "16.00 MiB of 64.00 MiB in use 1.00 MiB pinned" in shown["summary"]
+    assert shown["workers"].count("of 64.00 MiB") == report(*beats).count("64.00 MiB") == 1
+    assert Overview(beats, any_silent=False).total["sent"]["direct"] == count * MiB
+
+
+def test_a_silent_worker_keeps_its_levels_with_their_age_and_loses_the_rest():
+    busy = {"rates__staged": 9 * MiB, "waiting__tasks": {"fit": 1}, "pool__in_use": MiB}
+    stuck = slowed("frozen", "waiting", 30.0, **busy)
+    assert "staged 9.00 MiB/s" in words(stuck)["charts"]
+    shown = words(worker(stuck, age=41), beat("well"))
+    assert "frozen silent for 41 s 1.00 MiB of 64.00 MiB" in shown["workers"]
+    assert "Silent: worker frozen for 41 s" in shown["summary"]
+    assert "MiB/s" not in shown["charts"]
+    assert "fit" not in shown["summary"] and not shown["verdict"]
+
+
+def test_a_late_heartbeat_ends_the_rates_before_it_is_called_silence():
+    shown = words(worker(beat(0, rates__direct=MiB), age=2))
+    assert "MiB/s" not in shown["charts"] and "ilent" not in shown["summary"]
+
+
+def test_silence_allows_for_slower_heartbeats_and_for_a_stalled_scheduler():
+    assert heard(worker(beat(0), age=8)).silent
+    assert not heard(worker(beat(0), age=8), stalled=8).silent
+    assert not heard(*[worker(beat(0), age=8)] * 512).silent
+
+
+def test_a_route_that_carried_nothing_gets_no_colour():
+    parts = markup(beat(0, sent__direct=MiB, rates__direct=MiB))
+    drawn = re.findall(r'<(?:i|polygon) class="(\w+)" (?:style|points)', "".join(parts.values()))
+    assert drawn == ["direct", "direct"]
+
+
+def test_a_heartbeat_of_the_first_release_is_shown_with_what_it_has():
+    keys = [
+        "time",
+        "backend",
+        "device",
+        "route",
+        "limit",
+        "in_use",
+        "cached",
+        "pinned",
+        "spilled",
+        "direct",
+        "staged",
+    ]
+    older = {key: beat(0)[key] for key in keys} | {"in_use": MiB, "spilled": 9 * MiB}
+    shown = words(worker(older, name="old"), slowed("new", "spilling", 20.0))
+    assert "old 1.00 MiB of 64.00 MiB 0 B - - - - - 0 B" in shown["workers"]
+    assert "1 on an older release" in shown["summary"]
+    assert shown["verdict"].startswith("Spilling took 67%")
+
+
+def test_of_512_workers_the_worst_are_named_and_the_others_summed():
+    beats = [beat(f"w{n}", pool__in_use=MiB, sent__staged=MiB) for n in range(509)]
+    beats.insert(300, beat("spiller", spilled_now__disk=5 * MiB))
+    beats.insert(400, slowed("slow", "waiting", 9.0))
+    shown = words(*beats, worker(beat("gone"), age=90))["workers"]
+    assert re.findall("gone|slow|spiller", shown) == ["gone", "slow", "spiller"]
+    assert shown.endswith("502 others 502.00 MiB of 31.38 GiB 0 B 0 B 0 B 0 B 0 B/s 0 502.00 MiB")
+    lines = report(*beats).splitlines()
+    assert len(lines) < 40
+    assert [line.split()[0] for line in lines[1:3]] == ["slow", "spiller"]
+    assert lines[11].startswith("501 others")
+
+
+def test_many_absent_workers_take_a_few_lines_of_the_report():
+    answers = {f"s{n}": TimeoutError() for n in range(300)} | dict.fromkeys("abcdefgh")
+    lines = str(Report(answers)).splitlines()
+    assert len(lines) == 13
+    assert lines[6] == "295 more workers did not answer"
+    assert lines[12] == "3 more workers do not have the plugin"
+
+
+def test_a_paused_worker_is_named():
+    beats = beat("a"), beat("b", paused=True)
+    for text in (words(*beats)["summary"], report(*beats)):
+        assert "Dask has paused 1 worker, as it does when host memory is short: b." in text
+
+
+def test_the_verdict_is_the_costliest_cause_in_the_same_words_everywhere():
+    beats = slowed("a", "spilling", 16.0), slowed("b", "waiting", 24.0)
+    said = words(*beats)["verdict"]
+    assert said.startswith("Waiting for memory took 40% of the workers' busy time in the last 30 s")
+    assert "most of it on worker b" in said
+    assert report(*beats).splitlines()[3] == said
+
+
+@pytest.mark.parametrize(
+    ("count", "seconds", "busy"),
+    [(1, 0.0, 0.0), (1, 7.0, 30.0), (1, 0.9, 0.9), (512, 0.5, 1.0)],
+    ids=["idle", "a small share", "a short job", "a short job on many workers"],
+)
+def test_there_is_no_verdict_for_a_cost_that_does_not_matter(count, seconds, busy):
+    assert verdict(*[slowed(0, "spilling", seconds, busy)] * count) is None
+
+
+def test_a_fetch_from_a_silent_worker_is_not_blamed_on_its_route():
+    fetching = slowed(0, "staged", 30.0)
+    assert verdict(fetching).cause == "staged"
+    assert verdict(fetching, any_silent=True) is None
+
+
+@pytest.mark.parametrize(
+    ("cause", "changes", "advice"),
+    [
+        ("spilling", {}, "memory_limit"),
+        ("spilling", {"spill__to_host": 1}, "pool_limit"),
+        ("staged", {"route": "direct", "fallbacks": 1}, "pool_limit"),
+        ("staged", {"route": "direct"}, "could not prove the route"),
+        ("unfused", {"recent__unfused": {"dtype float16": 9, "unknown step f": 1}}, "astype"),
+        ("unfused", {"recent__unfused": {"stencil: a branch": 9}}, "numpy.where"),
+        ("unfused", {"recent__unfused": {"np.seterr": 9}}, "kernels.md"),
+        ("small_chunks", {"backend": "cuda", "pool__limit": 2**36}, '"1024 MiB"'),
+    ],
+)
+def test_the_advice_fits_the_case(cause, changes, advice):
+    assert advice in verdict(slowed(0, cause, 20.0, **changes)).fix
+
+
+def test_the_chart_forgets_what_is_older_than_a_minute():
+    history = History()
+    history.add(0.0, {"direct": 3 * MiB})
+    history.add(30.0, {"direct": MiB})
+    assert history.chart(["direct"]) == (
+        4 * MiB,
+        {"direct": "50.0,100 50.0,25.0 100.0,75.0 100,100"},
+    )
+    history.add(91.0, {})
+    assert history.chart(["direct"]).areas == {}
