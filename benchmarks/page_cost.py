@@ -1,6 +1,6 @@
 """The share of a scheduler's event loop that one open dashboard page takes.
 
-Heartbeats are recorded from two real workers in the middle of a job that spills, and replayed
+Heartbeats are recorded from two real workers whose jobs spill, and replayed
 under many names, at the rate that the scheduler asks for. Another process holds the page open.
 The figure is the processor time of the scheduler's loop with the page, less that without it.
 """
@@ -47,13 +47,13 @@ def despeckle(chunk):
     return chunk
 
 
-def record():
-    """The metrics of some heartbeats."""
+def record(jobs):
+    """The metrics of the heartbeats that stand after each of so many jobs."""
     options = {"backend": "simulated", "pool_limit": "32 MiB", "dashboard_address": "127.0.0.1:0"}
     found = []
     with db.local_cluster(n_workers=2, **options) as cluster, Client(cluster) as client:
         x = dba.asarray(da.random.default_rng(0).random((4096, 4096), chunks=512)).persist()
-        for _ in range(8):
+        while len(found) < 2 * jobs:
             dba.to_host((x.map_blocks(despeckle) + x.T.astype("f2")).sum()).compute()
             workers = client.scheduler_info(n_workers=-1)["workers"].values()
             found += [worker["metrics"] for worker in workers if "devbuf" in worker["metrics"]]
@@ -129,8 +129,9 @@ def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workers", type=int, nargs="+", default=[10, 32, 199, 512])
     parser.add_argument("--seconds", type=float, default=30)
+    parser.add_argument("--jobs", type=int, default=8, help="how many to record heartbeats from")
     options = parser.parse_args(arguments)
-    recorded = record()
+    recorded = record(options.jobs)
     logging.getLogger("distributed").setLevel(logging.WARNING)
     print(f"workers  no page  one page  the page (at most {TARGET:.0%})")
     for count in options.workers:

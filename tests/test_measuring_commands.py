@@ -1,4 +1,4 @@
-"""The two commands behind the figures of docs/memory.md, at small sizes."""
+"""The commands behind the figures of docs/memory.md and docs/monitoring.md, at small sizes."""
 
 import re
 import subprocess
@@ -29,6 +29,13 @@ def test_a_round_of_the_soak_gives_right_results():
     done = run("soak", "--seconds=1")
     assert done.returncode == 0, done.stderr
     assert "all results right" in done.stdout
+
+
+def test_the_cost_of_a_page_is_measured_on_a_replayed_cluster():
+    pytest.importorskip("bokeh")
+    done = run("page_cost", "--workers=40", "--seconds=1", "--jobs=1")
+    assert done.returncode == 0, done.stderr
+    assert re.search(r"^ +40( +-?[\d.]+%){3}$", done.stdout, re.MULTILINE)
 
 
 def test_growth_is_judged_after_the_first_quarter():
