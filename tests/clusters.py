@@ -15,6 +15,9 @@ from tests.support import missing_for, need
 NO_DASHBOARD = {"dashboard_address": "127.0.0.1:0", "scheduler_kwargs": {"dashboard": False}}
 ON_LOOPBACK = {**NO_DASHBOARD, "host": "127.0.0.1"}
 IN_PROCESS = {"processes": False, "host": "127.0.0.1", "protocol": "tcp"}
+#: For tests that count spills. Dask's profiler may hold a frame of the spiller's for a moment, and
+#: with it the block that has just been spilled, and then one more result goes.
+NO_PROFILER = {"distributed.worker.profile.enabled": False}
 
 _FORK = {"distributed.worker.multiprocessing-method": "forkserver"}
 _PRELOADED = [
