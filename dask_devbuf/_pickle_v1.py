@@ -43,7 +43,11 @@ MOVED = {
     "_cluster.local": {"local_cluster": "_deploy.local.local_cluster"},
     "_cluster.placement": {"Placement": "array._placement.Placement"},
     "_cluster.plugin": {"DevbufPlugin": "_worker.plugin.DevbufPlugin"},
-    "_cluster.report": {"Report": "_monitor.report.Report", "report": "_monitor.report.report"},
+    "_cluster.report": {
+        "Report": "_monitor.report.Report",
+        "report": "_monitor.report.report",
+        "_status": "_monitor.report._status",
+    },
     "_device.block": {"BlockOwner": "_device.storage.BufferBase"},
 }
 

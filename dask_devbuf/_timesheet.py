@@ -9,14 +9,14 @@ from __future__ import annotations
 
 import threading
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable
 from contextvars import ContextVar
 from enum import StrEnum
 from typing import NamedTuple
 
-#: Names come from users' functions, so their number is bounded. Further ones count as unnamed.
-MOST_NAMES = 128
+#: Names come from users' functions, so each cause keeps only so many. Others count as unnamed.
+MOST_NAMES = 64
 
 
 class Cause(StrEnum):
@@ -28,9 +28,17 @@ class Cause(StrEnum):
     SMALL_CHUNKS = "small_chunks"
 
 
+#: Spilling that Dask does, between the host and its disk.
+BY_DASK = "dask"
+#: Why a fetch was staged: the receiver's own route, its full pool, or something of the sender's.
+OWN_ROUTE, NO_ROOM, AS_SENT = "route", "full", "sender"
+#: Small chunks that are not arrays.
+PARTITIONS = "partitions"
+
+
 class Cost(NamedTuple):
     cause: Cause
-    #: The step, or the reason, where the cause has several.
+    #: The step, the reason, or one of the kinds above.
     name: str = ""
 
 
@@ -48,7 +56,7 @@ class Timesheet:
         self._tasks: Clocks = Counter()
         self._fetches: Clocks = Counter()
         self._busy = 0.0
-        self._costs: defaultdict[Cost, float] = defaultdict(float)
+        self._costs: dict[Cause, dict[str, float]] = {cause: {} for cause in Cause}
         #: The seconds that would have fallen to a task which had been there from the start.
         self.share = 0.0
 
@@ -62,7 +70,11 @@ class Timesheet:
         """The busy seconds so far, and each cost's part of them. What is under way counts too."""
         with self.lock:
             self.settle()
-            return self._busy, dict(self._costs)
+            return self._busy, {
+                Cost(cause, name): seconds
+                for cause, named in self._costs.items()
+                for name, seconds in named.items()
+            }
 
     def settle(self) -> None:
         """Share out the time since the last call. Needs the lock."""
@@ -78,8 +90,9 @@ class Timesheet:
 
     def charge(self, cost: Cost, seconds: float) -> None:
         """Needs the lock."""
-        has_room = cost in self._costs or len(self._costs) < MOST_NAMES
-        self._costs[cost if has_room else Cost(cost.cause)] += seconds
+        named = self._costs[cost.cause]
+        name = cost.name if cost.name in named or len(named) < MOST_NAMES else ""
+        named[name] = named.get(name, 0.0) + seconds
 
 
 class Clock:
@@ -91,13 +104,12 @@ class Clock:
         self._step: Cost | None = None
         #: The latest of these comes before the others, and before the step's cost.
         self._interruptions: list[Cost] = []
+        self._is_aside = self._has_stopped = False
+        #: Whether it is among the *clocks* now, and at what cost.
+        self._is_counted = False
         self._cost: Cost | None = None
-        self._ordinary_seconds = 0.0
-        self._is_running = True
-        with sheet.lock:
-            sheet.settle()
-            self._share = sheet.share
-            clocks[None] += 1
+        self._share = self._ordinary_seconds = 0.0
+        self._switch()
 
     def begin_step(self, cost: Cost | None) -> None:
         if cost != self._step:
@@ -114,31 +126,35 @@ class Clock:
             self._interruptions.remove(cost)
             self._switch()
 
-    def stop(self, cause: Cause | None = None) -> None:
-        """With a *cause*, the time that has gone to no other is charged to it."""
+    def set_aside(self) -> None:
+        """Count only its interruptions. A task that has seceded is as a rule waiting for others."""
+        self._is_aside = True
+        self._switch()
+
+    def stop(self, cost: Cost | None = None) -> None:
+        """The time that has gone to no other cost is charged to *cost*."""
         with self._sheet.lock:
-            self._leave()
-            self._is_running = False
-            if cause:
-                self._sheet.charge(Cost(cause), self._ordinary_seconds)
+            # A coroutine that a task has started may keep its context, and go on using its clock.
+            self._has_stopped = True
+            self._switch()
+            if cost:
+                self._sheet.charge(cost, self._ordinary_seconds)
 
     def _switch(self) -> None:
-        with self._sheet.lock:
-            # A coroutine that a task has started may keep its context, and so its clock.
-            if self._is_running:
-                self._leave()
-                self._cost = self._interruptions[-1] if self._interruptions else self._step
-                self._clocks[self._cost] += 1
-
-    def _leave(self) -> None:
-        sheet, clocks = self._sheet, self._clocks
-        sheet.settle()
-        if self._cost is None:
-            self._ordinary_seconds += sheet.share - self._share
-        self._share = sheet.share
-        clocks[self._cost] -= 1
-        if not clocks[self._cost]:
-            clocks.pop(self._cost)
+        sheet, clocks, interruptions = self._sheet, self._clocks, self._interruptions
+        with sheet.lock:
+            sheet.settle()
+            if self._is_counted:
+                if self._cost is None:
+                    self._ordinary_seconds += sheet.share - self._share
+                clocks[self._cost] -= 1
+                if not clocks[self._cost]:
+                    clocks.pop(self._cost)
+            self._share = sheet.share
+            self._cost = interruptions[-1] if interruptions else self._step
+            self._is_counted = not self._has_stopped and (bool(interruptions) or not self._is_aside)
+            if self._is_counted:
+                clocks[self._cost] += 1
 
 
 current_clock: ContextVar[Clock | None] = ContextVar("current_clock", default=None)

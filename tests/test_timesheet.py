@@ -1,6 +1,7 @@
 import pytest
 
 from dask_devbuf._timesheet import MOST_NAMES, Cause, Cost, Timesheet
+from dask_devbuf._worker.memory.dasks_disk import DasksDisk
 from dask_devbuf._worker.recent import Recent
 
 WAITING, SPILLING, STAGED = Cost(Cause.WAITING), Cost(Cause.SPILLING), Cost(Cause.STAGED)
@@ -59,8 +60,33 @@ def test_a_cause_at_the_end_gets_only_the_tasks_own_ordinary_time(sheet, time):
     time.now += 4
     clock.interrupt(WAITING)
     time.now += 2
-    clock.stop(Cause.SMALL_CHUNKS)
+    clock.stop(Cost(Cause.SMALL_CHUNKS))
     assert sheet.read() == (6, {WAITING: 1, Cost(Cause.SMALL_CHUNKS): 2})
+
+
+def test_a_seceded_task_counts_only_while_it_is_interrupted(sheet, time):
+    clock = sheet.task()
+    clock.set_aside()
+    time.now += 60
+    clock.interrupt(WAITING)
+    time.now += 1
+    clock.resume(WAITING)
+    sheet.fetch().begin_step(STAGED)
+    time.now += 2
+    assert sheet.read() == (3, {WAITING: 1, STAGED: 2})
+
+
+@pytest.mark.parametrize(
+    ("busy", "charged", "expected"),
+    [(0, 0, (6, 6)), (3, 0, (8, 6)), (10, 0, (8, 0)), (10, 7, (3, 0))],
+)
+def test_dasks_time_on_its_disk_never_makes_a_second_count_twice(time, busy, charged, expected):
+    totals = {("disk-write", "seconds"): 100.0}
+    disk = DasksDisk(totals, time)
+    time.now += 10
+    totals |= {("disk-write", "seconds"): 106.0, ("disk-read", "seconds"): 2.0}
+    disk.update(busy, charged)
+    assert (disk.seconds, disk.busy_seconds) == expected
 
 
 def test_a_stopped_clock_stays_stopped(sheet, time):

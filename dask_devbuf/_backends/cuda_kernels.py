@@ -17,9 +17,8 @@ from dask_devbuf._kernels.errors import CannotFuse, CannotFuseNow
 from dask_devbuf._kernels.jobs import Job
 from dask_devbuf._kernels.launch import launch_one_by_one
 from dask_devbuf._kernels.nodes import DType
-from dask_devbuf._kernels.tally import note_unfused
+from dask_devbuf._kernels.tally import unfused
 from dask_devbuf._kernels.target import KERNELS_KEPT, Allocate, Launch
-from dask_devbuf._timesheet import begin_step
 
 
 class CudaTarget:
@@ -64,10 +63,9 @@ class CudaTarget:
             try:
                 self._generator.copy_all(pairs, cupy.asarray)
             except CannotFuse as refusal:
-                note_unfused(str(refusal))
-                for target, source in pairs:
-                    assign(target, source)
-                begin_step()
+                with unfused(str(refusal)):
+                    for target, source in pairs:
+                        assign(target, source)
 
     def _build(self, source: Source) -> Kernel:
         """Not a ``RawKernel``: CuPy keeps those for ever, and makes them all flush denormals."""

@@ -11,6 +11,7 @@ from typing import Any
 import distributed.utils
 import distributed.worker
 from dask._task_spec import Dict
+from dask._task_spec import NestedContainer as NestedContainer
 from dask.sizeof import sizeof
 from dask.task_spec import Task
 from distributed import Scheduler, Worker, WorkerPlugin

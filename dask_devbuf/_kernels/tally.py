@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from dask_devbuf._timesheet import Cause, Cost, begin_step
+from dask_devbuf._timesheet import Cause, Spending
 
 T = TypeVar("T")
 
@@ -16,7 +16,6 @@ T = TypeVar("T")
 MOST_REASONS = 64
 LONGEST_REASON = 100
 OTHER_REASONS = "other reasons"
-SMALL_CHUNKS = "small chunks"
 
 
 @dataclass(slots=True)
@@ -87,16 +86,12 @@ def note_compiled(seconds: float) -> None:
 
 
 def note_unfused(reason: str) -> None:
-    """Call this just before the step runs, since its time is charged from now.
-
-    A task counts once for each reason, however many of its steps have it.
-    """
+    """A task counts once for each reason, however many of its steps have it."""
     if notes := _running.notes:
-        notes.reasons.add(reason := reason[:LONGEST_REASON])
-        begin_step(Cost(Cause.UNFUSED, reason))
+        notes.reasons.add(reason[:LONGEST_REASON])
 
 
-def note_small_chunks() -> None:
-    """The step itself takes next to no time, so only the task as a whole can be charged."""
-    if notes := _running.notes:
-        notes.reasons.add(SMALL_CHUNKS)
+def unfused(reason: str) -> Spending:
+    """Count a step that is not compiled, and charge the ``with`` block in which it runs."""
+    note_unfused(reason)
+    return Spending(Cause.UNFUSED, reason[:LONGEST_REASON])

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from dask_devbuf._timesheet import Cause
+
 #: A worker's part of the report, or several of them added up. A worker on an older release lacks
 #: some figures.
 Status = Mapping[str, Any]
@@ -77,18 +79,20 @@ FIGURES = (
     ),
     Figure(("recent", "busy_seconds")),
     Figure(("recent", "cost_seconds"), label="cause"),
-    Figure(("recent", "host_steps"), label="step"),
-    Figure(("recent", "unfused"), label="reason"),
+    *(Figure(("recent", "costliest", cause.value), label="name") for cause in Cause),
     Figure(("rates",), label="flow"),
 )
 #: These describe a moment that has passed, if the worker has gone silent.
 FLEETING = ("waiting", "recent", "rates", "paused")
 
 
-def first_of_each_pool(statuses: Iterable[Status]) -> list[Status]:
+def _one_for_each_pool(statuses: Iterable[Status]) -> list[Status]:
     pools: dict[object, Status] = {}
     for status in statuses:
-        pools.setdefault(status.get("pool_id", id(status)), status)
+        pool = status.get("pool_id", id(status))
+        # The others' heartbeats may be from before its wait, and so name no holders.
+        if pool not in pools or status.get("waiting", {}).get("tasks"):
+            pools[pool] = status
     return list(pools.values())
 
 
@@ -97,7 +101,7 @@ def add_up(statuses: Sequence[Status], beside: Sequence[Status] = ()) -> dict[st
 
     A pool counts once, and not at all if it is that of a status *beside* them.
     """
-    pools = first_of_each_pool([*beside, *statuses])[len(first_of_each_pool(beside)) :]
+    pools = _one_for_each_pool([*beside, *statuses])[len(_one_for_each_pool(beside)) :]
     total: dict[str, Any] = {}
     for figure in FIGURES:
         found = map(figure.of, pools if figure.is_of_pool else statuses)

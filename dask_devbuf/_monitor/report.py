@@ -25,7 +25,6 @@ from dask_devbuf._monitor.words import (
     shortened,
 )
 from dask_devbuf._timesheet import Cause
-from dask_devbuf._worker.agent import agents
 from dask_devbuf._worker.pace import RECENT_SECONDS
 
 ANSWER_SECONDS = 7
@@ -212,9 +211,18 @@ def _kernel_tables(overview: Overview) -> Iterator[Table]:
         yield Table(_REASON_HEADINGS, reasons[:MOST_REASONS_SHOWN], notes, longest=LONGEST_REASON)
 
 
-def _status(dask_worker: Worker) -> dict[str, Any] | None:
-    agent = agents.get(dask_worker.address)
-    return agent.status() if agent else None
+def _make_question() -> Callable[[Worker], Any]:
+    """An inner function is pickled by value, so a worker can have any release, or none."""
+
+    def status(dask_worker: Worker) -> Any:
+        handler = dask_worker.handlers.get("devbuf_status")
+        return handler() if handler else None
+
+    return status
+
+
+#: A client on the first release asks for this by name.
+_status = _make_question()
 
 
 def report(client: Client) -> Report:
@@ -226,8 +234,8 @@ def report(client: Client) -> Report:
         roll = await ask_workers(client, _status, ANSWER_SECONDS)
         answers = {address: answer.value for address, answer in roll.items()}
         for answer in answers.values():
-            # A worker may lack this package, or have just died.
-            if isinstance(answer, Exception) and not isinstance(answer, ImportError | OSError):
+            # A worker may have just died.
+            if isinstance(answer, Exception) and not isinstance(answer, OSError):
                 raise answer
         return Report(answers, roll)
 

@@ -60,8 +60,12 @@ async def ask_workers(
 async def _roll_call(client: Client) -> dict[str, Answer]:
     assert client.scheduler is not None
     workers = (await client.scheduler.identity(n_workers=-1))["workers"]
-    # The client's clock may differ, and the scheduler may lack this package.
-    now = await client.run_on_scheduler(time.time)
+    try:
+        # The client's clock may differ, and the scheduler may lack this package.
+        now = await client.run_on_scheduler(time.time)
+    except ValueError:
+        # Its ``blocked-handlers`` forbid that.
+        now = max((worker["last_seen"] for worker in workers.values()), default=0.0)
     roll, limit = {}, silent_after(len(workers))
     for address, worker in workers.items():
         age = now - worker["last_seen"]

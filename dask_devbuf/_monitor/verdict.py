@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ from dask.utils import format_bytes
 
 from dask_devbuf._monitor.figures import Status
 from dask_devbuf._monitor.words import counted, ranked, shortened
-from dask_devbuf._timesheet import Cause
+from dask_devbuf._timesheet import AS_SENT, BY_DASK, OWN_ROUTE, PARTITIONS, Cause
 from dask_devbuf._worker.chunk_advice import QUICK_SECONDS, advised_chunk
 from dask_devbuf._worker.pace import RECENT_SECONDS
 
@@ -37,6 +38,14 @@ class Verdict(NamedTuple):
         return f"{self.finding} {self.fix}"
 
 
+class _Case(NamedTuple):
+    #: The cause's costliest step, reason or kind. Those that had no room for a name have none.
+    name: str
+    #: The worker whom the cause has cost the most, and all of them.
+    worst: Status
+    statuses: Sequence[Status]
+
+
 def judge(statuses: Sequence[Status], total: Status, *, any_silent: bool) -> Verdict | None:
     """*total* is the sum of *statuses*."""
     timed = [status for status in statuses if "recent" in status]
@@ -56,85 +65,86 @@ def judge(statuses: Sequence[Status], total: Status, *, any_silent: bool) -> Ver
                 f"{TITLES[cause].capitalize()} took {seconds / busy:.0%} of the workers' busy time "
                 f"in the last {RECENT_SECONDS} s{where if is_one else ''}."
             )
-            return Verdict(cause, seconds / busy, finding, _FIXES[cause](statuses, total, worst))
+            costliest = ranked(total["recent"]["costliest"][cause])
+            fix = _FIXES[cause](_Case(costliest[0][0] if costliest else "", worst, statuses))
+            return Verdict(cause, seconds / busy, finding, fix)
     return None
 
 
-def _for_waiting(statuses: Sequence[Status], total: Status, worst: Status) -> str:
+def _for_waiting(case: _Case) -> str:
+    limit = format_bytes(case.worst["pool"]["limit"])
     return (
-        f"The tasks do not fit side by side in a pool of {format_bytes(worst['pool']['limit'])}: "
-        "use smaller chunks or fewer threads per worker, or raise pool_limit."
+        f"The tasks do not fit side by side in a pool of {limit}: use smaller chunks or fewer "
+        "threads per worker, or raise pool_limit."
     )
 
 
-def _for_spilling(statuses: Sequence[Status], total: Status, worst: Status) -> str:
-    if worst["spill"]["to_host"] or worst["spill"]["to_device"]:
+def _for_spilling(case: _Case) -> str:
+    less = "persist less, release what you no longer need, add workers"
+    if case.name == BY_DASK:
         return (
-            "The results do not fit in the pools: persist less, release what you no longer need, "
-            "add workers, or raise pool_limit."
+            f"Dask itself is moving results between host memory and disk: {less}, or raise the "
+            "workers' memory_limit."
+        )
+    return f"The results do not fit in the pools: {less}, or raise pool_limit."
+
+
+def _for_staged(case: _Case) -> str:
+    staged = [status for status in case.statuses if status["route"] == "staged"]
+    if staged and case.name in (OWN_ROUTE, AS_SENT):
+        example = case.worst if case.worst["route"] == "staged" else staged[0]
+        return (
+            f"The route is staged on {counted(len(staged), 'worker')} "
+            f"({example.get('route_reason', 'the report says why')}). A transfer is direct if both "
+            "ends have route='auto' and, on a GPU, protocol='ucx'."
+        )
+    if case.name == AS_SENT:
+        return (
+            "The route is direct, but this data was spilled or staged on its sender, or a direct "
+            "transfer from there has failed. If the senders spill, persist less or raise "
+            "pool_limit; otherwise read the routes' reasons in the report, and the workers' logs."
         )
     return (
-        "Dask itself is moving results between host memory and disk: persist less, release what "
-        "you no longer need, add workers, or raise the workers' memory_limit."
+        "The route is direct, but the receivers' pools had no room, so the data came through the "
+        "host: persist less, use smaller chunks, or raise pool_limit."
     )
 
 
-def _for_staged(statuses: Sequence[Status], total: Status, worst: Status) -> str:
-    if staged := [status for status in statuses if status["route"] == "staged"]:
-        reason = next((s["route_reason"] for s in (worst, *staged) if _has_reason(s)), "unknown")
-        return (
-            f"The route is staged on {counted(len(staged), 'worker')} ({reason}). A transfer is "
-            "direct if both ends have route='auto' and, on a GPU, protocol='ucx'."
-        )
-    if total["fallbacks"] or any(total["spill"].values()):
-        return (
-            "The route is direct, but data goes through the host when it has been spilled, or "
-            "when the receiver's pool is full: persist less, or raise pool_limit. If the pools "
-            "have room, the workers' logs say which direct transfer failed."
-        )
+def _for_host_steps(case: _Case) -> str:
+    which = f"The costliest is {case.name}, which" if case.name else "They are steps that"
     return (
-        "The route is direct, but these buffers were staged before they were sent, or their "
-        "receiver could not prove the route: see the reasons in the report."
+        f"{which} the device refuses, so the chunks go to the host and back. The workers' logs "
+        "say why. Use a call or a dtype that the device has, or call dask_devbuf.array.to_host "
+        "once, before such steps."
     )
 
 
-def _has_reason(status: Status) -> bool:
-    return status["route"] == "staged" and "route_reason" in status
-
-
-def _costliest(total: Status, cause: Cause) -> str:
-    return next((name for name, _ in ranked(total["recent"][cause])), "one of very many")
-
-
-def _for_host_steps(statuses: Sequence[Status], total: Status, worst: Status) -> str:
-    return (
-        f"The costliest is {_costliest(total, Cause.HOST_STEPS)}, which the device refuses, so its "
-        "chunks go to the host and back. The workers' logs say why. Use a call or a dtype that "
-        "the device has, or call dask_devbuf.array.to_host once, before such steps."
-    )
-
-
-def _for_unfused(statuses: Sequence[Status], total: Status, worst: Status) -> str:
-    reason = _costliest(total, Cause.UNFUSED)
+def _for_unfused(case: _Case) -> str:
+    if not (reason := case.name):
+        return "There are too many reasons to name one: see the report's table of them."
+    is_traced = reason.startswith(("elementwise:", "stencil:"))
     if reason.startswith("unknown step"):
         fix = (
-            "If that is a function of yours on cells or their neighbours, give it to "
+            "If that function works on cells or their neighbours, give it to "
             "dask_devbuf.array.elementwise or stencil. Otherwise this is the step's own work."
         )
-    elif reason.startswith(("elementwise:", "stencil:")):
+    elif reason.endswith("dtype float16"):
+        fix = "Cast the array once, with astype('float32')."
+    elif re.search("dtype [<>]", reason):
+        fix = "Cast the array once to this machine's byte order, with astype."
+    elif is_traced and "dtype" not in reason:
         fix = "Write the function with NumPy's operators and ufuncs, and numpy.where for a branch."
-    elif reason.startswith("dtype"):
-        fix = "Cast the array once, with astype, to a type that has kernels, such as float32."
     else:
-        fix = "docs/kernels.md says what is compiled, and what this reason means."
+        fix = "The manual's page on kernels says what this means, and what is compiled."
     return f"The costliest reason is: {reason}. {fix}"
 
 
-def _for_small_chunks(statuses: Sequence[Status], total: Status, worst: Status) -> str:
-    size = f"{advised_chunk(worst['backend'], worst['pool']['limit']) // 2**20} MiB"
+def _for_small_chunks(case: _Case) -> str:
+    size = f"{advised_chunk(case.worst['backend'], case.worst['pool']['limit']) // 2**20} MiB"
+    fewer = "Use fewer and larger partitions, as with repartition"
     return (
         f"That went to tasks of under {QUICK_SECONDS * 1000:.0f} ms, which are mostly Dask's "
-        f"overhead. {set_chunks(size)}."
+        f"overhead. {fewer if case.name == PARTITIONS else set_chunks(size)}."
     )
 
 
@@ -145,8 +155,7 @@ def set_chunks(size: str) -> str:
     )
 
 
-#: Each takes all the statuses, their sum, and that of the worker whom the cause has cost the most.
-_FIXES: dict[Cause, Callable[[Sequence[Status], Status, Status], str]] = {
+_FIXES: dict[Cause, Callable[[_Case], str]] = {
     Cause.WAITING: _for_waiting,
     Cause.SPILLING: _for_spilling,
     Cause.STAGED: _for_staged,

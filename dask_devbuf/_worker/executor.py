@@ -26,7 +26,15 @@ from dask_devbuf._compat.distributed import runs_in_a_thread
 from dask_devbuf._compat.patches import Patch
 from dask_devbuf._device.block import Account
 from dask_devbuf._device.pool import current_payer
-from dask_devbuf._timesheet import Cause, Spending, Timesheet, current_clock
+from dask_devbuf._timesheet import (
+    PARTITIONS,
+    Cause,
+    Clock,
+    Cost,
+    Spending,
+    Timesheet,
+    current_clock,
+)
 from dask_devbuf._worker.attempt import AsyncAttempt, Attempt
 from dask_devbuf._worker.chunk_advice import ChunkAdvisor, SmallTasks
 from dask_devbuf._worker.failures import drop_locals
@@ -69,6 +77,7 @@ class Executor:
         self._store = store
         self._fuser = fuser
         self._timesheet = timesheet
+        self._clocks: dict[Key, Clock] = {}
         self._small_tasks = SmallTasks(process.device.context.backend)
         self._rerun = rerun
         self._demands = Demands()
@@ -86,6 +95,8 @@ class Executor:
         """A task of this name may have seceded, or have been cancelled."""
         if (holder := self._holders.get(key)) and (task := self._worker.state.tasks.get(key)):
             holder.seceded = "long-running" in (task.state, task.previous)
+            if holder.seceded and (clock := self._clocks.get(key)):
+                clock.set_aside()
             self._arbiter.reconsider()
 
     def waiting(self) -> dict[str, Any]:
@@ -95,15 +106,17 @@ class Executor:
         task = self._worker.state.tasks.get(key)
         if task is None:
             return await execute(key, stimulus_id=stimulus_id)
-        clock, cause = self._timesheet.task(), None
+        clock = self._clocks[key] = self._timesheet.task()
+        cost = None
         current_clock.set(clock)
         try:
             holder, event = await self._run_to_its_end(execute, task, stimulus_id)
             if isinstance(event, ExecuteSuccessEvent) and holder.always_ends:
-                cause = self._weigh_chunks(task, holder, event)
+                cost = self._weigh_chunks(task, holder, event)
             return event
         finally:
-            clock.stop(cause)
+            del self._clocks[key]
+            clock.stop(cost)
 
     async def _run_to_its_end(
         self, execute: Any, task: TaskState, stimulus_id: str
@@ -142,13 +155,16 @@ class Executor:
 
     def _weigh_chunks(
         self, task: TaskState, holder: Holder, event: ExecuteSuccessEvent
-    ) -> Cause | None:
-        """Note the sizes of a collection's task, and give the cause if they were too small."""
+    ) -> Cost | None:
+        """Note the sizes of a collection's task, and give the cost if they were too small."""
         seconds, peak = event.stop - event.start, holder.account.peak
         self.advisor.record(seconds, [*holder.inputs.values(), min(event.nbytes, peak)])
         largest = max(event.nbytes, peak, *(dep.nbytes or 0 for dep in task.dependencies))
-        is_small = self._small_tasks.judge(seconds, largest, self._arbiter.pool.limit)
-        return Cause.SMALL_CHUNKS if is_small else None
+        if not self._small_tasks.judge(seconds, largest, self._arbiter.pool.limit):
+            return None
+        kinds = event.type, *(dep.type for dep in task.dependencies)
+        is_array = any(hasattr(kind, "__array_function__") for kind in kinds)
+        return Cost(Cause.SMALL_CHUNKS, "" if is_array else PARTITIONS)
 
     async def _run(
         self,

@@ -16,6 +16,7 @@ from dask_devbuf._backends.cuda_rules import has_kernels
 from dask_devbuf._backends.discovery import backend_of
 from dask_devbuf._backends.host import HostBackend
 from dask_devbuf._backends.protocol import Array
+from dask_devbuf._device.device import Device
 from dask_devbuf._device.scheduler import current_device
 from dask_devbuf._kernels import tally
 from dask_devbuf._kernels.errors import CannotFuse
@@ -23,7 +24,7 @@ from dask_devbuf._kernels.launch import Runner
 from dask_devbuf._kernels.layout import c_layout
 from dask_devbuf._kernels.library import NUMPY
 from dask_devbuf._kernels.tracer import Trace, Value
-from dask_devbuf._worker.steps.fallback import current_fallback
+from dask_devbuf._worker.steps.fallback import host_step
 from dask_devbuf.array._chunks import (
     check_dtype,
     checked,
@@ -80,18 +81,20 @@ class FusedPass:
             reason = str(refusal)
         else:
             return out
-        tally.note_unfused(f"elementwise: {reason}")
+        with tally.unfused(f"elementwise: {reason}"):
+            return self._uncompiled(device, inputs, out, reason)
+
+    def _uncompiled(self, device: Device, inputs: list[Array], out: Array, reason: str) -> Array:
         if device.warns_of_unfused:
             _warn_once(funcname(self.func), reason)
         if all(has_kernels(x.dtype) for x in (*inputs, out)) or not backend_of(out):
             self._tiled(device.backend.tile_size, inputs, out)
             return out
         # A device holds dates and strings, but cannot compute with them.
-        if fallback := current_fallback.get():
-            fallback.note(f"elementwise.{funcname(self.func)}", f"there is no kernel for: {reason}")
-        values = np.empty(out.shape, out.dtype)
-        self._tiled(HostBackend.tile_size, list(map(on_host, inputs)), values)
-        return to_device(values, device)
+        with host_step(f"elementwise.{funcname(self.func)}", f"there is no kernel for: {reason}"):
+            values = np.empty(out.shape, out.dtype)
+            self._tiled(HostBackend.tile_size, list(map(on_host, inputs)), values)
+            return to_device(values, device)
 
     def reduce(self, values: Array, axis: tuple[int, ...], keepdims: bool = True) -> Array:
         return self.partials.merge(values, axis, keepdims)

@@ -21,7 +21,7 @@ from dask_devbuf._backends.discovery import can_run
 from dask_devbuf._compat.patches import Patch
 from dask_devbuf._device.scheduler import current_device
 from dask_devbuf._worker.steps import operands
-from dask_devbuf._worker.steps.fallback import current_fallback
+from dask_devbuf._worker.steps.fallback import host_step
 from dask_devbuf.array._convert import with_uploads
 from dask_devbuf.array._meta import chunk_backend, device_meta
 
@@ -51,15 +51,19 @@ class _Draws:
                 dtype = on_host(*args, size=0, **kwargs).dtype
                 seed = int.from_bytes(self._source.bytes(8))
                 return cuda_random.draw(seed, name, args, kwargs, shape, dtype)
-            if fallback := current_fallback.get():
-                fallback.note(f"random.{name}", "CuPy does not draw it with these parameters")
-        values = on_host(*operands.downloaded(args), size=size, **operands.downloaded(kwargs))
-        if backend == "host" or not can_run(backend):
-            return values
-        values = np.asarray(values)
-        if not values.size:
-            return device_meta(values.ndim, values.dtype).reshape(values.shape)
-        return operands.uploaded(values, current_device(backend))
+            with host_step(f"random.{name}", "CuPy does not draw it with these parameters"):
+                return _drawn_on_host(on_host, backend, args, kwargs | {"size": size})
+        return _drawn_on_host(on_host, backend, args, kwargs | {"size": size})
+
+
+def _drawn_on_host(draw: Any, backend: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    values = draw(*operands.downloaded(args), **operands.downloaded(kwargs))
+    if backend == "host" or not can_run(backend):
+        return values
+    values = np.asarray(values)
+    if not values.size:
+        return device_meta(values.ndim, values.dtype).reshape(values.shape)
+    return operands.uploaded(values, current_device(backend))
 
 
 class RandomState(_Draws):

@@ -154,20 +154,29 @@ def test_a_fetch_from_a_silent_worker_is_not_blamed_on_its_route():
 
 
 @pytest.mark.parametrize(
-    ("cause", "changes", "advice"),
+    ("cause", "name", "changes", "advice"),
     [
-        ("spilling", {}, "memory_limit"),
-        ("spilling", {"spill__to_host": 1}, "pool_limit"),
-        ("staged", {"route": "direct", "fallbacks": 1}, "pool_limit"),
-        ("staged", {"route": "direct"}, "could not prove the route"),
-        ("unfused", {"recent__unfused": {"dtype float16": 9, "unknown step f": 1}}, "astype"),
-        ("unfused", {"recent__unfused": {"stencil: a branch": 9}}, "numpy.where"),
-        ("unfused", {"recent__unfused": {"np.seterr": 9}}, "kernels.md"),
-        ("small_chunks", {"backend": "cuda", "pool__limit": 2**36}, '"1024 MiB"'),
+        ("spilling", "dask", {"spill__to_host": MiB}, "memory_limit"),
+        ("spilling", "", {}, "pool_limit"),
+        ("staged", "full", {"route": "direct"}, "had no room"),
+        ("staged", "sender", {"route": "direct"}, "spilled or staged on its sender"),
+        ("unfused", "dtype float16", {}, "astype('float32')"),
+        ("unfused", "dtype >f8", {}, "byte order"),
+        ("unfused", "elementwise: dtype datetime64", {}, "page on kernels"),
+        ("unfused", "stencil: a branch", {}, "numpy.where"),
+        ("unfused", "", {}, "too many reasons"),
+        ("small_chunks", "", {"backend": "cuda", "pool__limit": 2**36}, '"1024 MiB"'),
     ],
 )
-def test_the_advice_fits_the_case(cause, changes, advice):
-    assert advice in verdict(slowed(0, cause, 20.0, **changes)).fix
+def test_the_advice_fits_the_costliest_case(cause, name, changes, advice):
+    costliest = {f"recent__costliest__{cause}": {name: 19.0, "another": 1.0}}
+    assert advice in verdict(slowed(0, cause, 20.0, **costliest, **changes)).fix
+
+
+def test_the_holders_of_a_shared_pool_are_those_that_the_waiting_worker_gives():
+    waiting = {"waiting__tasks": {"fit": 1}, "waiting__holders": {"load": MiB}}
+    shown = words(beat(0, pool_id="one"), beat(1, pool_id="one", **waiting))
+    assert "fit (1). It is held by load (1.00 MiB)." in shown["summary"]
 
 
 def test_the_chart_forgets_what_is_older_than_a_minute():

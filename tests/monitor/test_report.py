@@ -1,8 +1,12 @@
 import asyncio
 import json
+import pickle
+import subprocess
+import sys
 
 import pytest
 from distributed import Client, LocalCluster
+from distributed.protocol.pickle import dumps
 
 import dask_devbuf as db
 from dask_devbuf._monitor.report import Report
@@ -31,7 +35,7 @@ def test_dict_has_the_documented_fields_in_plain_types(client, status):
         "spilled_now": {"pinned", "host", "disk"},
         "waiting": {"tasks", "longest_seconds", "holders"},
         "cost_seconds": {"waiting", "spilling", "staged", "host_steps", "unfused", "small_chunks"},
-        "recent": {"busy_seconds", "cost_seconds", "host_steps", "unfused"},
+        "recent": {"busy_seconds", "cost_seconds", "costliest"},
         "rates": {"direct", "staged", "spill", "restore"},
         "host_steps": set(),
         "reruns": set(),
@@ -164,3 +168,22 @@ def test_asynchronous_client_awaits_the_report():
             return await db.report(client)
 
     assert "does not have the plugin" in str(asyncio.run(ask()))
+
+
+def test_a_scheduler_that_runs_no_functions_still_gives_a_report():
+    blocked = {"distributed.scheduler.blocked-handlers": ["run_function"]}
+    with cluster_client("host", config=blocked, **IN_PROCESS) as client:
+        assert len(db.report(client).to_dict()) == 2
+
+
+def test_the_question_needs_no_module_of_ours_and_the_first_releases_still_resolves():
+    program = """
+import pickle, sys, types
+sys.modules["dask_devbuf"] = None
+ask = pickle.load(sys.stdin.buffer)
+for handlers in {"devbuf_status": lambda: "figures"}, {}:
+    print(ask(types.SimpleNamespace(handlers=handlers)))
+"""
+    question = pickle.loads(b"cdask_devbuf._cluster.report\n_status\n.")
+    output = subprocess.check_output([sys.executable, "-c", program], input=dumps(question))
+    assert output.split() == [b"figures", b"None"]

@@ -3,9 +3,10 @@
 import time
 
 import dask.array as da
+import dask.bag
 import numpy as np
 import pytest
-from distributed import Event, wait
+from distributed import Event, futures_of, secede, wait
 
 import dask_devbuf as db
 import dask_devbuf.array as dba
@@ -109,7 +110,18 @@ def test_passing_a_buffer_to_and_fro_over_tcp_is_staged(client):
             buffer = run(client, lambda same: same, buffer, on=turn % 2)
         wait(buffer)
 
-    verdict = earned(client, job)
+    def wait_aside(go):
+        secede()
+        return go.wait(60)
+
+    # A task that only waits for others must not hide the transfers behind itself.
+    go = Event()
+    waiters = [run(client, wait_aside, go, on=name) for name in (0, 1)]
+    try:
+        verdict = earned(client, job)
+    finally:
+        go.set()
+    wait(waiters)
     assert verdict.cause == "staged"
     assert "tcp cannot carry device memory" in verdict.fix
 
@@ -123,9 +135,10 @@ def test_a_call_that_the_device_refuses_is_a_step_on_the_host(client):
     assert "nanpercentile" in verdict.fix
 
 
-def slow(chunk):
-    time.sleep(0.1)
-    return chunk
+class Model:
+    def __call__(self, chunk, block_id=None):
+        time.sleep(0.1)
+        return chunk
 
 
 def quick(chunk):
@@ -134,19 +147,28 @@ def quick(chunk):
 
 def test_the_slowest_step_that_is_not_compiled_is_named_and_not_the_commonest(client):
     start(client, "host")
-    x = random(8, 2)
-    jobs = x.map_blocks(slow).map_blocks(quick).sum(), (x + 1).map_blocks(quick).max()
-    verdict = earned(client, lambda: da.compute(*jobs))
+    # Its chunks are made in the tasks that use them.
+    x = da.random.default_rng(0).random((2048, 1024), chunks=(256, -1))
+    slow = x.map_blocks(Model(), meta=x).map_blocks(quick)
+    common = (random(16, 2) + 1).map_blocks(quick).max()
+    verdict = earned(client, lambda: wait(client.persist([slow, common])))
     assert verdict.cause == "unfused"
-    assert "unknown step slow" in verdict.fix and "elementwise" in verdict.fix
+    assert "unknown step Model." in verdict.fix and "elementwise" in verdict.fix
 
 
-def test_a_thousand_tiny_chunks_are_too_small(client):
+@pytest.mark.parametrize(
+    ("collection", "advice"),
+    [
+        (lambda: da.ones((600, 100), chunks=(1, 100)) * 2, '"array.chunk-size": "16 MiB"'),
+        (lambda: dask.bag.range(600, npartitions=600), "repartition"),
+    ],
+    ids=["array", "bag"],
+)
+def test_hundreds_of_tiny_chunks_are_too_small(client, collection, advice):
     start(client, "host")
-    x = da.ones((1000, 100), chunks=(1, 100))
-    verdict = earned(client, (x * 2 + 1).sum().compute)
+    verdict = earned(client, collection().sum().compute)
     assert verdict.cause == "small_chunks"
-    assert '"array.chunk-size": "16 MiB"' in verdict.fix
+    assert advice in verdict.fix
 
 
 class SlowStore:
@@ -154,14 +176,25 @@ class SlowStore:
         time.sleep(0.3)
 
 
-def test_large_compiled_chunks_and_a_slow_write_get_no_verdict(client):
+def untraceable(chunk):
+    return chunk if chunk.max() > 0 else -chunk
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        lambda client, x: np.exp(np.sin(x)).sum().compute(),
+        lambda client, x: da.fft.fft(x @ x[:1024]).real.sum().compute(),
+        lambda client, x: da.store(x.map_blocks(quick), SlowStore(), lock=False),
+        lambda client, x: da.store(dba.elementwise(untraceable, x), SlowStore(), lock=False),
+        lambda client, x: wait(client.map(Model(), futures_of(x), pure=False)),
+    ],
+    ids=["compiled", "BLAS and FFT", "a slow write", "a slow write of tiles", "submitted by hand"],
+)
+def test_a_healthy_job_gets_no_verdict(client, job):
     start(client, "host")
-    x = random(8, 16)
-    while overview(client).total["busy_seconds"] < 3 * LEAST_SECONDS:
-        np.exp(np.sin(x)).sum().compute()
-    assert overview(client).verdict is None
-    start(client, "host")
-    da.store(x.map_blocks(quick), SlowStore(), lock=False)
-    seen = overview(client)
-    assert seen.total["kernels"]["unfused"] == {"unknown step quick": 8}
-    assert seen.total["busy_seconds"] > LEAST_SECONDS > 4 * seen.total["cost_seconds"]["unfused"]
+    x = random(8, 8)
+    while (seen := overview(client)).total["busy_seconds"] < 2 * LEAST_SECONDS:
+        job(client, x)
+    assert seen.verdict is None
+    assert max(seen.total["cost_seconds"].values()) < LEAST_SHARE * seen.total["busy_seconds"]

@@ -54,10 +54,18 @@ def author_of(parts: Iterable[Any]) -> Author:
         seen[id(part)] = part
         if len(seen) > MOST_OBJECTS:
             return Author.USER
-        package = str(_module_of(part)).partition(".")[0]
-        found = max(found, _AUTHORS.get(package, Author.USER))
+        found = max(found, _author_by_module(part))
         pending += _inside(part)
     return found
+
+
+def is_users(func: Any) -> bool:
+    """Whether *func* itself is no library's. Unlike `author_of`, this looks no deeper."""
+    return _author_by_module(_unpatched(func)) is Author.USER
+
+
+def _author_by_module(part: Any) -> Author:
+    return _AUTHORS.get(str(_module_of(part)).partition(".")[0], Author.USER)
 
 
 def _unpatched(part: Any) -> Any:

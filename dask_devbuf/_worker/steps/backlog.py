@@ -6,13 +6,13 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
-from dask_devbuf._kernels import tally
 from dask_devbuf._kernels.errors import CannotFuse
 from dask_devbuf._kernels.launch import Runner
 from dask_devbuf._kernels.tracer import Value
 from dask_devbuf._timesheet import begin_step
 from dask_devbuf._worker.steps.calls import Call
 from dask_devbuf._worker.steps.footprint import Footprint
+from dask_devbuf._worker.steps.uncompiled import begin_unfused
 
 
 class Backlog:
@@ -67,6 +67,6 @@ class Backlog:
                 for slot, array in zip(slots, arrays, strict=True):
                     self._footprint.store(slot, array)
         except CannotFuse as reason:
-            tally.note_unfused(str(reason))
+            begin_unfused(str(reason))
             return False
         return True

@@ -18,7 +18,7 @@ import numpy as np
 from dask_devbuf._backends.array_proxy import map_nested
 from dask_devbuf._backends.discovery import backend_of
 from dask_devbuf._device.device import Device
-from dask_devbuf._timesheet import Cause, Cost, Spending, begin_step
+from dask_devbuf._timesheet import Cause, Spending
 from dask_devbuf._worker.failures import drop_locals
 from dask_devbuf._worker.steps import known, operands
 from dask_devbuf._worker.steps.authors import Author, author_of
@@ -116,16 +116,11 @@ class Fallback:
         with Spending(Cause.HOST_STEPS, name):
             # This comes first in any case: if NumPy raises too, that error is the real one.
             result = operands.downloaded(step).make()
-            self._count(name, reason)
+            self.note(name, reason)
             return map_nested(lambda part: _returned(part, device), result)
 
     def note(self, name: str, reason: str) -> None:
-        """Count the step that is running as one on the host, and its time from now."""
-        self._count(name, reason)
-        begin_step(Cost(Cause.HOST_STEPS, name))
-
-    def _count(self, name: str, reason: str) -> None:
-        """Raises if no step may run on the host."""
+        """Count a step that runs on the host, or raise if none may."""
         if not self._allowed:
             raise TypeError(
                 f"the device refused the step {name} ({reason}), and host_fallback is off: "
@@ -140,6 +135,13 @@ class Fallback:
 
 #: That of the task which is running.
 current_fallback: ContextVar[Fallback | None] = ContextVar("current_fallback", default=None)
+
+
+def host_step(name: str, reason: str) -> Spending:
+    """Count a step of this package's that runs on the host, and charge the ``with`` block."""
+    if fallback := current_fallback.get():
+        fallback.note(name, reason)
+    return Spending(Cause.HOST_STEPS, name)
 
 
 def _returned(part: Any, device: Device) -> Any:

@@ -9,18 +9,21 @@ from typing import Any
 from dask.task_spec import Alias, DataNode, Task, TaskRef
 from tornado.ioloop import PeriodicCallback
 
+from dask_devbuf._compat.distributed import NestedContainer
 from dask_devbuf._compat.takeovers import hand_over, patch_imported_libraries
 from dask_devbuf._kernels.host.target import HostTarget
 from dask_devbuf._kernels.launch import Runner
-from dask_devbuf._kernels.tally import Tally, note_small_chunks
+from dask_devbuf._kernels.tally import Tally, note_unfused
 from dask_devbuf._options import Fuse, Options
 from dask_devbuf._worker.steps import known
+from dask_devbuf._worker.steps.authors import is_users
 from dask_devbuf._worker.steps.calls import contents, flatten, name_of
 from dask_devbuf._worker.steps.fallback import Fallback, current_fallback
 from dask_devbuf._worker.steps.reductions.merges import first_array
 from dask_devbuf._worker.steps.results import IDLE_SECONDS, HostResults
-from dask_devbuf._worker.steps.run import Policy, Run, is_worth_noting, note_unknown
+from dask_devbuf._worker.steps.run import SMALL_CHUNKS, Policy, Run
 from dask_devbuf._worker.steps.takeovers import Takeovers
+from dask_devbuf._worker.steps.uncompiled import begin_unknown
 
 
 class Fuser:
@@ -62,20 +65,19 @@ class Fuser:
                 given.append(each.value)
             elif self._may_compile(name := name_of(each), data):
                 if each is task and self._is_lone_small_reduction(name, task, data):
-                    note_small_chunks()
+                    note_unfused(SMALL_CHUNKS)
                     return self._policy.run_unfused(task, data)
                 return self._step_by_step(task, data)
             else:
                 steps.append((name, each))
+        if _has_users_step_among_others(task, [step for _, step in steps]):
+            # Only so is that step's time told from the others', such as a read or a write.
+            return self._step_by_step(task, data)
         if self._policy.has_large_array(given):
             # A step that is given only lists merges partial results, or joins chunks.
             for name, step in steps:
-                takes_data = any(isinstance(arg, TaskRef | Alias | DataNode) for arg in step.args)
-                if takes_data and is_worth_noting(name, step.func):
-                    if len(steps) > 1:
-                        # Or it would be charged for the others' time, such as that of a write.
-                        return self._step_by_step(task, data)
-                    note_unknown(step.func, step.kwargs)
+                if any(isinstance(arg, TaskRef | Alias | DataNode) for arg in step.args):
+                    begin_unknown(name, step.func, step.args, step.kwargs)
         return self._policy.run_unfused(task, data)
 
     def _step_by_step(self, task: Task, data: Mapping[Any, Any]) -> Any:
@@ -97,6 +99,14 @@ class Fuser:
         if name in known.MERGES:
             return self._policy.has_large_array(map(first_array, data.values()))
         return name in known.COMPILED
+
+
+def _has_users_step_among_others(task: Task, steps: list[Task]) -> bool:
+    if len(steps) < 2 or type(task.key) is not tuple:
+        return False
+    calls = [step for step in steps if not isinstance(step, NestedContainer)]
+    functions = (known.applied(call.func, call.args, call.kwargs) for call in calls)
+    return len(calls) > 1 and any(map(is_users, functions))
 
 
 def start_fuser(undo: ExitStack, options: Options, device: Runner, results: HostResults) -> Fuser:

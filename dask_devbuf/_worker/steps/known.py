@@ -7,11 +7,13 @@ a second. tests/worker/steps/test_steps.py pins each name.
 from __future__ import annotations
 
 import sys
+from collections.abc import Sequence
 from functools import partial
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 
 import numpy as np
+from dask.task_spec import DataNode
 from dask.utils import funcname, methodcaller
 from tlz.functoolz import Compose, curry
 
@@ -32,6 +34,8 @@ CONCATENATE = "dask.array.core._concatenate2"
 ENFORCE_DTYPE = "dask.array.core._enforce_dtype"
 TRANSPOSE = "numpy.transpose"
 EINSUM = "dask.array.einsumfuncs.chunk_einsum"
+#: ``map_blocks`` calls this with a function that asks for ``block_id`` or ``block_info``.
+PASSES_BLOCK_INFO = "_pass_extra_kwargs"
 TENSORDOT = "dask.array.routines._tensordot"
 COARSEN = "dask.array.chunk.coarsen"
 POSITION = "dask.array.reductions.arg_chunk"
@@ -97,7 +101,7 @@ VIEWS = (
     | {"dask._task_spec.NestedContainer.to_container", LIST}
 )
 
-#: These only move data, so it is no news that they are not compiled.
+#: These only move data, or call BLAS, so it is no news that they are not compiled.
 MOVES = (
     VIEWS
     | _names("dask.array.core", "getter getter_nofancy getter_inline load_store_chunk")
@@ -105,7 +109,12 @@ MOVES = (
     | _names("numpy", "reshape squeeze expand_dims asarray asanyarray")
     | _names("dask.array.core", "concatenate3 concatenate_shaped _concatenate2 finalize")
     | _names("dask.utils.M", "reshape copy")
-    | {"_operator.getitem", "dask.array.overlap._trim", "dask.array._shuffle._getitem"}
+    | {
+        "dask.array.routines._matmul",
+        "_operator.getitem",
+        "dask.array.overlap._trim",
+        "dask.array._shuffle._getitem",
+    }
 )
 
 #: Inside these steps of flox and SciPy the fuser takes over, and says what it did not compile.
@@ -213,7 +222,21 @@ def label(func: Any, kwargs: dict[str, Any]) -> str:
     if type(func) is Compose:
         joins_first = full_name(unwrapped(func.first, {})[0]) == CONCATENATE
         return label(func.funcs[0] if joins_first else func.first, kwargs)
-    return str(funcname(kwargs.get("enforce_dtype_function", func)))
+    func = kwargs.get("enforce_dtype_function", func)
+    # An object would be named by its address, which differs from task to task.
+    is_named = isinstance(func, partial | methodcaller) or hasattr(func, "__name__")
+    return str(funcname(func if is_named else type(func)))
+
+
+def applied(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """The function that a step applies, without what Dask or a partial has wrapped round it."""
+    while type(func) is partial:
+        func, args, kwargs = func.func, (*func.args, *args), func.keywords | kwargs
+    if "enforce_dtype_function" in kwargs:
+        return applied(kwargs["enforce_dtype_function"], args, {})
+    if args and type(func) is FunctionType and func.__name__ == PASSES_BLOCK_INFO:
+        return applied(args[0].value if type(args[0]) is DataNode else args[0], (), {})
+    return func
 
 
 def is_ours(func: Any) -> bool:

@@ -26,9 +26,11 @@ from dask_devbuf._worker.steps.calls import Call, Slot, flatten
 from dask_devbuf._worker.steps.fallback import Fallback, Step
 from dask_devbuf._worker.steps.footprint import Footprint, nbytes
 from dask_devbuf._worker.steps.tracing import NothingToCompile
+from dask_devbuf._worker.steps.uncompiled import begin_unfused, begin_unknown
 
 #: A longer chain is cut into kernels of this many calls, which compile quickly and can be equal.
 MOST_WAITING = 64
+SMALL_CHUNKS = "small chunks"
 
 
 class Policy(NamedTuple):
@@ -63,15 +65,6 @@ class Policy(NamedTuple):
         return any(type(x) in self.runners and self.gains(type(x), x.size) for x in values)
 
 
-def is_worth_noting(name: str | None, func: Any) -> bool:
-    """Whether the report is to say that this step, which has no kernel, ran on a large array."""
-    return not (name in known.MOVES or known.is_ours(func) or known.is_taken_over(func))
-
-
-def note_unknown(func: Any, kwargs: dict[str, Any]) -> None:
-    tally.note_unfused(f"unknown step {known.label(func, kwargs)}")
-
-
 def _sample_of(value: Any) -> Any:
     """*value*, or if it is waiting, an array of the type and dtype that it will have."""
     return value.trace.target.sample(value.dtype) if type(value) is Value else value
@@ -95,7 +88,7 @@ class Run:
             self._backlog.forget_if_done()
         self._backlog.flush()
         if self._saw_small and not self._saw_large:
-            tally.note_small_chunks()
+            tally.note_unfused(SMALL_CHUNKS)
         return result.value
 
     def _fuse(self, call: Call) -> bool:
@@ -127,11 +120,10 @@ class Run:
         if takes_waiting or not harmless:
             self._backlog.flush()
         if refusal is not None:
-            tally.note_unfused(refusal)
+            begin_unfused(refusal)
         is_unknown = call.name not in known.COMPILED
-        is_large = is_unknown and self._policy.has_large_array(slot.value for slot in call.args)
-        if is_large and is_worth_noting(call.name, call.func):
-            note_unknown(call.func, call.keywords())
+        if is_unknown and self._policy.has_large_array(args := [slot.value for slot in call.args]):
+            begin_unknown(call.name, call.func, args, call.keywords())
         return False
 
     def _upload_operands(self, call: Call) -> None:

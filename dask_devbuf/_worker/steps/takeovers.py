@@ -16,9 +16,9 @@ from dask_devbuf._backends.discovery import backend_of
 from dask_devbuf._compat.patches import Patch
 from dask_devbuf._compat.takeovers import Handlers
 from dask_devbuf._kernels.errors import CannotFuse
-from dask_devbuf._kernels.tally import note_small_chunks, note_unfused
+from dask_devbuf._kernels.tally import note_unfused, unfused
 from dask_devbuf._worker.steps import filters, grouped, regions
-from dask_devbuf._worker.steps.run import Policy
+from dask_devbuf._worker.steps.run import SMALL_CHUNKS, Policy
 
 #: A library's own function.
 Stock = Callable[..., Any]
@@ -47,7 +47,8 @@ class Takeovers:
         if is_wanted and grouped.can_aggregate(group_idx, array, options):
             return grouped.aggregate(self._run, group_idx, array, options)
         if self._compiles and is_wanted:
-            note_unfused(f"grouped {funcname(options.get('func'))}")
+            with unfused(f"grouped {funcname(options.get('func'))}"):
+                return stock(group_idx, array, **options)
         return stock(group_idx, array, **options)
 
     def _combine(self, stock: Stock, *args: Any, **kwargs: Any) -> Any:
@@ -64,10 +65,12 @@ class Takeovers:
         if type(input) is np.ndarray and self._policy.has_large_array([input]):
             try:
                 return ours(stock, input, *args, **kwargs)
-            except CannotFuse as reason:
-                note_unfused(str(reason))
-        elif type(input) is np.ndarray:
-            note_small_chunks()
+            except CannotFuse as refusal:
+                reason = str(refusal)
+            with unfused(reason):
+                return stock(input, *args, **kwargs)
+        if type(input) is np.ndarray:
+            note_unfused(SMALL_CHUNKS)
         return stock(input, *args, **kwargs)
 
     def _correlate(self, stock: Stock, *args: Any, **kwargs: Any) -> Any:

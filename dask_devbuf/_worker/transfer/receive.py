@@ -18,7 +18,16 @@ from distributed.core import clean_exception, send_recv
 from dask_devbuf._comm.parcel import Parcel
 from dask_devbuf._comm.skeleton import SMALL_BYTES
 from dask_devbuf._device.pool import current_payer
-from dask_devbuf._timesheet import Cause, Cost, Timesheet, begin_step, current_clock
+from dask_devbuf._timesheet import (
+    AS_SENT,
+    NO_ROOM,
+    OWN_ROUTE,
+    Cause,
+    Cost,
+    Timesheet,
+    begin_step,
+    current_clock,
+)
 from dask_devbuf._worker.failures import clean_up_after_transfer
 from dask_devbuf._worker.memory.footprint import Footprint
 from dask_devbuf._worker.memory.holders import Holder
@@ -133,8 +142,10 @@ class Receiver:
     async def _accept(self, comm: Comm, peer: str, offer: wire.Offer, ask: bool) -> Any:
         direct, frames = await self._link.work(0, self._reserve, offer)
         self._traffic.fallbacks += not direct
-        if not direct or wire.is_mostly_staged(offer):
-            begin_step(Cost(Cause.STAGED))
+        if not direct:
+            begin_step(Cost(Cause.STAGED, NO_ROOM))
+        elif wire.is_mostly_staged(offer):
+            begin_step(Cost(Cause.STAGED, AS_SENT if self._link.device.direct else OWN_ROUTE))
         is_first = ask and direct and peer not in self._proofs.transports
         samples = [f for f in frames if self._link.is_device_frame(f)][:1] if is_first else []
         try:

@@ -53,11 +53,11 @@ def _swept(
     try:
         results = sweep_compiled(device, scheme, box, steps, list(declared), pieces)
     except CannotFuse as refusal:
-        tally.note_unfused(f"stencil: {refusal}")
-        results = None
+        reason, results = f"stencil: {refusal}", None
     if results is None:
         # Out here, the error no longer keeps the memory of the first try.
-        results = sweep_uncompiled(device, scheme, box, steps, list(declared), pieces)
+        with tally.unfused(reason):
+            results = sweep_uncompiled(device, scheme, box, steps, list(declared), pieces)
     outputs = [
         scheme.fields[i].as_given(_as_declared(device, results[i], dtype))
         for i, dtype in declared.items()
