@@ -52,6 +52,8 @@ FIGURES = (
     _of_pool("pool.requests", "pool_requests_total", "Blocks asked of the pool"),
     _of_pool("pool.recycled", "pool_recycled_total", "Requests met by a cached block"),
     _of_pool("pool_workers", "pool_workers", "The workers that share the pool"),
+    # Dask's own metrics have this one.
+    Figure(("process_memory",), is_of_pool=True),
     _of_worker("spilled_now", "spilled_now_bytes", "Results that are spilled now", "place"),
     _of_worker(
         "spill", "spill_bytes_total", "Results moved out of the pool, and back", "direction"
@@ -62,6 +64,12 @@ FIGURES = (
         ("waiting", "longest_seconds"),
         "longest_wait_seconds",
         "The longest of the present waits for memory",
+        merge=max,
+    ),
+    Figure(
+        ("longest_task", "seconds"),
+        "longest_task_seconds",
+        "For how long the oldest running task has run",
         merge=max,
     ),
     _of_worker("sent", "sent_bytes_total", "Array data that the worker has sent", "route"),
@@ -83,7 +91,7 @@ FIGURES = (
     Figure(("rates",), label="flow"),
 )
 #: These describe a moment that has passed, if the worker has gone silent.
-FLEETING = ("waiting", "recent", "rates", "paused")
+FLEETING = ("waiting", "recent", "rates", "paused", "longest_task")
 
 
 def _one_for_each_pool(statuses: Iterable[Status]) -> list[Status]:

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 HISTORY_SECONDS = 60
+#: So that a trickle does not fill a chart.
+LOWEST_TOP = 2**20
 
 
 class Chart(NamedTuple):
@@ -28,7 +30,7 @@ class History:
     def chart(self, flows: Iterable[str]) -> Chart:
         series = {flow: [rates.get(flow, 0) for _, rates in self._points] for flow in flows}
         peak = max(map(max, series.values()))
-        top = 1 << int(peak).bit_length()
+        top = max(LOWEST_TOP, 1 << int(peak).bit_length())
         now = self._points[-1][0]
         across = [f"{100 - 100 * (now - at) / HISTORY_SECONDS:.1f}" for at, _ in self._points]
         areas = {}

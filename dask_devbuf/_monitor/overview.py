@@ -15,6 +15,8 @@ from dask_devbuf._monitor.words import counted, duration, name_order, ranking, s
 #: Up to so many workers each have a row. Of more, the worst few have, and the rest share one.
 MOST_ROWS = 32
 WORST = 10
+#: A running task is named once it is this old.
+LONG_TASK_SECONDS = 5
 
 
 class Row(NamedTuple):
@@ -44,12 +46,24 @@ class Overview:
                 f"to {duration(waiting['longest_seconds'])} so far: {ranking(waiting['tasks'])}. "
                 f"It is held by {ranking(waiting['holders'], format_bytes) or 'another library'}."
             )
-        if paused := [shortened(s["name"]) for s in self.statuses if s.get("paused")]:
+        if paused := sorted((s["name"] for s in self.statuses if s.get("paused")), key=name_order):
             alerts.append(
-                f"Dask has paused {counted(len(paused), 'worker')}, as it does when host memory "
-                f"is short: {some(sorted(paused, key=name_order))}."
+                f"Dask has paused {some([f'worker {shortened(name)}' for name in paused])}, as it "
+                "does when a process is near its memory_limit. Release results, or raise that."
             )
         return alerts
+
+    def longest_task(self) -> str | None:
+        """A long task need not be a stuck one, so this is no alert."""
+        if (seconds := self.total["longest_task"]["seconds"]) < LONG_TASK_SECONDS:
+            return None
+        status = next(
+            s for s in self.statuses if s.get("longest_task", {}).get("seconds") == seconds
+        )
+        return (
+            f"the oldest task, {shortened(status['longest_task']['prefix'])} on worker "
+            f"{shortened(status['name'])}, has run for {duration(seconds)}"
+        )
 
 
 def spilled_now(status: Status) -> int | None:

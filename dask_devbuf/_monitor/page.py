@@ -17,6 +17,7 @@ from dask_devbuf._monitor import overview, words
 from dask_devbuf._monitor.heartbeats import Heard
 from dask_devbuf._monitor.history import HISTORY_SECONDS, History
 from dask_devbuf._monitor.overview import Overview
+from dask_devbuf._monitor.silence import WHY_SILENT
 from dask_devbuf._monitor.verdict import TITLES
 from dask_devbuf._monitor.words import counted, duration, ranked, shortened, some
 from dask_devbuf._worker.pace import RECENT_SECONDS
@@ -26,6 +27,8 @@ PARTS = ("verdict", "summary", "workers", "charts")
 STYLESHEET = (files(__package__) / "templates" / "page.css").read_text(encoding="utf-8")
 #: The reasons that get a bar. The report has them all.
 MOST_REASONS_DRAWN = 7
+#: So that a few bytes do not fill a bar.
+SHORTEST_SCALE = 2**20
 
 
 def _percent(part: float, whole: float) -> str:
@@ -57,6 +60,7 @@ _environment.filters.update(
 )
 _environment.globals.update(
     TITLES=TITLES,
+    WHY_SILENT=WHY_SILENT,
     RECENT_SECONDS=RECENT_SECONDS,
     HISTORY_SECONDS=HISTORY_SECONDS,
     MOST_REASONS_DRAWN=MOST_REASONS_DRAWN,
@@ -68,23 +72,18 @@ def render(heard: Heard, history: History, now: float) -> dict[str, str]:
     """Each of the `PARTS`. The present rates are added to *history*."""
     view = Overview(heard.statuses, any_silent=bool(heard.silent))
     history.add(now, view.total["rates"])
-    most_sent = max((sum(r.status["sent"].values()) for r in view.rows if not r.is_sum), default=0)
+    sent = (sum(row.status["sent"].values()) for row in view.rows if not row.is_sum)
     parts = (
-        _macros.verdict(view.verdict),
-        _macros.summary(list(_facts(heard, view)), [*_silence(heard), *view.alerts()]),
-        _macros.workers(view.rows, most_sent),
+        _macros.verdict(_silence(heard), view.verdict),
+        _macros.summary(list(_facts(heard, view)), view.alerts()),
+        _macros.workers(view.rows, max([SHORTEST_SCALE, *sent])),
         _macros.charts(view.total if heard.statuses else None, history, now),
     )
     return dict(zip(PARTS, map(str, parts), strict=True))
 
 
-def _silence(heard: Heard) -> Iterator[str]:
-    if heard.silent:
-        ages = [f"worker {shortened(n)} for {duration(age)}" for n, age in ranked(heard.silent)]
-        yield (
-            f"Silent: {some(ages)}. Such a worker is stopped, cut off, or held up by a task that "
-            "keeps the GIL. Its levels here are that old, and its rates count as zero."
-        )
+def _silence(heard: Heard) -> str:
+    return some([f"worker {shortened(n)} for {duration(age)}" for n, age in ranked(heard.silent)])
 
 
 def _facts(heard: Heard, view: Overview) -> Iterator[str]:
@@ -106,12 +105,14 @@ def _figures(view: Overview) -> Iterator[str]:
     backends = " and ".join(sorted({status["backend"] for status in statuses}))
     yield f"{counted(len(statuses), 'worker')}, {backends} backend"
     routes = Counter(status["route"] for status in statuses)
-    yield ", ".join(f"{count} {route}" for route, count in sorted(routes.items()))
+    yield ", ".join(f"{count} on the {route} route" for route, count in sorted(routes.items()))
     pool, kernels = total["pool"], total["kernels"]
     yield f"{format_bytes(pool['in_use'])} of {format_bytes(pool['limit'])} in use"
     yield f"{format_bytes(total['memory']['zero_copy'])} pinned"
     if (spilled := overview.spilled_now(total)) is not None:
         yield f"{format_bytes(spilled)} spilled now"
     yield f"{counted(kernels['compiled'], 'kernel')} compiled in {kernels['compile_seconds']:.2f} s"
+    if longest := view.longest_task():
+        yield longest
     if older := sum("spilled_now" not in status for status in statuses):
         yield f"{older:,} on an older release, which gives no spilled levels, rates or times"

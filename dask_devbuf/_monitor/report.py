@@ -12,7 +12,7 @@ from distributed import Client, Worker
 from dask_devbuf._kernels.tally import LONGEST_REASON
 from dask_devbuf._monitor.kernel_counts import KernelCounts
 from dask_devbuf._monitor.overview import Overview, Row, spill_rate, spilled_now, waiting_tasks
-from dask_devbuf._monitor.silence import Answer, ask_workers
+from dask_devbuf._monitor.silence import WHY_SILENT, Answer, ask_workers
 from dask_devbuf._monitor.table import Table
 from dask_devbuf._monitor.verdict import TITLES, set_chunks
 from dask_devbuf._monitor.words import (
@@ -48,9 +48,10 @@ _HEADINGS = (
 )
 _SPILL_HEADINGS = (
     "worker",
-    "spilled to pinned",
-    "to host",
-    "to disk",
+    "process memory",
+    "spilled, in pinned",
+    "on host",
+    "on disk",
     "spilling",
     "tasks waiting",
 )
@@ -92,13 +93,16 @@ class Report:
     def _tables(self) -> Iterator[Table]:
         silent = self._absent_for(_SILENT)
         overview = Overview(list(self._workers.values()), any_silent=bool(silent))
-        alerts = [*map(str, filter(None, [overview.verdict])), *silent, *overview.alerts()]
+        alerts = [*silent[:-1], f"{silent[-1]}. {WHY_SILENT}"] if silent else []
+        alerts += [str(overview.verdict)] if overview.verdict else []
+        alerts += overview.alerts()
         notes = [*_notes(overview), *self._absent_for(_WITHOUT)]
         if not (self._workers or self._absent):
             notes.append("the cluster has no workers")
         yield Table(_HEADINGS, list(map(_main_cells, overview.rows)), notes, 3, alerts)
         total = overview.total
-        if spilled_now(total) or spill_rate(total) or waiting_tasks(total):
+        has_spilled = spilled_now(total) or spill_rate(total) or any(total["spill"].values())
+        if has_spilled or overview.alerts():
             yield Table(_SPILL_HEADINGS, list(map(_spill_cells, overview.rows)))
         if max(total["cost_seconds"].values(), default=0) >= LEAST_SECONDS_SHOWN:
             yield _time_table(overview)
@@ -151,6 +155,7 @@ def _spill_cells(row: Row) -> tuple[str, ...]:
     levels = row.status.get("spilled_now", {})
     return (
         row.name,
+        _cell(row.status.get("process_memory")) if row.pool_of is None else "shared",
         *(_cell(levels.get(place)) for place in ("pinned", "host", "disk")),
         _cell(spill_rate(row.status), per_second),
         _cell(waiting_tasks(row.status), str),
@@ -159,6 +164,8 @@ def _spill_cells(row: Row) -> tuple[str, ...]:
 
 def _notes(overview: Overview) -> Iterator[str]:
     statuses, total = overview.statuses, overview.total
+    if longest := overview.longest_task():
+        yield longest
     if len(overview.rows) < len(statuses):
         yield f"these are the worst of {len(statuses):,} workers, and the sum of the others"
     if sharers := sum(status.get("pool_workers", 1) > 1 for status in statuses):

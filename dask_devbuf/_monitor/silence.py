@@ -14,6 +14,7 @@ from dask_devbuf._compat.distributed import heartbeat_seconds
 
 #: How often the scheduler is asked who has been heard from, while an answer is missing.
 ROLL_CALL_SECONDS = 1.0
+WHY_SILENT = "Such a worker is stopped, cut off, or held up by a task that keeps the GIL."
 
 
 class Answer(NamedTuple):

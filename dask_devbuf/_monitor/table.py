@@ -33,7 +33,7 @@ class Table(NamedTuple):
         ]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         formats = [f"{'<' if i < self.text_columns else '>'}{w}" for i, w in enumerate(widths)]
-        lines = ["  ".join(map(format, row, formats)) for row in rows]
+        lines = ["  ".join(map(format, row, formats)) for row in rows] if self.rows else []
         return "\n".join([*lines, *map(printable, (*self.alerts, *self.notes))])
 
     def as_html(self) -> str:
@@ -45,7 +45,7 @@ class Table(NamedTuple):
             for note in group
         )
         table = f'<table style="{_TABLE}"><thead>{head}</thead><tbody>{body}</tbody></table>'
-        return f'<div style="overflow-x: auto">{table}</div>{notes}'
+        return f'<div style="overflow-x: auto">{table}</div>{notes}' if self.rows else notes
 
     def _html_row(self, cells: Sequence[str], tag: str) -> str:
         inner = []

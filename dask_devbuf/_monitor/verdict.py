@@ -74,8 +74,8 @@ def judge(statuses: Sequence[Status], total: Status, *, any_silent: bool) -> Ver
 def _for_waiting(case: _Case) -> str:
     limit = format_bytes(case.worst["pool"]["limit"])
     return (
-        f"The tasks do not fit side by side in a pool of {limit}: use smaller chunks or fewer "
-        "threads per worker, or raise pool_limit."
+        f"The tasks do not fit side by side in a pool of {limit}: raise pool_limit, use smaller "
+        "chunks, or add workers."
     )
 
 
@@ -125,15 +125,19 @@ def _for_unfused(case: _Case) -> str:
     is_traced = reason.startswith(("elementwise:", "stencil:"))
     if reason.startswith("unknown step"):
         fix = (
-            "If that function works on cells or their neighbours, give it to "
-            "dask_devbuf.array.elementwise or stencil. Otherwise this is the step's own work."
+            "If that function computes on cells or their neighbours, give it to "
+            "dask_devbuf.array.elementwise or stencil. If it reads, writes or waits, look there: "
+            "compiling cannot help."
         )
     elif reason.endswith("dtype float16"):
         fix = "Cast the array once, with astype('float32')."
     elif re.search("dtype [<>]", reason):
         fix = "Cast the array once to this machine's byte order, with astype."
     elif is_traced and "dtype" not in reason:
-        fix = "Write the function with NumPy's operators and ufuncs, and numpy.where for a branch."
+        fix = (
+            "If you can, write the function with NumPy's own operators and ufuncs, and "
+            "numpy.where for a branch."
+        )
     else:
         fix = "The manual's page on kernels says what this means, and what is compiled."
     return f"The costliest reason is: {reason}. {fix}"
@@ -150,8 +154,8 @@ def _for_small_chunks(case: _Case) -> str:
 
 def set_chunks(size: str) -> str:
     return (
-        f'Before you make the arrays, call dask.config.set({{"array.chunk-size": "{size}"}}), '
-        f'or pass chunks="{size}"'
+        f'Make the arrays with chunks="{size}" or, if their chunks are automatic, first call '
+        f'dask.config.set({{"array.chunk-size": "{size}"}})'
     )
 
 

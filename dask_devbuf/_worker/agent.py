@@ -211,6 +211,8 @@ class Agent:
                 "to_device": self.store.restored_bytes,
             },
             "spilled_now": spilled,
+            "process_memory": self.worker.monitor.recent()["memory"],
+            "longest_task": self.executor.longest_task(),
             "waiting": self.executor.waiting(),
             **self.pace.figures(),
             "kernels": self.fuser.tally.figures(),

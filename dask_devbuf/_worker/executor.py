@@ -15,6 +15,7 @@ from typing import Any
 from dask.typing import Key
 from dask.utils import key_split
 from distributed import Worker
+from distributed.metrics import time as dask_time
 from distributed.worker_state_machine import (
     ExecuteFailureEvent,
     ExecuteSuccessEvent,
@@ -101,6 +102,14 @@ class Executor:
 
     def waiting(self) -> dict[str, Any]:
         return waiting_among(list(self._holders.values()), self._arbiter)
+
+    def longest_task(self) -> dict[str, Any]:
+        """The report's ``longest_task``. A task that has seceded is meant to last."""
+        tasks, now = self._worker.state.tasks, dask_time()
+        running = (key for key, h in list(self._holders.items()) if h.started and not h.seceded)
+        starts = ((tasks[key].start_time or now, key_split(key)) for key in running if key in tasks)
+        start, prefix = min(starts, default=(now, None))
+        return {"prefix": prefix, "seconds": max(0.0, now - start)}
 
     async def _execute(self, execute: Any, key: Key, *, stimulus_id: str) -> Any:
         task = self._worker.state.tasks.get(key)

@@ -25,7 +25,9 @@ def _recorded():
 def beat(name, **changes):
     """That of an idle worker with a pool of its own. Double underscores lead into its mappings."""
     found = copy.deepcopy(_recorded()) | {"name": str(name), "pool_id": f"pool of {name}"}
-    for path, value in ({"pool__in_use": 0, "memory__zero_copy": 0} | changes).items():
+    # The recorded worker shared its process with the tests.
+    empty = {"pool__in_use": 0, "memory__zero_copy": 0, "process_memory": 0}
+    for path, value in (empty | changes).items():
         *parents, key = path.split("__")
         functools.reduce(dict.__getitem__, parents, found)[key] = value
     return found

@@ -120,7 +120,7 @@ def test_open_page_follows_memory_and_traffic(page, client):
     assert page.texts(".name") == ["0", HOSTILE]
     assert page.texts(".facts li")[:3] == [
         "2 workers, simulated backend",
-        "2 staged",
+        "2 on the staged route",
         "4.00 MiB of 128.00 MiB in use",
     ]
 
@@ -169,7 +169,7 @@ def test_a_stopped_worker_is_marked_and_its_traffic_ends(page, client):
     assert eventually(is_sending)
     os.kill(pid, signal.SIGSTOP)
     try:
-        assert eventually(lambda: re.fullmatch(r"0 silent for \d+ s", page.texts(".name")[0]))
+        assert eventually(lambda: re.fullmatch(r"0 is silent for \d+ s", page.texts(".name")[0]))
         assert traffic(page) == 0
     finally:
         os.kill(pid, signal.SIGCONT)
@@ -186,11 +186,16 @@ def test_open_page_follows_kernels_and_keeps_a_reason_as_text(page, client):
 
 def troubled(count):
     full = {"pool__in_use": 60 * MiB, "sent__direct": 999 * MiB, "spilled_now__disk": 999 * MiB}
-    full |= {"rates__spill": 999 * MiB, "kernels__unfused": {"x" * 100: 1}}
+    full |= {
+        "rates__spill": 999 * MiB,
+        "process_memory": 900 * MiB,
+        "memory__zero_copy": 900 * MiB,
+        "kernels__unfused": {"x" * 100: 1},
+    }
     return [slowed(f"tcp://10.0.0.{n}:40123", "small_chunks", 20.0, **full) for n in range(count)]
 
 
-@pytest.mark.parametrize("width", [400, 600, 1000])
+@pytest.mark.parametrize("width", [400, 600, 1200])
 def test_in_a_pane_the_bars_are_wide_and_nothing_leaves_the_screen(page, showing, width):
     page.resize(width, 700)
     showing(beat("a" * 200), *troubled(4))

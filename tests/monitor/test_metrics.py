@@ -42,6 +42,7 @@ def expected(status):
         **{("cost_seconds_total", cause): n for cause, n in status["cost_seconds"].items()},
         ("busy_seconds_total",): status["busy_seconds"],
         ("longest_wait_seconds",): 0,
+        ("longest_task_seconds",): 0,
         ("pool_workers",): 1,
         ("fallbacks_total",): status["fallbacks"],
         **{("reruns_total", prefix): n for prefix, n in status["reruns"].items()},

@@ -50,7 +50,7 @@ def test_each_transfer_is_shown_by_the_route_that_it_took(tmp_path):
             {"direct": 0, "staged": 2 * MiB},
         ]
         assert eventually(lambda: colours() == [["direct", "staged"], [], ["staged"]])
-        assert "2 direct, 1 staged" in page.texts(".facts li")
+        assert "2 on the direct route, 1 on the staged route" in page.texts(".facts li")
 
         def verdict():
             buffer = run(client, db.DeviceBuffer, 64 * MiB, on=0)

@@ -59,15 +59,15 @@ def test_a_silent_worker_keeps_its_levels_with_their_age_and_loses_the_rest():
     stuck = slowed("frozen", "waiting", 30.0, **busy)
     assert "staged 9.00 MiB/s" in words(stuck)["charts"]
     shown = words(worker(stuck, age=41), beat("well"))
-    assert "frozen silent for 41 s 1.00 MiB of 64.00 MiB" in shown["workers"]
-    assert "Silent: worker frozen for 41 s" in shown["summary"]
+    assert "frozen is silent for 41 s 1.00 MiB of 64.00 MiB" in shown["workers"]
+    assert "Silent: worker frozen for 41 s" in shown["verdict"]
     assert "MiB/s" not in shown["charts"]
-    assert "fit" not in shown["summary"] and not shown["verdict"]
+    assert "fit" not in shown["summary"] and "Waiting" not in shown["verdict"]
 
 
 def test_a_late_heartbeat_ends_the_rates_before_it_is_called_silence():
     shown = words(worker(beat(0, rates__direct=MiB), age=2))
-    assert "MiB/s" not in shown["charts"] and "ilent" not in shown["summary"]
+    assert "MiB/s" not in shown["charts"] and not shown["verdict"]
 
 
 def test_silence_allows_for_slower_heartbeats_and_for_a_stalled_scheduler():
@@ -98,7 +98,7 @@ def test_a_heartbeat_of_the_first_release_is_shown_with_what_it_has():
     ]
     older = {key: beat(0)[key] for key in keys} | {"in_use": MiB, "spilled": 9 * MiB}
     shown = words(worker(older, name="old"), slowed("new", "spilling", 20.0))
-    assert "old 1.00 MiB of 64.00 MiB 0 B - - - - - 0 B" in shown["workers"]
+    assert "old 1.00 MiB of 64.00 MiB - 0 B - - - - - 0 B" in shown["workers"]
     assert "1 on an older release" in shown["summary"]
     assert shown["verdict"].startswith("Spilling took 67%")
 
@@ -109,7 +109,9 @@ def test_of_512_workers_the_worst_are_named_and_the_others_summed():
     beats.insert(400, slowed("slow", "waiting", 9.0))
     shown = words(*beats, worker(beat("gone"), age=90))["workers"]
     assert re.findall("gone|slow|spiller", shown) == ["gone", "slow", "spiller"]
-    assert shown.endswith("502 others 502.00 MiB of 31.38 GiB 0 B 0 B 0 B 0 B 0 B/s 0 502.00 MiB")
+    assert shown.endswith(
+        "502 others 502.00 MiB of 31.38 GiB 0 B 0 B 0 B 0 B 0 B 0 B/s 0 502.00 MiB"
+    )
     lines = report(*beats).splitlines()
     assert len(lines) < 40
     assert [line.split()[0] for line in lines[1:3]] == ["slow", "spiller"]
@@ -119,15 +121,27 @@ def test_of_512_workers_the_worst_are_named_and_the_others_summed():
 def test_many_absent_workers_take_a_few_lines_of_the_report():
     answers = {f"s{n}": TimeoutError() for n in range(300)} | dict.fromkeys("abcdefgh")
     lines = str(Report(answers)).splitlines()
-    assert len(lines) == 13
-    assert lines[6] == "295 more workers did not answer"
-    assert lines[12] == "3 more workers do not have the plugin"
+    assert len(lines) == 12
+    assert lines[5].startswith("295 more workers did not answer. Such a worker is stopped")
+    assert lines[11] == "3 more workers do not have the plugin"
 
 
 def test_a_paused_worker_is_named():
     beats = beat("a"), beat("b", paused=True)
     for text in (words(*beats)["summary"], report(*beats)):
-        assert "Dask has paused 1 worker, as it does when host memory is short: b." in text
+        assert (
+            "Dask has paused worker b, as it does when a process is near its memory_limit" in text
+        )
+
+
+def test_the_oldest_task_is_named_once_it_is_long():
+    def running(name, seconds):
+        return beat(name, longest_task={"prefix": f"fit_{name}", "seconds": seconds})
+
+    beats = running("a", 6.0), running("b", 540.0), beat("c")
+    for text in (words(*beats)["summary"], report(*beats)):
+        assert "the oldest task, fit_b on worker b, has run for 9 min" in text
+    assert "oldest" not in report(running("a", 4.0))
 
 
 def test_the_verdict_is_the_costliest_cause_in_the_same_words_everywhere():

@@ -10,6 +10,7 @@ from distributed.protocol.pickle import dumps
 
 import dask_devbuf as db
 from dask_devbuf._monitor.report import Report
+from dask_devbuf._monitor.silence import WHY_SILENT
 from dask_devbuf._worker import agent
 from tests.clusters import IN_PROCESS, cluster_client, on_clusters
 from tests.support import MiB
@@ -36,6 +37,7 @@ def test_dict_has_the_documented_fields_in_plain_types(client, status):
         "waiting": {"tasks", "longest_seconds", "holders"},
         "cost_seconds": {"waiting", "spilling", "staged", "host_steps", "unfused", "small_chunks"},
         "recent": {"busy_seconds", "cost_seconds", "costliest"},
+        "longest_task": {"prefix", "seconds"},
         "rates": {"direct", "staged", "spill", "restore"},
         "host_steps": set(),
         "reruns": set(),
@@ -123,7 +125,7 @@ def test_notes_name_fallbacks_and_absent_workers(status):
     answers = {"a": status | {"fallbacks": 3}, "b": None, "c": OSError(), "d": ImportError()}
     assert list(Report(answers).to_dict()) == ["a"]
     assert str(Report(answers)).splitlines()[2:] == [
-        "c did not answer",
+        f"c did not answer. {WHY_SILENT}",
         f"staged: {status['route_reason']}",
         "3 direct transfers fell back to the staged route",
         "b does not have the plugin",

@@ -61,8 +61,10 @@ def test_tasks_that_do_not_fit_side_by_side_wait_for_memory(client):
     try:
         verdict = earned(client, lambda: time.sleep(0.2))
         waiting, of_other = status(client, 1)["waiting"], status(client, 0)["waiting"]
+        oldest = status(client, 1)["longest_task"]
     finally:
         go.set()
+    assert oldest["prefix"] == "hold" and oldest["seconds"] > waiting["longest_seconds"]
     assert verdict.cause == "waiting"
     assert "on worker 1" in verdict.finding and "32.00 MiB" in verdict.fix
     assert (waiting["tasks"], waiting["holders"]) == ({"take": 1}, {"hold": 24 * MiB})
@@ -184,7 +186,7 @@ def untraceable(chunk):
     "job",
     [
         lambda client, x: np.exp(np.sin(x)).sum().compute(),
-        lambda client, x: da.fft.fft(x @ x[:1024]).real.sum().compute(),
+        lambda client, x: da.fft.fft(x.dot(x[:1024]) @ x[:1024]).real.sum().compute(),
         lambda client, x: da.store(x.map_blocks(quick), SlowStore(), lock=False),
         lambda client, x: da.store(dba.elementwise(untraceable, x), SlowStore(), lock=False),
         lambda client, x: wait(client.map(Model(), futures_of(x), pure=False)),

@@ -109,8 +109,9 @@ MOVES = (
     | _names("numpy", "reshape squeeze expand_dims asarray asanyarray")
     | _names("dask.array.core", "concatenate3 concatenate_shaped _concatenate2 finalize")
     | _names("dask.utils.M", "reshape copy")
+    | _names("dask.array.routines", "_matmul _chunk_sum")
+    | {"numpy.dot", "distributed.shuffle._rechunk.rechunk_transfer"}
     | {
-        "dask.array.routines._matmul",
         "_operator.getitem",
         "dask.array.overlap._trim",
         "dask.array._shuffle._getitem",

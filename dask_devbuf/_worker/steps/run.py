@@ -119,7 +119,9 @@ class Run:
             harmless = False
         if takes_waiting or not harmless:
             self._backlog.flush()
-        if refusal is not None:
+        if refusal is not None and call.name == known.TENSORDOT:
+            tally.note_unfused(refusal)  # BLAS loses no time.
+        elif refusal is not None:
             begin_unfused(refusal)
         is_unknown = call.name not in known.COMPILED
         if is_unknown and self._policy.has_large_array(args := [slot.value for slot in call.args]):
