@@ -33,6 +33,7 @@ from dask_devbuf._worker.process import Process, off_loop, process_for
 from dask_devbuf._worker.sharing import count_sharers
 from dask_devbuf._worker.steps.fuser import Fuser, start_fuser
 from dask_devbuf._worker.steps.results import HostResults
+from dask_devbuf._worker.task_watch import TaskWatch
 from dask_devbuf._worker.threads import TaskThreads
 from dask_devbuf._worker.transfer import messages
 from dask_devbuf._worker.transfer.links import Link, link_for
@@ -70,6 +71,7 @@ class Agent:
     link: Link
     route: Route
     pace: Pace
+    watch: TaskWatch
 
     def __init__(self, worker: Worker) -> None:
         self.worker = worker
@@ -132,7 +134,8 @@ class Agent:
         self.results = HostResults(host_memory)
         runner = Runner(device.backend.kernels, device.empty)
         self.fuser = start_fuser(undo, self.options, runner, self.results)
-        parts = worker, self.process, self.threads, self.store, self.fuser, self.timesheet
+        self.watch = TaskWatch(worker, self.process, self.timesheet)
+        parts = worker, self.process, self.threads, self.store, self.fuser, self.watch
         self.executor = Executor(*parts, rerun=self.options.rerun)
         self.executor.attach(undo)
 
@@ -212,13 +215,11 @@ class Agent:
             },
             "spilled_now": spilled,
             "process_memory": self.worker.monitor.recent()["memory"],
-            "longest_task": self.executor.longest_task(),
-            "waiting": self.executor.waiting(),
+            **self.watch.figures(),
             **self.pace.figures(),
             "kernels": self.fuser.tally.figures(),
             "host_steps": self.fuser.host_steps(),
             "reruns": dict(self.executor.reruns),
-            "chunk_advice": self.executor.advisor.advice(pool.limit),
         }
 
 

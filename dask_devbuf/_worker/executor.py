@@ -15,29 +15,14 @@ from typing import Any
 from dask.typing import Key
 from dask.utils import key_split
 from distributed import Worker
-from distributed.metrics import time as dask_time
-from distributed.worker_state_machine import (
-    ExecuteFailureEvent,
-    ExecuteSuccessEvent,
-    RescheduleEvent,
-    TaskState,
-)
+from distributed.worker_state_machine import ExecuteFailureEvent, RescheduleEvent, TaskState
 
 from dask_devbuf._compat.distributed import runs_in_a_thread
 from dask_devbuf._compat.patches import Patch
 from dask_devbuf._device.block import Account
 from dask_devbuf._device.pool import current_payer
-from dask_devbuf._timesheet import (
-    PARTITIONS,
-    Cause,
-    Clock,
-    Cost,
-    Spending,
-    Timesheet,
-    current_clock,
-)
+from dask_devbuf._timesheet import Cause, Spending
 from dask_devbuf._worker.attempt import AsyncAttempt, Attempt
-from dask_devbuf._worker.chunk_advice import ChunkAdvisor, SmallTasks
 from dask_devbuf._worker.failures import drop_locals
 from dask_devbuf._worker.faults import SUSPECT
 from dask_devbuf._worker.memory import policy
@@ -45,9 +30,9 @@ from dask_devbuf._worker.memory.demand import Demand, Demands
 from dask_devbuf._worker.memory.holders import Holder, current_holder
 from dask_devbuf._worker.memory.store import ResultStore, withheld
 from dask_devbuf._worker.memory.turns import Deferred, can_read_in_turn
-from dask_devbuf._worker.memory.waiting import waiting_among
 from dask_devbuf._worker.process import Process, off_loop
 from dask_devbuf._worker.steps.fuser import Fuser
+from dask_devbuf._worker.task_watch import TaskWatch
 from dask_devbuf._worker.threads import TaskThreads
 from dask_devbuf._worker.transfer.messages import UnloadedTask
 
@@ -64,22 +49,19 @@ class Executor:
         threads: TaskThreads,
         store: ResultStore,
         fuser: Fuser,
-        timesheet: Timesheet,
+        watch: TaskWatch,
         *,
         rerun: bool,
     ) -> None:
         #: By task prefix.
         self.reruns: Counter[str] = Counter()
-        self.advisor = ChunkAdvisor(process.device.backend.bandwidth())
         self._worker = worker
         self._process = process
         self._arbiter = process.arbiter
         self._threads = threads
         self._store = store
         self._fuser = fuser
-        self._timesheet = timesheet
-        self._clocks: dict[Key, Clock] = {}
-        self._small_tasks = SmallTasks(process.device.context.backend)
+        self._watch = watch
         self._rerun = rerun
         self._demands = Demands()
         self._holders = process.tasks.setdefault(worker, {})
@@ -96,36 +78,21 @@ class Executor:
         """A task of this name may have seceded, or have been cancelled."""
         if (holder := self._holders.get(key)) and (task := self._worker.state.tasks.get(key)):
             holder.seceded = "long-running" in (task.state, task.previous)
-            if holder.seceded and (clock := self._clocks.get(key)):
-                clock.set_aside()
+            if holder.seceded:
+                self._watch.note_seceded(key)
             self._arbiter.reconsider()
-
-    def waiting(self) -> dict[str, Any]:
-        return waiting_among(list(self._holders.values()), self._arbiter)
-
-    def longest_task(self) -> dict[str, Any]:
-        """The report's ``longest_task``. A task that has seceded is meant to last."""
-        tasks, now = self._worker.state.tasks, dask_time()
-        running = (key for key, h in list(self._holders.items()) if h.started and not h.seceded)
-        starts = ((tasks[key].start_time or now, key_split(key)) for key in running if key in tasks)
-        start, prefix = min(starts, default=(now, None))
-        return {"prefix": prefix, "seconds": max(0.0, now - start)}
 
     async def _execute(self, execute: Any, key: Key, *, stimulus_id: str) -> Any:
         task = self._worker.state.tasks.get(key)
         if task is None:
             return await execute(key, stimulus_id=stimulus_id)
-        clock = self._clocks[key] = self._timesheet.task()
-        cost = None
-        current_clock.set(clock)
+        holder = event = None
+        self._watch.begin(key)
         try:
             holder, event = await self._run_to_its_end(execute, task, stimulus_id)
-            if isinstance(event, ExecuteSuccessEvent) and holder.always_ends:
-                cost = self._weigh_chunks(task, holder, event)
             return event
         finally:
-            del self._clocks[key]
-            clock.stop(cost)
+            self._watch.end(task, holder, event)
 
     async def _run_to_its_end(
         self, execute: Any, task: TaskState, stimulus_id: str
@@ -161,19 +128,6 @@ class Executor:
         faults = self._process.faults
         if isinstance(event, ExecuteFailureEvent) and await faults.has_struck():
             await faults.hold_unless_blamed(self._worker, holder.name)
-
-    def _weigh_chunks(
-        self, task: TaskState, holder: Holder, event: ExecuteSuccessEvent
-    ) -> Cost | None:
-        """Note the sizes of a collection's task, and give the cost if they were too small."""
-        seconds, peak = event.stop - event.start, holder.account.peak
-        self.advisor.record(seconds, [*holder.inputs.values(), min(event.nbytes, peak)])
-        largest = max(event.nbytes, peak, *(dep.nbytes or 0 for dep in task.dependencies))
-        if not self._small_tasks.judge(seconds, largest, self._arbiter.pool.limit):
-            return None
-        kinds = event.type, *(dep.type for dep in task.dependencies)
-        is_array = any(hasattr(kind, "__array_function__") for kind in kinds)
-        return Cost(Cause.SMALL_CHUNKS, "" if is_array else PARTITIONS)
 
     async def _run(
         self,
