@@ -6,13 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import cupy
-from cupy._core.core import assemble_cupy_compiler_options
 from cupy.cuda import compiler, runtime
 
 from dask_devbuf._backends.cuda_rules import OUT_OF_MEMORY, assign
 from dask_devbuf._kernels.cuda.cupy_library import CUPY
 from dask_devbuf._kernels.cuda.generator import Generator, Kernel
-from dask_devbuf._kernels.cuda.source import COMPLEX_HEADER, KERNEL_NAME, Source
+from dask_devbuf._kernels.cuda.source import COMPLEX_HEADER, KERNEL_NAME, Source, header_options
 from dask_devbuf._kernels.errors import CannotFuse, CannotFuseNow
 from dask_devbuf._kernels.jobs import Job
 from dask_devbuf._kernels.launch import launch_one_by_one
@@ -71,7 +70,7 @@ class CudaTarget:
         """Not a ``RawKernel``: CuPy keeps those for ever, and makes them all flush denormals."""
         options = source.options
         if COMPLEX_HEADER in source.text:
-            options = assemble_cupy_compiler_options(options)
+            options += header_options(cupy.__file__)
         binary, _ = compiler.compile_using_nvrtc(source.text, options, cache_in_memory=True)
         module = cupy.cuda.Module()
         try:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterable, Sequence
 from importlib import resources
+from pathlib import Path
 from typing import NamedTuple
 
 from dask_devbuf._kernels.cuda.expressions import c_type, statements
@@ -44,6 +45,13 @@ def source_of(form: Form) -> Source:
     # The libraries round after every step, so no product may be merged into a sum.
     options = ("--std=c++17", "--fmad=false", f"--ftz={str(form.flushes_denormals).lower()}")
     return Source("\n\n".join(pieces) + "\n", options)
+
+
+def header_options(cupy_file: str) -> tuple[str, ...]:
+    """The options that find `COMPLEX_HEADER`. CuPy's own helpers for this differ by release."""
+    folder = Path(cupy_file).parent / "_core/include"
+    libraries = (folder / "cupy/_cccl" / name for name in ("thrust", "libcudacxx"))
+    return tuple(f"-I{path}" for path in (folder, *libraries))
 
 
 @functools.lru_cache(maxsize=16)

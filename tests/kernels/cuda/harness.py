@@ -7,13 +7,12 @@ import math
 import mmap
 import shutil
 import subprocess
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from dask_devbuf._kernels.cuda.generator import Generator
-from dask_devbuf._kernels.cuda.source import COMPLEX_HEADER, KERNEL_NAME
+from dask_devbuf._kernels.cuda.source import COMPLEX_HEADER, KERNEL_NAME, header_options
 from dask_devbuf._kernels.folds import fold
 from dask_devbuf._kernels.launch import Runner
 from dask_devbuf._kernels.library import NUMPY
@@ -134,9 +133,7 @@ def cupy_includes():
     """The options that find CuPy's headers, which need no GPU."""
     spec = importlib.util.find_spec("cupy")
     need("rapids", None if spec else "CuPy is missing")
-    folder = Path(spec.origin).parent / "_core/include"
-    libraries = (folder / "cupy/_cccl" / name for name in ("thrust", "libcudacxx"))
-    return [f"-I{path}" for path in (folder, *libraries)]
+    return list(header_options(spec.origin))
 
 
 def compiled_runner(jobs, folder):

@@ -85,9 +85,12 @@ def register(module):
     return str(handle).encode()
 
 
-def load_module(source, options=(), **settings):
+def load_module(source, options=(), use_bundled_headers=False, **settings):
     import cupy
 
+    # Before CuPy 14.3, the options always have these already.
+    if use_bundled_headers:
+        options = cupy._core.core.add_cupy_include_dirs(options)
     module = cupy.cuda.function.Module()
     module.load(load(source, CUPY_HEADERS, options, []))
     return module
