@@ -29,6 +29,18 @@ template <class T> auto floor_divide_with_no_trap(T a, T b) -> decltype(_floor_d
 }
 #define _floor_divide floor_divide_with_no_trap
 """
+#: As much of the toolkit's type as CuPy's float16 uses.
+HALF = """
+struct __half_raw { unsigned short x; };
+struct half {
+    _Float16 value;
+    half() = default;
+    half(float number) : value(number) {}
+    explicit half(__half_raw raw) : value(bits_as<_Float16>(raw.x)) {}
+    operator float() const { return value; }
+    operator __half_raw() const { return {bits_as<unsigned short>(value)}; }
+};
+"""
 BINDER = """
 extern "C" Bound* bind_arguments(void** arguments) {{ return bind_kernel({name}, arguments); }}
 extern "C" void run_bound(Bound* bound, const unsigned* size) {{ run_grid(bound, size, {sync}); }}
@@ -88,11 +100,12 @@ def register(module):
 def load_module(source, options=(), use_bundled_headers=False, **settings):
     import cupy
 
-    # Before CuPy 14.3, the options always have these already.
+    headers = CUPY_HEADERS
+    # Before CuPy 14.3, the options name the headers already, and those have a type ``half``.
     if use_bundled_headers:
-        options = cupy._core.core.add_cupy_include_dirs(options)
+        options, headers = cupy._core.core.add_cupy_include_dirs(options), HALF + headers
     module = cupy.cuda.function.Module()
-    module.load(load(source, CUPY_HEADERS, options, []))
+    module.load(load(source, headers, options, []))
     return module
 
 
