@@ -46,9 +46,9 @@ def _is_suspended(frame: FrameType) -> bool:
 def clean_up_after_transfer(error: BaseException) -> None:
     """Dask's log keeps the *error*, and a broken comm keeps its frames in a cycle."""
     drop_locals(error)
-    # The socket's own error leads, through its callers' frames, to the stream's buffer.
-    if (real_error := getattr(error.__cause__, "real_error", None)) is not None:
-        real_error.__traceback__ = None
+    # The socket's own error leads, through its callers' frames, to what they read or wrote.
+    if isinstance(error.__cause__, OSError):
+        error.__cause__.__traceback__ = None
     collect_soon()
 
 

@@ -2,12 +2,14 @@
 
 import os
 import signal
+import socket
 import time
 from contextlib import ExitStack
 
 import dask.array as da
 import pytest
 from distributed import wait
+from distributed.comm.tcp import TCP
 
 import dask_devbuf as db
 import dask_devbuf.array as dba
@@ -69,6 +71,30 @@ def test_a_worker_is_killed_in_the_middle_of_a_transfer(client, victim):
     assert both_are_back(client)
     assert ask(client, os.getpid, on=victim) != pid
     assert run(client, matches, run(client, make, 2, 4, on=0), 2, 4, on=1).result()
+
+
+def break_the_next_reply():
+    """Its first write to the socket fails at once, as when the receiver has just gone."""
+    write = TCP.write
+
+    async def broken(comm, message, *args, **kwargs):
+        if type(message) is dict and message.keys() == {"status", "data"}:
+            TCP.write = write
+            comm.stream.socket.shutdown(socket.SHUT_WR)
+        return await write(comm, message, *args, **kwargs)
+
+    TCP.write = broken
+
+
+def test_a_broken_pipe_leaves_the_sender_holding_nothing(client):
+    if client.protocol == "ucx":
+        pytest.skip("UCX has no pipe to break")
+    source = run(client, make, 1, 4, on=0)
+    wait(source)
+    ask(client, break_the_next_reply)
+    assert run(client, matches, source, 1, 4, on=1).result(timeout=90)
+    assert "BrokenPipeError" in str(client.get_worker_logs())
+    drop_everything(client)
 
 
 def slow(chunk):
