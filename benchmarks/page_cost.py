@@ -3,17 +3,20 @@
 Heartbeats are recorded from two real workers whose jobs spill, and replayed
 under many names, at the rate that the scheduler asks for. Another process holds the page open.
 The figure is the processor time of the scheduler's loop with the page, less that without it.
+It is the median of several rounds, each with a scheduler of its own.
 """
 
 import argparse
 import asyncio
 import copy
+import gc
 import itertools
 import logging
 import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from statistics import median
 
 import dask
 import dask.array as da
@@ -100,6 +103,8 @@ def viewer(scheduler):
 
 
 async def share_of_loop(seconds):
+    # Clearing away an earlier round's scheduler is no part of either load.
+    gc.collect()
     start, used = time.monotonic(), time.thread_time()
     await asyncio.sleep(seconds)
     return (time.thread_time() - used) / (time.monotonic() - start)
@@ -128,16 +133,23 @@ async def measure(recorded, count, seconds):
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workers", type=int, nargs="+", default=[10, 32, 199, 512])
-    parser.add_argument("--seconds", type=float, default=30)
+    parser.add_argument("--seconds", type=float, default=21)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--jobs", type=int, default=8, help="how many to record heartbeats from")
     options = parser.parse_args(arguments)
     recorded = record(options.jobs)
     logging.getLogger("distributed").setLevel(logging.WARNING)
-    print(f"workers  no page  one page  the page (at most {TARGET:.0%})")
+    print(f"workers  no page  the page    least     most  (the target is {TARGET:.0%})")
     for count in options.workers:
         with dask.config.set(PASSIVE):
-            closed, opened = asyncio.run(measure(recorded, count, options.seconds))
-        print(f"{count:7}  {closed:7.2%}  {opened:8.2%}  {opened - closed:8.2%}", flush=True)
+            rounds = [
+                asyncio.run(measure(recorded, count, options.seconds))
+                for _ in range(options.rounds)
+            ]
+        load = median(closed for closed, _ in rounds)
+        costs = [opened - closed for closed, opened in rounds]
+        figures = f"{load:7.2%}  {median(costs):8.2%}  {min(costs):7.2%}  {max(costs):7.2%}"
+        print(f"{count:7}  {figures}", flush=True)
 
 
 if __name__ == "__main__":

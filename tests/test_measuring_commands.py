@@ -33,9 +33,9 @@ def test_a_round_of_the_soak_gives_right_results():
 
 def test_the_cost_of_a_page_is_measured_on_a_replayed_cluster():
     pytest.importorskip("bokeh")
-    done = run("page_cost", "--workers=40", "--seconds=1", "--jobs=1")
+    done = run("page_cost", "--workers=40", "--seconds=1", "--jobs=1", "--rounds=1")
     assert done.returncode == 0, done.stderr
-    assert re.search(r"^ +40( +-?[\d.]+%){3}$", done.stdout, re.MULTILINE)
+    assert re.search(r"^ +40( +-?[\d.]+%){4}$", done.stdout, re.MULTILINE)
 
 
 def test_growth_is_judged_after_the_first_quarter():

@@ -1,4 +1,4 @@
-"""Where CuPy 14.2 computes something else than NumPy, and so what its kernels must compute.
+"""Where CuPy 14.3 computes something else than NumPy, and so what its kernels must compute.
 
 CuPy lets the compiler merge a product into the sum that follows it. Where one of its functions
 has both, `multiply_add` stands for the pair that NVRTC merges.
