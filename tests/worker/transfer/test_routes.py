@@ -203,11 +203,13 @@ def test_spilled_data_is_served_with_no_device_allocation(client):
 @tcp_and_ucx
 def test_many_workers_send_one_twice_its_budget(client, backend, taken):
     # On a device the senders have spilled some of these, and hold the rest.
-    sources = [run(client, make, seed, on=1 + seed % 2) for seed in range(32)]
-    wait(sources)
+    wait(sources := [run(client, make, seed, on=1 + seed % 2) for seed in range(31)])
+    sources.append(run(client, make, 31, on=2))
+    # The newest goes alone. Dask may ask for the others in batches too large to be taken directly.
+    assert run(client, matches, sources[31], 31, on=0).result()
+    assert eventually(lambda: sent(client, 2)) == {taken: MiB}
     assert all(client.gather([run(client, matches, s, i, on=0) for i, s in enumerate(sources)]))
     assert sum(sum(sent(client, name).values()) for name in (1, 2)) == 2 * LIMIT
-    assert taken in sent(client, 1) | sent(client, 2)
 
 
 @only_devices
