@@ -26,6 +26,7 @@ from distributed.scheduler import WorkerState, heartbeat_interval
 
 import dask_devbuf as db
 import dask_devbuf.array as dba
+from dask_devbuf._compat.workers import list_workers
 
 #: The most that a page may take.
 TARGET = 0.02
@@ -58,7 +59,7 @@ def record(jobs):
         x = dba.asarray(da.random.default_rng(0).random((4096, 4096), chunks=512)).persist()
         while len(found) < 2 * jobs:
             dba.to_host((x.map_blocks(despeckle) + x.T.astype("f2")).sum()).compute()
-            workers = client.scheduler_info(n_workers=-1)["workers"].values()
+            workers = list_workers(client).values()
             found += [worker["metrics"] for worker in workers if "devbuf" in worker["metrics"]]
     return found
 

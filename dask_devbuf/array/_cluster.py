@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from distributed import Client
 
+from dask_devbuf._compat.workers import list_workers
 from dask_devbuf._worker.agent import ANNOUNCED, HEARTBEAT
 
 
@@ -30,7 +31,7 @@ def current_client() -> Client | None:
 
 
 def snapshot(client: Client) -> Cluster:
-    workers = client.scheduler_info(n_workers=-1)["workers"]
+    workers = list_workers(client)
     beats = [worker["metrics"].get(HEARTBEAT) for worker in workers.values()]
     pools = list(filter(None, [client.get_metadata(ANNOUNCED, None), *beats]))
     return Cluster(
