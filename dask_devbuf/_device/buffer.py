@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from dask_devbuf._backends.protocol import Array
 from dask_devbuf._device.layout import device_dtype, flat_bytes, plain_dtype
+from dask_devbuf._device.plain import plain
 from dask_devbuf._device.pool import RecyclingPool
 from dask_devbuf._device.scheduler import DeviceScheduler, device_of, get_device_scheduler
 from dask_devbuf._device.storage import BufferBase, Storage, check_count, storage_of
@@ -32,9 +33,7 @@ class DeviceBuffer(BufferBase):
         cls, array: ArrayLike, *, scheduler: DeviceScheduler | None = None
     ) -> DeviceBuffer:
         """Upload the elements of *array*, in C order and the machine's byte order."""
-        if isinstance(array, np.ma.MaskedArray):
-            raise TypeError("a device buffer cannot hold a mask: call .filled() first")
-        values = np.asarray(array)
+        values = np.asarray(plain(array, "the array"))
         dtype = device_dtype(values.dtype)
         buffer = cls(values.size, dtype, scheduler=scheduler)
         data = flat_bytes(values.astype(dtype, copy=False))

@@ -14,7 +14,9 @@ from distributed.comm import CommClosedError
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from dask_devbuf._backends.protocol import Array
+from dask_devbuf._compat.workers import list_workers
 from dask_devbuf._device.layout import device_dtype
+from dask_devbuf._device.plain import plain
 from dask_devbuf._device.storage import check_count
 from dask_devbuf._stretched import replica
 from dask_devbuf._stretched.ranges import Ranges, find_worker, make_ranges
@@ -44,7 +46,7 @@ class StretchedBuffer:
         self._client: Client | None = client or get_client()
         if self._client.asynchronous:
             raise ValueError("a StretchedBuffer needs a synchronous client")
-        workers = self._client.scheduler_info(n_workers=-1)["workers"]
+        workers = list_workers(self._client)
         if not workers:
             raise ValueError("a StretchedBuffer needs at least one worker")
         self._names = {address: info["name"] for address, info in workers.items()}
@@ -78,11 +80,13 @@ class StretchedBuffer:
 
     def set(self, values: ArrayLike) -> None:
         """Write *values*, a vector of this size or one number, to every copy and mirror."""
-        given = np.asarray(values)
+        given = np.asarray(plain(values, "the vector"))
         if given.shape not in ((), (self._size,)):
             raise ValueError(f"expected {self._size} values, got an array of shape {given.shape}")
         vector = np.empty(self._size, self._dtype)
         np.copyto(vector, values if np.isscalar(values) else given, casting="same_kind")
+        if vector.dtype.kind in "iu" and (vector != given).any():
+            raise OverflowError(f"the values do not fit the buffer's dtype, {vector.dtype}")
         self._run(replica.call, "set", vector)
 
     def get(self) -> NDArray[Any]:

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from dask_devbuf._backends.discovery import backend_of
 from dask_devbuf._backends.protocol import Array
 from dask_devbuf._device.device import Device
+from dask_devbuf._device.plain import plain
 from dask_devbuf._device.scheduler import current_device
 from dask_devbuf._kernels.layout import Box as Box
 from dask_devbuf.array._meta import device_meta
@@ -40,12 +41,10 @@ def pooled(chunk: Any) -> Array:
 
 
 def on_host(chunk: Any) -> NDArray[Any]:
-    """*chunk* as a NumPy array, whatever it turns out to be."""
-    if backend := backend_of(chunk):
-        return current_device(backend).to_numpy(chunk)
-    if isinstance(chunk, np.ma.MaskedArray):
-        raise TypeError("device arrays cannot hold a mask: call .filled() first")
-    return np.asarray(chunk)
+    """*chunk* as a NumPy array, wherever it turns out to be."""
+    values: NDArray[Any] = plain(chunk, "a chunk")
+    backend = backend_of(values)
+    return current_device(backend).to_numpy(values) if backend else values
 
 
 def require_known_chunks(x: DaskArray, operation: str) -> None:
@@ -147,7 +146,7 @@ def checked(result: Any, shape: tuple[int, ...]) -> Array:
             f"func must return an array of the shape that it is given: it was given {shape}, "
             f"and returned {found}"
         )
-    return result
+    return plain(result, "the result of func")
 
 
 def on_samples(func: Callable[..., Any], samples: Sequence[Any]) -> Any:

@@ -15,7 +15,9 @@ from distributed import Client
 from dask_devbuf._backends.cuda_rules import has_kernels
 from dask_devbuf._backends.discovery import backend_of
 from dask_devbuf._backends.protocol import Array
+from dask_devbuf._device import tables
 from dask_devbuf._device.layout import device_dtype
+from dask_devbuf._device.plain import require_plain
 from dask_devbuf._worker.steps import operands
 from dask_devbuf.array import _frames
 from dask_devbuf.array._automatic import chunks_for_store
@@ -52,15 +54,14 @@ def upload(x: Any, chunks: Any = "auto") -> Any:
         return _with_chunks(_frames.from_frame(x), chunks)
     if is_labelled(x):
         x = x.data
+    require_plain(x, "the array")
     if is_dask_array(x):
         meta = device_meta(x.ndim, device_dtype(x.dtype))
         return _with_chunks(map_chunks(pooled, x, meta, "asarray"), chunks)
     if isinstance(x, str | os.PathLike):
         raise TypeError(f"expected an array, got the path {x!r}: open it first")
-    if isinstance(x, np.ma.MaskedArray):
-        raise TypeError("device arrays cannot hold a mask: call .filled() first")
-    if _frames.is_frame(x):
-        x = _frames.frame_values(x, _frames.common_dtype(x))
+    if tables.is_table(x := tables.as_table(x)):
+        x = tables.values_of(x, tables.common_dtype(x))
     elif not (hasattr(x, "shape") and hasattr(x, "dtype")) or isinstance(x, np.generic | np.matrix):
         x = np.asarray(x)
 

@@ -11,48 +11,19 @@ from dask.base import tokenize
 from dask.task_spec import Task, TaskRef
 
 from dask_devbuf._backends.protocol import Array
+from dask_devbuf._device.tables import common_dtype, values_of
 from dask_devbuf.array._chunks import Graph, make_array, pooled
 from dask_devbuf.array._columns import adapt_frames
-
-
-def is_frame(x: object) -> bool:
-    """Whether *x* is a DataFrame or a Series that is in memory."""
-    return hasattr(x, "iloc") and hasattr(x, "to_numpy")
 
 
 def is_dask_frame(x: object) -> bool:
     return hasattr(x, "npartitions") and hasattr(x, "map_partitions") and hasattr(x, "dtypes")
 
 
-def common_dtype(frame: Any) -> np.dtype[Any]:
-    """The dtype that holds every column. Columns that can hold nulls need a float, for NaN."""
-    columns = frame.dtypes.items() if frame.ndim == 2 else [(frame.name, frame.dtype)]
-    found = []
-    for name, dtype in columns:
-        plain = getattr(dtype, "numpy_dtype", dtype)
-        if not isinstance(plain, np.dtype) or plain.kind not in "biufc":
-            raise TypeError(
-                f"column {name!r} holds {dtype}, not numbers: select the numeric columns first"
-            )
-        nullable = plain is not dtype or (plain.kind in "biu" and hasattr(frame, "to_cupy"))
-        found.append(np.dtype(float) if nullable and plain.kind != "f" else plain)
-    if not found:
-        raise ValueError("the dataframe has no columns")
-    return np.result_type(*found)
-
-
-def frame_values(frame: Any, dtype: np.dtype[Any]) -> Any:
-    """The values of *frame*, where they are now, with NaN for nulls."""
-    if hasattr(frame, "to_cupy"):
-        return frame.astype(dtype).to_cupy(dtype=dtype, na_value=np.nan)
-    nulls = {"na_value": np.nan} if dtype.kind in "fc" else {}
-    return frame.to_numpy(dtype=dtype, **nulls)
-
-
 def _partition(frame: Any, dtype: np.dtype[Any], rows: int) -> Array:
     if len(frame) != rows:
         raise ValueError(f"a partition had {rows} rows and now has {len(frame)}: persist the frame")
-    return pooled(frame_values(frame, dtype))
+    return pooled(values_of(frame, dtype))
 
 
 def _survey(partition: Any) -> tuple[int, np.dtype[Any] | None]:

@@ -1,0 +1,104 @@
+"""The numbers in a DataFrame or Series, as one array that has all their digits."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import numpy as np
+
+#: A float64 holds every integer up to this one.
+_LARGEST_EXACT = 2**53
+
+
+def is_table(x: object) -> bool:
+    """Whether *x* is a DataFrame or a Series, of pandas or cuDF."""
+    return hasattr(type(x), "iloc") and hasattr(type(x), "to_numpy")
+
+
+def as_table(x: Any) -> Any:
+    """*x*, or if it is pandas' or Arrow's array of numbers, a table that knows of its nulls."""
+    if is_table(x):
+        return x
+    table, pd = None, sys.modules.get("pandas")
+    if pd and isinstance(x, pd.Index | pd.api.extensions.ExtensionArray):
+        table = pd.Series(x)
+    elif hasattr(type(x), "__arrow_c_stream__") or hasattr(type(x), "__arrow_c_array__"):
+        import pandas
+        import pyarrow
+
+        table = pandas.Series(pandas.arrays.ArrowExtensionArray(pyarrow.chunked_array(x)))
+        if pyarrow.types.is_struct(table.dtype.pyarrow_dtype):
+            table = table.struct.explode()
+    return table if table is not None and is_numeric(table) else x
+
+
+def is_numeric(table: Any) -> bool:
+    return all(_numpy_dtype(column) is not None for _, column in _columns(table))
+
+
+def common_dtype(table: Any) -> np.dtype[Any]:
+    """The dtype for all the columns. Those that can hold nulls become floats, for NaN.
+
+    The exception is a column of 64-bit integers with no null in it, which a float may not hold.
+    """
+    found = []
+    for name, column in _columns(table):
+        if (dtype := _numpy_dtype(column)) is None:
+            raise TypeError(
+                f"column {name!r} holds {column.dtype}, not numbers: "
+                "select the numeric columns first"
+            )
+        is_nullable = dtype is not column.dtype or hasattr(table, "to_cupy")
+        if is_nullable and dtype.kind in "biu" and (dtype.itemsize < 8 or column.hasnans):
+            dtype = np.dtype(float)
+        found.append(dtype)
+    if not found:
+        raise ValueError("the dataframe has no columns")
+    return np.result_type(*found)
+
+
+def values_of(table: Any, dtype: np.dtype[Any]) -> Any:
+    """The values of *table*, where they are now, with NaN for nulls."""
+    nulls = {}
+    if dtype.kind in "fc":
+        nulls = {"na_value": np.nan}
+        for name, column in _columns(table):
+            _require_digits(name, column)
+    if hasattr(table, "to_cupy"):
+        return table.astype(dtype).to_cupy(dtype=dtype, **nulls)
+    if table.ndim == 2 and not nulls:
+        # pandas would first join the columns in a dtype of its own choice.
+        table = table.astype(dtype)
+    return table.to_numpy(dtype=dtype, **nulls)
+
+
+def _require_digits(name: Any, column: Any) -> None:
+    dtype = _numpy_dtype(column)
+    if dtype is None or dtype.kind not in "iu" or dtype.itemsize < 8:
+        return
+    known = column.dropna() if column.hasnans else column
+    if not len(known) or max(-int(known.min()), int(known.max())) <= _LARGEST_EXACT:
+        return
+    integers = known.to_numpy(dtype=dtype)
+    floats = integers.astype(float)
+    if floats.max() >= np.iinfo(dtype).max or (floats.astype(dtype) != integers).any():
+        cause, remedy = (
+            ("its nulls need", "call .fillna()")
+            if column.hasnans
+            else ("the other columns or partitions need", "convert it by itself")
+        )
+        raise TypeError(
+            f"column {name!r} has integers beyond 2**53, which lose digits in the float64 that "
+            f"{cause}: {remedy}, or call .astype(float) to round them"
+        )
+
+
+def _columns(table: Any) -> list[tuple[Any, Any]]:
+    return list(table.items()) if table.ndim == 2 else [(table.name, table)]
+
+
+def _numpy_dtype(column: Any) -> np.dtype[Any] | None:
+    """None unless *column* holds numbers."""
+    dtype = getattr(column.dtype, "numpy_dtype", column.dtype)
+    return dtype if isinstance(dtype, np.dtype) and dtype.kind in "biufc" else None
