@@ -152,6 +152,7 @@ networkPolicy:
   monitors: []
 
 # Dask's TLS does not cover UCX: connections to workers are neither encrypted nor authenticated.
+# So it needs networkPolicy.enabled.
 ucx:
   enabled: false
   # The name under which the nodes offer RDMA devices. Each worker Pod asks for one,

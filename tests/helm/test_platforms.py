@@ -208,8 +208,8 @@ def test_the_first_releases_values_mean_what_they_did(tmp_path, file):
     for objects in (before, now):
         without_additions(objects["Deployment/worker"])
     # The first release turned on UCX's shared memory, which a killed peer can block.
-    renamed = "UCX_MM_ERROR_HANDLING", "UCX_CMA_MEMORY_INVALIDATE"
-    assert now == json.loads(json.dumps(before).replace(*renamed))
+    shared_memory = json.dumps({"name": "UCX_MM_ERROR_HANDLING", "value": "y"})
+    assert now == json.loads(json.dumps(before).replace(f", {shared_memory}", ""))
 
 
 def test_there_is_a_recipe_for_each_platform():

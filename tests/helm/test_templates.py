@@ -149,6 +149,10 @@ def test_values_that_lack_an_option_give_the_same_workers(defaults, option):
         ({"worker": {"gpus": 0}}, "plugin.backend=host"),
         ({"worker": {"memory": "1Gi"}}, "worker.shmSize=1Gi"),
         ({"plugin": {"route": "direct"}}, "ucx.enabled=true"),
+        (
+            {"ucx": {"enabled": True}, "networkPolicy": {"enabled": False}},
+            "Set networkPolicy.enabled=true",
+        ),
         ({"ucx": {"rdmaResource": "rdma/hca"}}, "ucx.enabled=false"),
         ({"tls": {"enabled": False, "existingSecret": "mine"}}, "tls.enabled=false"),
         ({"podMonitor": {"enabled": True}}, "networkPolicy.monitors"),

@@ -96,7 +96,6 @@ securityContext:
 {{- if $root.Values.ucx.enabled }}
   {{- $_ = set $variables "UCXPY_PROGRESS_MODE" "thread" }}
   {{- $_ = set $variables "UCXPY_ENABLE_PYTHON_FUTURE" "1" }}
-  {{- $_ = set $variables "UCX_CMA_MEMORY_INVALIDATE" "y" }}
 {{- end }}
 {{- range $given }}
   {{- $_ = unset $variables .name }}

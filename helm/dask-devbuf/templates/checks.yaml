@@ -16,6 +16,9 @@
   {{- if and .ucx.rdmaResource (not .ucx.enabled) }}
     {{- fail "ucx.rdmaResource is set but ucx.enabled=false, and only UCX can use RDMA. Enable UCX, or clear the name." }}
   {{- end }}
+  {{- if and .ucx.enabled (not .networkPolicy.enabled) }}
+    {{- fail "ucx.enabled=true with networkPolicy.enabled=false would let any Pod run code on the workers, because Dask's TLS does not cover UCX. Set networkPolicy.enabled=true, or ucx.enabled=false." }}
+  {{- end }}
   {{- if and .podMonitor.enabled .networkPolicy.enabled (not .networkPolicy.monitors) }}
     {{- fail "podMonitor.enabled=true but networkPolicy.monitors is empty, so every scrape would be blocked. List Prometheus there, as values-opt-ins.yaml does." }}
   {{- end }}
