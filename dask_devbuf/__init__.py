@@ -6,6 +6,7 @@ from dask_devbuf import _pickle_v1
 from dask_devbuf._accounting import MemAlloc
 from dask_devbuf._comm import serializers as _serializers
 from dask_devbuf._comm.buffer import CommunicationBuffer
+from dask_devbuf._deploy import ucx_peers as _ucx_peers
 from dask_devbuf._deploy.local import local_cluster
 from dask_devbuf._device.buffer import DeviceBuffer
 from dask_devbuf._device.context import DeviceContext
@@ -39,7 +40,7 @@ __all__ = [
 # A message names the type of what it carries, so receiving one imports this package.
 _serializers.register()
 _pickle_v1.register()
-_agent.extensions.append(_metrics.publish)
+_agent.extensions += _metrics.publish, _ucx_peers.guard_peers
 
 if not _typing.TYPE_CHECKING:
 

@@ -1,6 +1,7 @@
 """The start-up hook: ``--preload dask_devbuf.preload``, for a worker or a scheduler."""
 
 from dask_devbuf._compat.dashboard import add_page as _add_page
+from dask_devbuf._compat.ucx_guards import guard_connections as _guard_connections
 from dask_devbuf._deploy.startup import set_up as _set_up
 
 
@@ -16,5 +17,6 @@ def _load_page() -> type:
     return Devbuf
 
 
-# A scheduler imports its preloads before it starts its dashboard.
+# A server imports its preloads before it listens, and before it starts its dashboard.
+_guard_connections()
 _add_page("/individual-devbuf", _load_page)

@@ -1,19 +1,23 @@
-"""Keeps UCX 1.21 and UCXX 0.52 from crashing a process whose peers come and go.
+"""Guards the listeners and the handshakes of UCX 1.21 and UCXX 0.52.
 
 They use freed memory if a connection is given up during its handshake, or if a listener is
-destroyed while a peer connects to it. Dask does both whenever a worker leaves.
+destroyed while a peer connects to it. Dask does both whenever a worker leaves. A listener also
+answers on every address, whichever it is given.
 """
 
 from __future__ import annotations
 
 import asyncio
 import functools
+import importlib.util
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any
 
+from distributed import Nanny, Scheduler, Worker
 from distributed.comm import Comm
 
+from dask_devbuf._compat import ucx_address
 from dask_devbuf._compat.patches import Patch
 
 #: How long closing an endpoint may take, in nanoseconds. It is what UCXX allows itself.
@@ -25,13 +29,39 @@ LINGER_SECONDS = 60.0
 _lingering: dict[int, Any] = {}
 
 
-@functools.cache
 def guard_connections() -> None:
-    """Call this only once the process uses UCX, which reads its settings as it is imported."""
-    for_good, listener_class = ExitStack(), Patch.UCX_SYNC.owner().UCXXListener
-    Patch.UCX_HANDSHAKE.wrap_everywhere(for_good, _shake_hands)
-    Patch.UCX_LISTENER_START.wrap(for_good, _start_listener, listener_class)
-    Patch.UCX_LISTENER_STOP.wrap(for_good, _stop_listener, listener_class)
+    """Guard the UCX listeners that this process has, and those that it starts from now on."""
+    if importlib.util.find_spec("distributed_ucxx") is None:
+        return
+    module = Patch.UCX_SYNC.owner()
+    _guard_listeners(module.UCXXListener)
+    if module.ucxx is None:
+        return
+    _guard_handshakes()
+    for server in (*Scheduler._instances, *Nanny._instances, *Worker._instances):
+        for listener in server.listeners:
+            if isinstance(listener, module.UCXXListener):
+                _hold_late(server, listener)
+
+
+@functools.cache
+def _guard_listeners(listener_class: type) -> None:
+    Patch.UCX_LISTENER_START.wrap(ExitStack(), _start_listener, listener_class)
+    Patch.UCX_LISTENER_STOP.wrap(ExitStack(), _stop_listener, listener_class)
+
+
+@functools.cache
+def _guard_handshakes() -> None:
+    """Call this only once UCX has started, because it reads its settings as it is imported."""
+    Patch.UCX_HANDSHAKE.wrap_everywhere(ExitStack(), _shake_hands)
+
+
+def _hold_late(server: Any, listener: Any) -> None:
+    if listener.ucxx_server is None or ucx_address.is_held(listener):
+        return
+    if addresses := ucx_address.addresses_of(listener.ip):
+        own = [c for c in server._comms if not c.closed() and c.local_address == listener.address]
+        ucx_address.hold(listener, addresses, own)
 
 
 async def _shake_hands(shake: Callable[..., Any], endpoint: Any, *args: Any, **kwargs: Any) -> Any:
@@ -46,7 +76,12 @@ async def _shake_hands(shake: Callable[..., Any], endpoint: Any, *args: Any, **k
 async def _start_listener(start: Callable[[Any], Any], listener: Any) -> None:
     if holder_of_the_port := _lingering.get(listener._input_port):
         _destroy(holder_of_the_port)
+    addresses = ucx_address.addresses_of(listener.ip)
+    # This never yields to the event loop, so no peer is served before the guards are on.
     await start(listener)
+    _guard_handshakes()
+    if addresses:
+        ucx_address.hold(listener, addresses)
 
 
 def _stop_listener(stop: Callable[[Any], None], listener: Any) -> None:

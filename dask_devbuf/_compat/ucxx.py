@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import asyncio
 import ctypes
+import functools
+import socket
+import sys
+from ipaddress import IPv4Address, IPv6Address
 from typing import Any
 
 from dask_devbuf._compat.patches import Patch
 
 SCHEMES = ("ucx", "ucxx")
 
-#: One copy between processes of a host, and progress on a thread in place of a spinning loop.
-#: Shared memory is as quick, but a peer that is killed as it writes blocks the queue for good.
-TUNING = {
-    "UCX_CMA_MEMORY_INVALIDATE": "y",
-    "UCXPY_PROGRESS_MODE": "thread",
-    "UCXPY_ENABLE_PYTHON_FUTURE": "1",
-}
-#: ``UCP_EP_ATTR_FIELD_TRANSPORTS``, and ``UCP_MAX_LANES``.
+#: Progress on a thread, in place of a spinning loop. UCX's two ways past TCP on one host stay off.
+#: With shared memory, a peer that is killed as it writes blocks the queue for good. With CMA, a
+#: receiver reads whatever the buffer holds after its sender has given up.
+TUNING = {"UCXPY_PROGRESS_MODE": "thread", "UCXPY_ENABLE_PYTHON_FUTURE": "1"}
+#: ``UCP_EP_ATTR_FIELD_LOCAL_SOCKADDR``, ``UCP_EP_ATTR_FIELD_TRANSPORTS``, and ``UCP_MAX_LANES``.
+LOCAL_ADDRESS_FIELD = 2
 TRANSPORTS_FIELD = 8
 MOST_LANES = 64
 
@@ -70,7 +72,9 @@ class _EndpointQuery(ctypes.Structure):
 
     _fields_ = (
         ("wanted", ctypes.c_uint64),
-        ("name_and_two_addresses", ctypes.c_char * (32 + 2 * 128)),
+        ("name", ctypes.c_char * 32),
+        ("local_address", ctypes.c_ubyte * 128),
+        ("remote_address", ctypes.c_ubyte * 128),
         ("transports", ctypes.POINTER(_Transport)),
         ("count", ctypes.c_uint),
         ("entry_size", ctypes.c_size_t),
@@ -79,13 +83,32 @@ class _EndpointQuery(ctypes.Structure):
 
 def transports_of(comm: Any) -> list[str]:
     """Those that UCX has connected an open *comm* by. UCXX has no call for this."""
-    entries = (_Transport * MOST_LANES)()
-    query = _EndpointQuery(TRANSPORTS_FIELD, b"", entries, MOST_LANES, ctypes.sizeof(_Transport))
-    endpoint = ctypes.c_void_p(comm.ep.ucp_endpoint)
-    # Its status is one byte.
-    if (
-        not endpoint
-        or ctypes.PyDLL("libucp.so.0").ucp_ep_query(endpoint, ctypes.byref(query)) % 256
-    ):
+    entries, size = (_Transport * MOST_LANES)(), ctypes.sizeof(_Transport)
+    query = _EndpointQuery(TRANSPORTS_FIELD, transports=entries, count=MOST_LANES, entry_size=size)
+    if not _ask(comm, query):
         return []
     return sorted({entry.name.decode() for entry in entries[: query.count]} - {"<unknown>"})
+
+
+def local_address_of(comm: Any) -> IPv4Address | IPv6Address | None:
+    """The address that the peer of an open *comm* has connected to, or None if it has left."""
+    query = _EndpointQuery(LOCAL_ADDRESS_FIELD)
+    if not _ask(comm, query):
+        return None
+    sockaddr = bytes(query.local_address)
+    if int.from_bytes(sockaddr[:2], sys.byteorder) == socket.AF_INET:
+        return IPv4Address(sockaddr[4:8])
+    address = IPv6Address(sockaddr[8:24])
+    return address.ipv4_mapped or address
+
+
+def _ask(comm: Any, query: _EndpointQuery) -> bool:
+    """Have UCX fill *query* in, and return whether it has."""
+    endpoint = ctypes.c_void_p(comm.ep.ucp_endpoint)
+    # Its status is one byte.
+    return bool(endpoint) and not _libucp().ucp_ep_query(endpoint, ctypes.byref(query)) % 256
+
+
+@functools.cache
+def _libucp() -> ctypes.PyDLL:
+    return ctypes.PyDLL("libucp.so.0")

@@ -6,6 +6,7 @@ import importlib.util
 import os
 from typing import Any
 
+import dask
 from distributed import Client, LocalCluster
 
 from dask_devbuf._backends.cuda_rules import is_importing_main
@@ -17,6 +18,7 @@ from dask_devbuf._options import NAMES, Options
 from dask_devbuf._worker.plugin import DevbufPlugin
 
 PRELOAD = "dask_devbuf.preload"
+UCX_PRELOAD = "dask_devbuf._deploy.ucx_preload"
 NET_DEVICES = "UCX_NET_DEVICES"
 #: With one of these, dask-cuda takes UCX.
 IMPLY_UCX = ("enable_nvlink", "enable_infiniband", "enable_tcp_over_ucx")
@@ -39,19 +41,19 @@ def local_cluster(**options: Any) -> LocalCluster:
     if options.get("asynchronous"):
         raise ValueError("local_cluster is synchronous: await a cluster and register the plugin")
     implies_ucx = not options.get("protocol") and any(map(options.get, IMPLY_UCX))
-    if over_ucx := implies_ucx or ucxx.is_ucx(str(options.get("protocol"))):
+    if over_ucx := implies_ucx or ucxx.is_ucx(str(options.get("protocol") or options.get("host"))):
         _tune_ucx(loopback=not any(map(options.get, ("host", "interface", "enable_infiniband"))))
+        guard_connections()
+        _add_preload(options, UCX_PRELOAD, "worker")
     options.setdefault("dashboard_address", "127.0.0.1:8787")
     scheduler = options["scheduler_kwargs"] = dict(options.get("scheduler_kwargs") or {})
-    preload = scheduler.get("preload") or []
-    scheduler["preload"] = [*([preload] if isinstance(preload, str) else preload), PRELOAD]
+    _add_preload(scheduler, PRELOAD, "scheduler")
 
     backend = resolve_backend(Options.load(ours).backend)
     on_gpus = backend == "cuda" and options.get("processes", True) is not False
     cluster = _cuda_cluster(options) if on_gpus else LocalCluster(**options)
     try:
         if over_ucx:
-            guard_connections()
             ucxx.end_reading_on_close(cluster)
         with Client(cluster, set_as_default=False) as client:
             if on_gpus:
@@ -64,6 +66,16 @@ def local_cluster(**options: Any) -> LocalCluster:
         cluster.close()
         raise
     return cluster
+
+
+def _add_preload(options: dict[str, Any], module: str, server: str) -> None:
+    """Add *module* to the preloads that the caller has given, or else Dask's config."""
+    preload = options.get("preload") or dask.config.get(f"distributed.{server}.preload")
+    options["preload"] = [*([preload] if isinstance(preload, str) else preload), module]
+    argv = options.get("preload_argv") or dask.config.get(f"distributed.{server}.preload-argv")
+    # Dask takes one list of arguments for all preloads, or a list for each.
+    if argv and not isinstance(argv[0], str):
+        options["preload_argv"] = [*argv, []]
 
 
 def _refuse_in_a_starting_worker() -> None:

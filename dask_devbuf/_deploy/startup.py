@@ -7,10 +7,8 @@ from contextlib import ExitStack
 
 from distributed import Nanny, Scheduler, Worker
 
-from dask_devbuf._compat import ucxx
 from dask_devbuf._compat.distributed import add_startup_plugin
 from dask_devbuf._compat.shuffle_disk import SharedDisk
-from dask_devbuf._compat.ucx_guards import guard_connections
 from dask_devbuf._deploy import pod, scaling
 from dask_devbuf._deploy.certificates import CertificateWatch
 from dask_devbuf._worker.plugin import DevbufPlugin
@@ -19,8 +17,6 @@ from dask_devbuf._worker.plugin import DevbufPlugin
 def set_up(server: object) -> None:
     if not isinstance(server, Worker | Nanny | Scheduler):
         return
-    if ucxx.is_ucx(server.address):
-        guard_connections()
     CertificateWatch(server, "scheduler" if isinstance(server, Scheduler) else "worker").start()
     if isinstance(server, Worker):
         add_startup_plugin(server, DevbufPlugin())

@@ -5,6 +5,7 @@ import sys
 from collections import Counter
 from types import SimpleNamespace
 
+import dask
 import pytest
 from distributed import Client, LocalCluster
 
@@ -165,9 +166,21 @@ def test_workers_are_spread_evenly_over_the_gpus(monkeypatch, cards, workers):
 
 
 @pytest.mark.ucx
-def test_an_option_that_implies_ucx_tunes_it(given):
-    given(enable_nvlink=True)
+@pytest.mark.parametrize("options", [{"enable_nvlink": True}, {"host": "ucx://127.0.0.1"}])
+def test_an_option_that_implies_ucx_tunes_and_guards_it(given, options):
+    assert given(**options)["preload"] == [local.UCX_PRELOAD]
     assert os.environ.items() >= ucxx_internals.TUNING.items()
+    # With either of these, a peer that fails can deliver wrong bytes or block its receiver.
+    assert not os.environ.keys() & {"UCX_CMA_MEMORY_INVALIDATE", "UCX_MM_ERROR_HANDLING"}
+
+
+@pytest.mark.ucx
+def test_the_preloads_of_dasks_config_are_kept_with_their_arguments(given):
+    mine = {"distributed.worker.preload": ["mine"], "distributed.worker.preload-argv": [["-v"]]}
+    with dask.config.set(mine):
+        options = given(protocol="ucx")
+    assert options["preload"] == ["mine", local.UCX_PRELOAD]
+    assert options["preload_argv"] == [["-v"], []]
 
 
 @pytest.fixture
