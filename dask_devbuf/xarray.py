@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
@@ -68,7 +69,7 @@ class _Accessor(Generic[_Labelled]):
         if coords:
             variables += [result.coords[name].variable for name in result.coords]
         for variable in variables:
-            if (data := new_data(variable)) is not None:
+            if (data := _keeping_units(new_data, variable)) is not None:
                 variable.data = data
         return result
 
@@ -144,6 +145,15 @@ class _DataArrayAccessor(_Accessor[xr.DataArray]):
         depth, boundary = _by_axis(depth, array.dims), _by_axis(boundary, array.dims)
         result = dba.stencil(func, data, depth, steps=steps, boundary=boundary, dtype=dtype)
         return array.copy(deep=False, data=result)
+
+
+def _keeping_units(new_data: Callable[[xr.Variable], Any], variable: xr.Variable) -> Any:
+    """A quantity of pint's stays one, around the new data."""
+    pint, held = sys.modules.get("pint"), held_by(variable)
+    if not (pint and isinstance(held, pint.Quantity)):
+        return new_data(variable)
+    data = new_data(xr.Variable(variable.dims, held.magnitude))
+    return None if data is None else type(held)(data, held.units)
 
 
 def _require_dims(names: Iterable[Hashable], dims: Collection[Hashable]) -> None:

@@ -52,8 +52,8 @@ def why_not_plain(value: Any) -> str | None:
         return None
     if package == "xarray" and hasattr(kind, "dims") and hasattr(kind, "data"):
         return why_not_plain(value.data)
-    if hasattr(kind, "__dask_graph__"):
-        return why_not_plain(getattr(value, "_meta", None))
+    if hasattr(kind, "__dask_graph__") and hasattr(kind, "_meta"):
+        return why_not_plain(value._meta)
     name = f"{package}.{kind.__name__}"
     if hasattr(kind, "todense"):
         return f"is sparse, a {name}, and a device holds dense arrays: call .todense() first"

@@ -30,7 +30,10 @@ def as_table(x: Any) -> Any:
         table = pandas.Series(pandas.arrays.ArrowExtensionArray(pyarrow.chunked_array(x)))
         if pyarrow.types.is_struct(table.dtype.pyarrow_dtype):
             table = table.struct.explode()
-    return table if table is not None and is_numeric(table) else x
+    if table is None or not is_numeric(table):
+        return x
+    full = {name: _numpy_dtype(column) for name, column in _columns(table) if not column.hasnans}
+    return table.astype(full) if full else table
 
 
 def is_numeric(table: Any) -> bool:
@@ -40,22 +43,24 @@ def is_numeric(table: Any) -> bool:
 def common_dtype(table: Any) -> np.dtype[Any]:
     """The dtype for all the columns. Those that can hold nulls become floats, for NaN.
 
-    The exception is a column of 64-bit integers with no null in it, which a float may not hold.
+    But 64-bit integers, which a float may not hold, stay integers unless there is a null.
     """
-    found = []
+    dtypes, nullable = [], []
     for name, column in _columns(table):
         if (dtype := _numpy_dtype(column)) is None:
             raise TypeError(
                 f"column {name!r} holds {column.dtype}, not numbers: "
                 "select the numeric columns first"
             )
-        is_nullable = dtype is not column.dtype or hasattr(table, "to_cupy")
-        if is_nullable and dtype.kind in "biu" and (dtype.itemsize < 8 or column.hasnans):
-            dtype = np.dtype(float)
-        found.append(dtype)
-    if not found:
+        dtypes.append(dtype)
+        if dtype.kind in "biu" and (dtype is not column.dtype or hasattr(table, "to_cupy")):
+            nullable.append(column)
+    if not dtypes:
         raise ValueError("the dataframe has no columns")
-    return np.result_type(*found)
+    common = np.result_type(*dtypes)
+    is_wide = common.kind in "iu" and common.itemsize == 8
+    needs_nan = any(column.hasnans or not is_wide for column in nullable)
+    return np.result_type(common, float) if needs_nan else common
 
 
 def values_of(table: Any, dtype: np.dtype[Any]) -> Any:

@@ -62,13 +62,28 @@ def chunks_for_store(
     Otherwise a stored chunk is read several times, and writes into the same layout collide.
     """
     found = full_chunks(chunks, shape, dtype, stored)
-    if not isinstance(stored, tuple) or not all(isinstance(unit, int) for unit in stored):
+    if not isinstance(stored, tuple) or not all(isinstance(unit, int | tuple) for unit in stored):
         return found
     whole: list[Any] = list(found)
     for axis, (wish, unit) in enumerate(zip(_wishes(chunks, len(shape)), stored, strict=False)):
-        if isinstance(wish, str) and len(found[axis]) > 1:
+        if not (isinstance(wish, str) and len(found[axis]) > 1):
+            continue
+        if isinstance(unit, int):
             whole[axis] = max(found[axis][0] // unit, 1) * unit
+        else:
+            whole[axis] = _joined(unit, max(found[axis]))
     return full_chunks(tuple(whole), shape, dtype)
+
+
+def _joined(lengths: tuple[int, ...], most: int) -> tuple[int, ...]:
+    """*lengths*, with neighbours added together up to *most*."""
+    joined = [lengths[0]]
+    for length in lengths[1:]:
+        if joined[-1] + length <= most:
+            joined[-1] += length
+        else:
+            joined.append(length)
+    return tuple(joined)
 
 
 def _wishes(chunks: Any, ndim: int) -> list[Any]:

@@ -40,7 +40,8 @@ def batched(
     label: str, work: FusedPass, inputs: list[DaskArray], chunks: Chunks
 ) -> DaskArray | None:
     """A vector of partial results; None if no blocks can share a task."""
-    origins = [_untransposed(x) for x in inputs]
+    sources = [_untransposed(x) for x in inputs]
+    origins = [(source.name, order) for source, order in sources]
     mirrored = len({name for name, _ in origins}) < len(set(origins))
     persisted = bool(futures_of(inputs))
     if not (mirrored or persisted) or any(x.chunks != chunks for x in inputs):
@@ -66,18 +67,24 @@ def batched(
         operands = (List(*map(TaskRef, block)) for block in blocks)
         tasks[key] = UnfusedTask(key, _fold_blocks, work, orders, *operands)
     lengths = ((1,) * len(groups), *((width,) for width in extra))
-    return make_array(name, tasks, lengths, work.total, inputs)
+    return make_array(name, tasks, lengths, work.total, [source for source, _ in sources])
 
 
-def _untransposed(x: DaskArray) -> tuple[str, tuple[int, ...]]:
-    """The name of the array that *x* is a transpose of, and the order of its axes in *x*."""
-    layer = x.dask.layers[x.name]
-    if isinstance(layer, Blockwise) and getattr(layer.task, "func", None) is np.transpose:
-        sources = [name for name, indices in layer.indices if indices is not None]
-        order = layer.task.kwargs.get("axes")
-        if len(sources) == 1 and isinstance(order, tuple):
-            return str(sources[0]), order
-    return x.name, tuple(range(x.ndim))
+def _untransposed(x: DaskArray) -> tuple[DaskArray, tuple[int, ...]]:
+    """The array that *x* is a transpose of, and the order of its axes in *x*."""
+    layer, axes = x.dask.layers[x.name], tuple(range(x.ndim))
+    if not (isinstance(layer, Blockwise) and getattr(layer.task, "func", None) is np.transpose):
+        return x, axes
+    order = layer.task.kwargs.get("axes")
+    if len(layer.indices) != 1 or not isinstance(order, tuple) or sorted(order) != list(axes):
+        return x, axes
+    ((name, indices),) = layer.indices
+    # `map_blocks` can transpose each block and leave it in its place.
+    moves_blocks = indices and [indices[i] for i in order] == list(layer.output_indices)
+    if not moves_blocks or name not in x.dask.layers:
+        return x, axes
+    chunks = tuple(x.chunks[i] for i in np.argsort(order))
+    return DaskArray(x.dask, name, chunks, meta=x._meta), order
 
 
 def _join_neighbours(

@@ -55,17 +55,24 @@ def require_known_chunks(x: DaskArray, operation: str) -> None:
         )
 
 
-def check_dtype(chunk: Array, declared: np.dtype[Any]) -> None:
-    """Raise if *chunk* cannot be cast to its array's dtype without a change of its values.
+def always_fits(found: np.dtype[Any], declared: np.dtype[Any]) -> bool:
+    """Dask often declares float32 for what NumPy makes float64, so such rounding is let pass."""
+    return np.can_cast(found, declared) or (found.kind == declared.kind and found.kind in "fc")
 
-    Dask often declares float32 for what NumPy makes float64, so such rounding is let pass.
-    """
-    found = chunk.dtype
-    if np.can_cast(found, declared) or (found.kind == declared.kind and found.kind in "fc"):
-        return
+
+def fits(chunk: Array, declared: np.dtype[Any]) -> bool:
+    """Whether *chunk* can be cast to *declared* without a change of its values."""
+    if always_fits(chunk.dtype, declared):
+        return True
     with np.errstate(invalid="ignore"):
-        kept = (chunk.real if found.kind == "c" else chunk).astype(declared)
-    if not (kept == chunk).all():
+        kept = (chunk.real if chunk.dtype.kind == "c" else chunk).astype(declared)
+    return bool((kept == chunk).all())
+
+
+def check_dtype(chunk: Array, declared: np.dtype[Any]) -> None:
+    """Raise unless *chunk* fits the dtype that its array declares."""
+    if not fits(chunk, declared):
+        found = chunk.dtype
         raise TypeError(
             f"an array declares the dtype {declared}, but gives a chunk of {found}, as a reader "
             "that unpacks its values may: declare the true dtype, with "

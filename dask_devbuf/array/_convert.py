@@ -6,6 +6,7 @@ import os
 import uuid
 from typing import Any
 
+import cloudpickle
 import numpy as np
 from dask.array.core import Array as DaskArray
 from dask.base import tokenize
@@ -17,7 +18,7 @@ from dask_devbuf._backends.discovery import backend_of
 from dask_devbuf._backends.protocol import Array
 from dask_devbuf._device import tables
 from dask_devbuf._device.layout import device_dtype
-from dask_devbuf._device.plain import require_plain
+from dask_devbuf._device.plain import plain, require_plain, why_not_plain
 from dask_devbuf._worker.steps import operands
 from dask_devbuf.array import _frames
 from dask_devbuf.array._automatic import chunks_for_store
@@ -30,20 +31,22 @@ from dask_devbuf.array._chunks import (
     make_array,
     on_host,
     pooled,
+    shape_of,
 )
 from dask_devbuf.array._cluster import current_client
 from dask_devbuf.array._labels import is_labelled
 from dask_devbuf.array._meta import device_meta
 from dask_devbuf.array._planned import as_plain, is_dask_array, keeps_kind, map_chunks, numpy_meta
 from dask_devbuf.array._rechunk import exchange
-from dask_devbuf.array._sources import file_reader, is_hdf5
+from dask_devbuf.array._replicas import keep_replicas
+from dask_devbuf.array._sources import NetcdfArray, file_reader, is_netcdf, stored_chunks
 
 
 @keeps_kind
 def asarray(x: Any, chunks: Any = "auto") -> Any:
     """A Dask array whose chunks are in the workers' pools.
 
-    *x* is a NumPy array, a memory map, a Zarr or HDF5 array, a Dask array, or a Dask
+    *x* is a NumPy array, a memory map, a Zarr, HDF5 or netCDF array, a Dask array, or a
     DataFrame or Series of numbers. With ``chunks="auto"`` a Dask collection keeps its chunks.
     """
     return upload(x, chunks)
@@ -60,22 +63,34 @@ def upload(x: Any, chunks: Any = "auto") -> Any:
         return _with_chunks(map_chunks(pooled, x, meta, "asarray"), chunks)
     if isinstance(x, str | os.PathLike):
         raise TypeError(f"expected an array, got the path {x!r}: open it first")
-    if tables.is_table(x := tables.as_table(x)):
-        x = tables.values_of(x, tables.common_dtype(x))
-    elif not (hasattr(x, "shape") and hasattr(x, "dtype")) or isinstance(x, np.generic | np.matrix):
-        x = np.asarray(x)
-
+    x = _as_source(x)
     dtype = device_dtype(x.dtype)
-    stored = getattr(x, "shards", None) or getattr(x, "chunks", None)
-    chunks = chunks_for_store(chunks, x.shape, dtype, stored)
+    chunks = chunks_for_store(chunks, x.shape, dtype, stored_chunks(x))
     reader, client = file_reader(x), current_client()
     if reader and (client is None or all(client.run(reader.file.is_here).values())):
         return _from_store(reader, chunks, dtype)
-    if client and (reader or is_hdf5(x) or isinstance(x, np.memmap)):
+    is_in_memory = isinstance(x, np.ndarray) or backend_of(x)
+    if client and (reader or isinstance(x, np.memmap) or not (is_in_memory or _can_pickle(x))):
         return _scatter(client, x, chunks, dtype)
-    if isinstance(x, np.ndarray) or backend_of(x):
-        return _from_memory(x, chunks, dtype)
-    return _from_store(x, chunks, dtype)
+    return (_from_memory if is_in_memory else _from_store)(x, chunks, dtype)
+
+
+def _as_source(x: Any) -> Any:
+    """*x* as something that has a shape and a dtype, and can be sliced. A file stays unread."""
+    if tables.is_table(x := tables.as_table(x)):
+        return tables.values_of(x, tables.common_dtype(x))
+    if is_netcdf(x):
+        return NetcdfArray(x)
+    is_store = hasattr(x, "shape") and hasattr(x, "dtype") and not isinstance(x, np.generic)
+    return x if is_store and not isinstance(x, np.matrix) else np.asarray(x)
+
+
+def _can_pickle(x: Any) -> bool:
+    try:
+        cloudpickle.dumps(x)
+    except Exception:
+        return False
+    return True
 
 
 def with_uploads(x: Any, label: str) -> Any:
@@ -111,11 +126,20 @@ def rechunk(
 
 
 def to_host(x: Any) -> DaskArray:
-    """The same array with NumPy chunks."""
+    """The same array with its chunks in the host's memory."""
     if not is_dask_array(x):
         raise TypeError(f"expected a Dask array, got {type(x).__name__}")
-    result: DaskArray = map_chunks(on_host, x, numpy_meta(x), "to_host")
+    meta = numpy_meta(x) if backend_of(x._meta) else _host_chunk(x._meta)
+    result: DaskArray = map_chunks(_host_chunk, x, meta, "to_host")
     return result
+
+
+def _host_chunk(chunk: Any) -> Any:
+    """A chunk that is masked or sparse, or has units, stays so."""
+    if type(chunk).__module__.startswith("cupyx.scipy.sparse"):
+        return chunk.get()
+    is_special = isinstance(chunk, np.ma.MaskedArray) or why_not_plain(chunk)
+    return chunk if is_special else on_host(chunk)
 
 
 def _with_chunks(x: Any, chunks: Any) -> Any:
@@ -129,12 +153,26 @@ def _index(box: Box) -> tuple[Any, ...]:
     return tuple(slice(*bounds) for bounds in box)
 
 
-def _read(store: Any, box: Box, dtype: np.dtype[Any] | None = None) -> Array:
-    chunk = pooled(store[_index(box)])
+def _piece(store: Any, box: Box) -> Any:
+    piece = plain(store[_index(box)], "a chunk")
+    if piece.shape != shape_of(box):
+        raise ValueError(
+            f"the array gave the shape {piece.shape} for a chunk of {shape_of(box)}: if it was "
+            "resized after asarray was given it, call asarray again"
+        )
+    return piece
+
+
+def _as_declared(chunk: Any, dtype: np.dtype[Any] | None) -> Array:
+    chunk = pooled(chunk)
     if dtype is None or chunk.dtype == dtype:
         return chunk
     check_dtype(chunk, dtype)
     return pooled(chunk.astype(dtype))
+
+
+def _read(store: Any, box: Box, dtype: np.dtype[Any] | None = None) -> Array:
+    return _as_declared(_piece(store, box), dtype)
 
 
 def _from_store(store: Any, chunks: Chunks, dtype: np.dtype[Any]) -> DaskArray:
@@ -148,13 +186,20 @@ def _from_store(store: Any, chunks: Chunks, dtype: np.dtype[Any]) -> DaskArray:
 
 
 def _from_memory(x: Any, chunks: Chunks, dtype: np.dtype[Any]) -> DaskArray:
-    # Dask would tokenize a CuPy array by pickling it, which copies all of it, more than once.
-    name = f"asarray-{uuid.uuid4().hex if backend_of(x) else tokenize(x, chunks)}"
-    tasks: Graph = {}
+    """The graph has copies, since the caller may go on to change *x*.
+
+    They are in C order, since Dask's token of an array goes by its bytes in memory's order.
+    They are on the host, since the scheduler would upload the device arrays in a graph.
+    """
+    is_on_device, pieces = backend_of(x), {}
     for index, box in chunk_boxes(chunks):
-        key, piece = (name, *index), x[(*_index(box), ...)]
-        # Device arrays in a graph would be uploaded by the scheduler.
-        tasks[key] = Task(key, pooled, DataNode(None, on_host(piece)))
+        piece = on_host(x[(*_index(box), ...)])
+        pieces[index] = piece if is_on_device else np.array(piece, order="C")
+    name = f"asarray-{uuid.uuid4().hex if is_on_device else tokenize([*pieces.values()], chunks)}"
+    tasks: Graph = {}
+    for index, piece in pieces.items():
+        key = (name, *index)
+        tasks[key] = Task(key, pooled, DataNode(None, piece))
     return make_array(name, tasks, chunks, dtype)
 
 
@@ -163,9 +208,12 @@ def _scatter(client: Client, x: Any, chunks: Chunks, dtype: np.dtype[Any]) -> Da
     name = f"asarray-{uuid.uuid4().hex}"
     workers = sorted(client.nthreads()) or [None]
     tasks: Graph = {}
+    sent = []
     for turn, (index, box) in enumerate(chunk_boxes(chunks)):
-        key, piece = (name, *index), np.array(x[_index(box)])
+        key, piece = (name, *index), np.array(on_host(_piece(x, box)))
         (future,) = client.scatter([piece], workers=workers[turn % len(workers)], hash=False)
+        sent.append(future.key)
         tasks[future.key] = future
-        tasks[key] = Task(key, pooled, TaskRef(future.key))
+        tasks[key] = Task(key, _as_declared, TaskRef(future.key), dtype)
+    keep_replicas(client, sent)
     return make_array(name, tasks, chunks, dtype)

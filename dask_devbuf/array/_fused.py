@@ -26,14 +26,17 @@ from dask_devbuf._kernels.library import NUMPY
 from dask_devbuf._kernels.tracer import Trace, Value
 from dask_devbuf._worker.steps.fallback import host_step
 from dask_devbuf.array._chunks import (
+    always_fits,
     check_dtype,
     checked,
+    fits,
     on_host,
     row_tile,
     shape_of,
     split,
     to_device,
 )
+from dask_devbuf.array._mixing import require_elementwise
 from dask_devbuf.array._partials import Partials
 
 
@@ -82,32 +85,42 @@ class FusedPass:
         else:
             return out
         with tally.unfused(f"elementwise: {reason}"):
-            return self._uncompiled(device, inputs, out, reason)
-
-    def _uncompiled(self, device: Device, inputs: list[Array], out: Array, reason: str) -> Array:
+            out = self._uncompiled(device, inputs, out, reason)
         if device.warns_of_unfused:
             _warn_once(funcname(self.func), reason)
+        return out
+
+    def _uncompiled(self, device: Device, inputs: list[Array], out: Array, reason: str) -> Array:
         if all(has_kernels(x.dtype) for x in (*inputs, out)) or not backend_of(out):
-            self._tiled(device.backend.tile_size, inputs, out)
+            self._tiled(device.backend.tile_size, inputs, out, reason)
             return out
         # A device holds dates and strings, but cannot compute with them.
         with host_step(f"elementwise.{funcname(self.func)}", f"there is no kernel for: {reason}"):
             values = np.empty(out.shape, out.dtype)
-            self._tiled(HostBackend.tile_size, list(map(on_host, inputs)), values)
+            self._tiled(HostBackend.tile_size, list(map(on_host, inputs)), values, reason)
             return to_device(values, device)
 
     def reduce(self, values: Array, axis: tuple[int, ...], keepdims: bool = True) -> Array:
         return self.partials.merge(values, axis, keepdims)
 
+    def _call(self, *arrays: Any) -> Any:
+        return self.func(*self.merge(self.scalars, arrays))
+
+    def _may_lose_values(self, result: Any) -> bool:
+        """Whether the *result* of `func` may not fit a `dtype` that was inferred."""
+        return bool(self.declared) and not always_fits(result.dtype, self.dtype)
+
     def _traced(self, trace: Trace, inputs: list[Array]) -> Value:
         """Traced for each chunk, since *func* may draw numbers or read variables that change."""
-        args = self.merge(self.scalars, [trace.read(x) for x in inputs])
+        args = [trace.read(x) for x in inputs]
         try:
-            result = self.func(*args)
+            result = self._call(*args)
         except Exception as error:
             raise CannotFuse(trace.refusal or f"{type(error).__name__} while tracing") from None
         if trace.refusal or type(result) is not Value:
             raise CannotFuse(trace.refusal or f"a result of type {type(result).__name__}")
+        if self._may_lose_values(result):
+            raise CannotFuse("a result whose dtype changes")
         if not result.reads_only_from(trace):
             # Its arrays may have another shape, and a kernel would read beyond them.
             raise ValueError("func must not keep its arguments from one call to the next")
@@ -124,14 +137,20 @@ class FusedPass:
         folds = partials.folds(value.element)
         runner.reduce(folds, inputs[0].shape, self.axes, partials.outputs(out))
 
-    def _tiled(self, size: int, inputs: list[Array], out: Array) -> None:
+    def _tiled(self, size: int, inputs: list[Array], out: Array, reason: str) -> None:
+        require_elementwise(self._call, inputs, reason)
         shape = inputs[0].shape
         tile = _choose_tile([*inputs, *([] if self.fold else [out])], size)
         for box in split(tuple((0, length) for length in shape), tile):
             index = (*(slice(*bounds) for bounds in box), ...)
             # The function may write to its arguments.
-            values = self.func(*self.merge(self.scalars, [x[index].copy() for x in inputs]))
-            values = checked(values, shape_of(box)).astype(self.dtype, copy=False)
+            values = checked(self._call(*(x[index].copy() for x in inputs)), shape_of(box))
+            if self._may_lose_values(values) and not fits(values, self.dtype):
+                raise TypeError(
+                    f"func gave {self.dtype} for a sample, and gives {values.dtype} for the data: "
+                    f"pass dtype={values.dtype.name!r}"
+                )
+            values = values.astype(self.dtype, copy=False)
             if self.fold is None:
                 out[index] = values
                 continue

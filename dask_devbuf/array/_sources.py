@@ -1,10 +1,11 @@
-"""Lets workers read memory maps, HDF5 and Zarr arrays by themselves, a chunk at a time."""
+"""Reads arrays from their files, a chunk at a time, and in the workers where that can be done."""
 
 from __future__ import annotations
 
 import mmap
 import os
 import sys
+import threading
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from dask.base import tokenize
 from numpy.typing import NDArray
 
 from dask_devbuf._backends.hostmem import address
+from dask_devbuf._compat.h5py import hdf5_lock
 from dask_devbuf.array._files import File, is_mapped_at, path_of_descriptor
 
 
@@ -39,15 +41,81 @@ class Hdf5Array:
     file: File
     name: str
 
+    def __getstate__(self) -> dict[str, Any]:
+        """This is called when a graph is sent, just before other processes read the file."""
+        _flush_hdf5(self.file)
+        return vars(self)
+
     def __getitem__(self, index: Any) -> NDArray[Any]:
         import h5py
 
+        _flush_hdf5(self.file)
         # The client may have the file open and locked, even in this process. Through a
         # file object, HDF5 neither takes the lock nor minds how it was opened before.
         with open(self.file.path, "rb") as stream:
             self.file.check()
             with h5py.File(stream, "r") as file:
                 return np.asarray(file[self.name][index])
+
+
+def _flush_hdf5(file: File) -> None:
+    """Write out what this process has buffered for *file*, through whichever handle."""
+    if not (file.is_live and (h5py := sys.modules.get("h5py"))):
+        return
+    kinds = h5py.h5f.OBJ_FILE | h5py.h5f.OBJ_GROUP | h5py.h5f.OBJ_DATASET
+    # Another thread must not close a handle meanwhile.
+    with hdf5_lock():
+        for handle in {h5py.h5i.get_file_id(each) for each in h5py.h5f.get_obj_ids(types=kinds)}:
+            is_writable = handle.get_intent() & h5py.h5f.ACC_RDWR
+            is_on_disk = handle.get_access_plist().get_driver() == h5py.h5fd.SEC2
+            if (
+                is_writable
+                and is_on_disk
+                and os.fstat(handle.get_vfd_handle()).st_ino == file.inode
+            ):
+                h5py.h5f.flush(handle)
+
+
+class NetcdfArray:
+    """A variable of netCDF4's, with the dtype that it gives once it has unpacked its values.
+
+    Only the process that opened the file can read it.
+    """
+
+    #: The netCDF library lets go of the GIL, and is not thread-safe.
+    _lock = threading.Lock()
+
+    def __init__(self, variable: Any) -> None:
+        self._variable = variable
+        self.shape: tuple[int, ...] = variable.shape
+        chunks = variable.chunking()
+        self.chunks = tuple(chunks) if isinstance(chunks, list) else None
+        self.dtype = np.ma.asarray(self._read((slice(1),) * len(self.shape))).dtype
+
+    def __getitem__(self, index: Any) -> Any:
+        values = self._read(index)
+        if np.ma.is_masked(values):
+            raise TypeError(
+                f"the netCDF variable {self._variable.name!r} has masked elements, and a device "
+                "cannot hold a mask: open the file with xarray, which gives NaN for them, or "
+                "call .set_auto_mask(False) to get the fill values"
+            )
+        return values
+
+    def _read(self, index: Any) -> Any:
+        root = self._variable.group()
+        while root.parent is not None:
+            root = root.parent
+        with self._lock:
+            # The number by which the variable knows its file may be another file's by now.
+            if not root.isopen():
+                raise OSError("the netCDF file was closed before it was read: persist the array")
+            return self._variable[index or ...]
+
+
+def is_netcdf(x: object) -> bool:
+    netcdf = sys.modules.get("netCDF4")
+    return netcdf is not None and isinstance(x, netcdf.Variable)
 
 
 class ZarrState(NamedTuple):
@@ -84,31 +152,44 @@ class ZarrArray:
     state: ZarrState | None = None
 
     def __getitem__(self, index: Any) -> NDArray[Any]:
-        import zarr
-
-        array = zarr.open_array(os.path.dirname(self.file.path), mode="r")
+        array = _open_zarr(self.file.path)
         values = np.asarray(array[index])
         if self.state and not (self.file.is_here() or ZarrState.of(array).is_edit_of(self.state)):
             raise self.file.changed()
         return values
 
 
+def _open_zarr(metadata: str) -> Any:
+    """An array that has been migrated has the metadata of both formats."""
+    import zarr
+
+    folder, name = os.path.split(metadata)
+    return zarr.open_array(folder, mode="r", zarr_format=3 if name == "zarr.json" else 2)
+
+
+def stored_chunks(x: Any) -> Any:
+    """The shards or else the chunks of *x*: their shape, or if they differ, all their lengths."""
+    try:
+        return getattr(x, "shards", None) or getattr(x, "chunks", None)
+    except NotImplementedError:
+        return x.write_chunk_sizes
+
+
 def file_reader(x: Any) -> MappedArray | Hdf5Array | ZarrArray | None:
     """A small object that reads *x* from its file, if a file holds what *x* holds."""
     zarr = sys.modules.get("zarr")
-    if zarr and isinstance(x, zarr.Array) and isinstance(x.store, zarr.storage.LocalStore):
+    if zarr and isinstance(x, zarr.Array) and type(x.store) is zarr.storage.LocalStore:
         return _zarr_reader(x)
-    return _hdf5_reader(x) if is_hdf5(x) else _map_reader(x)
+    h5py = sys.modules.get("h5py")
+    return _hdf5_reader(x) if h5py and isinstance(x, h5py.Dataset) else _map_reader(x)
 
 
 def _zarr_reader(x: Any) -> ZarrArray:
-    import zarr
-
     # Zarr keeps a relative name as it is, and so follows a change of folder.
     folder = os.path.abspath(x.store.root / x.path)
     name = "zarr.json" if x.metadata.zarr_format == 3 else ".zarray"
     if found := File.at(os.path.join(folder, name)):
-        state = ZarrState.of(zarr.open_array(folder, mode="r"))
+        state = ZarrState.of(_open_zarr(found.path))
         opened = ZarrState.of(x)
         if state == opened or state.is_edit_of(opened):
             return ZarrArray(found, state)
@@ -116,11 +197,6 @@ def _zarr_reader(x: Any) -> ZarrArray:
         f"{folder} does not hold the Zarr array that was opened: it has been replaced, or its "
         "name is relative and the current folder has changed. Open it again."
     )
-
-
-def is_hdf5(x: object) -> bool:
-    h5py = sys.modules.get("h5py")
-    return h5py is not None and isinstance(x, h5py.Dataset)
 
 
 def _hdf5_reader(x: Any) -> Hdf5Array | None:

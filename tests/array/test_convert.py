@@ -85,6 +85,44 @@ def test_what_cannot_be_device_data_is_refused():
         dba.to_host(DATA)
 
 
+def test_a_square_array_and_its_transpose_stay_apart(local):
+    square = DATA[:6, :6].copy()
+    np.testing.assert_array_equal(
+        values(dba.asarray(square) / dba.asarray(square.T)), square / square.T
+    )
+    np.testing.assert_array_equal(
+        values(dba.elementwise(np.divide, square, square.T)), square / square.T
+    )
+    assert dba.asarray(square).name == dba.asarray(np.asfortranarray(square)).name
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        dba.asarray,
+        lambda a: dba.rechunk(a, 2),
+        lambda a: dba.elementwise(np.add, da.zeros(5, chunks=2), a),
+        lambda a: dba.stencil(np.positive, a, 1),
+    ],
+    ids=["asarray", "rechunk", "elementwise", "stencil"],
+)
+def test_an_array_keeps_the_values_that_it_had_at_the_call(local, use):
+    frame = DATA[0, :5].copy()
+    x = use(frame)
+    frame.fill(-1)
+    np.testing.assert_array_equal(values(x), DATA[0, :5])
+
+
+def test_to_host_leaves_masked_and_sparse_chunks_as_they_are(local):
+    sparse = pytest.importorskip("scipy.sparse")
+    # The first chunk has nothing masked.
+    masked = values(da.ma.masked_greater(dba.asarray(np.arange(6), 2), 2))
+    assert masked.tolist() == [0, 1, 2, None, None, None]
+    identity = values(da.eye(4, chunks=2).map_blocks(sparse.csr_matrix))
+    assert sparse.issparse(identity)
+    np.testing.assert_array_equal(identity.toarray(), np.eye(4))
+
+
 def test_to_host_goes_by_the_chunk_and_not_by_meta(local):
     x = dba.asarray(DATA, 100).map_blocks(lambda chunk: chunk, meta=np.empty((0, 0)))
     assert type(values(x)) is type(values(da.ones(3))) is np.ndarray

@@ -286,3 +286,108 @@ def test_dates_and_durations_reduce_as_in_numpy(local, dtype, reduce, axis):
 def test_a_full_reduction_on_the_host_computes_to_a_scalar(local, reduce):
     result = dba.elementwise(abs, dba.asarray(np.arange(6.0), 2), reduce=reduce).compute()
     assert type(result) is np.float64
+
+
+def fill_gaps(v):
+    return np.where(v > 10**6, np.nanmean(v), v)
+
+
+def after_a_refusal(func):
+    """The tracer stops before it has seen what *func* does."""
+    return lambda v: func(v.reshape(v.shape))
+
+
+MIXERS = {
+    "mean": lambda v: v - v.mean(),
+    "seldom seen": fill_gaps,
+    "noisy": lambda v: v + v.std() * np.random.default_rng().random(),
+    "max": lambda v: v / v.max(),
+    "sum on an axis": lambda v: v / v.sum(0, keepdims=True),
+    "hidden mean": after_a_refusal(lambda v: v - v.mean()),
+    "hidden scan": after_a_refusal(lambda v: np.cumsum(v, 1)),
+    "length": lambda v: v / len(v),
+}
+REORDERINGS = {
+    "sort": lambda v: np.sort(v),
+    "roll": lambda v: np.roll(v, 1, 0),
+    "reversed": lambda v: v[:, ::-1],
+}
+
+
+@pytest.mark.parametrize("options", [{}, {"dtype": float}, {"reduce": "sum"}], ids=str)
+@pytest.mark.parametrize("func", (MIXERS | REORDERINGS).values(), ids=MIXERS | REORDERINGS)
+def test_a_function_that_mixes_elements_is_refused(local, func, options):
+    x = dba.asarray(np.random.default_rng(0).random((6, 8)) + 1, 4)
+    with pytest.raises(ValueError, match="only a tile of the array at a time"):
+        values(dba.elementwise(func, x, **options))
+
+
+@pytest.mark.parametrize("func", MIXERS.values(), ids=MIXERS)
+def test_mixing_is_seen_in_chunks_of_one_element(local, func):
+    with pytest.raises(ValueError, match="only a tile of the array at a time"):
+        values(dba.elementwise(func, dba.asarray(np.array([[1.0, 2], [3, 4]]), 1)))
+
+
+def test_the_advice_for_mixing_works(local):
+    x = dba.asarray(np.arange(6.0), 4)
+    centred = dba.elementwise(lambda v, m: v - m, x, x.mean())
+    assert values(centred).tolist() == [-2.5, -1.5, -0.5, 0.5, 1.5, 2.5]
+
+
+def guarded_root(v):
+    if v.min() < 0 or (v > 100).sum():
+        raise ValueError("out of range")
+    return np.sqrt(v)
+
+
+def root_by_iteration(v):
+    root = v + 1
+    while abs(root * root - v).max() > 1e-6:
+        root = (root + v / root) / 2
+    return root
+
+
+@pytest.mark.filterwarnings("ignore:elementwise runs")
+@pytest.mark.parametrize("backend", ["host"], indirect=True)
+@pytest.mark.parametrize(
+    "func",
+    [
+        guarded_root,
+        root_by_iteration,
+        lambda v: np.stack([v, 2 - v]).mean(0),
+        lambda v: np.interp(v, [0, 200], [5, 7]),
+        lambda v: np.arange(101.0)[::-1][v.astype(int)],
+        lambda v: v * np.array([0.3, 0.6, 0.1, 0.2, 0.5]),
+    ],
+)
+def test_a_function_may_reduce_as_long_as_each_element_stands_alone(local, func):
+    a = np.vstack([np.linspace(1, 100, 20).reshape(4, 5), np.full((4, 5), 100)])
+    found = dba.elementwise(func, dba.asarray(a, (4, 5)), dtype=float)
+    np.testing.assert_allclose(values(found), func(a), rtol=1e-6)
+
+
+@pytest.mark.parametrize("backend", ["host"], indirect=True)
+def test_a_result_is_not_cut_to_the_dtype_of_the_sample(local):
+    with pytest.raises(TypeError, match="pass dtype='complex128'"):
+        values(dba.elementwise(np.emath.sqrt, np.array([4.0, -4.0])))
+    factor = 2
+    scaled = dba.elementwise(lambda v: v * factor, np.arange(3))
+    factor = 0.5
+    with pytest.raises(TypeError, match="pass dtype='float64'"):
+        values(scaled)
+
+
+def test_blocks_that_are_transposed_in_place_are_not_paired(local):
+    a = np.arange(36.0).reshape(6, 6)
+    x = dba.asarray(a, 3)
+    turned = x.map_blocks(np.transpose, axes=(1, 0))
+    expected = a * a.reshape(2, 3, 2, 3).transpose(0, 3, 2, 1).reshape(6, 6)
+    assert values(dba.elementwise(np.multiply, x, turned, reduce="sum")) == expected.sum()
+
+
+def test_the_array_behind_two_transposes_is_not_fused_away(local):
+    a = np.arange(64.0).reshape(4, 4, 4)
+    x = dba.asarray(a, 2) * 2 + 1
+    b, orders = a * 2 + 1, [(1, 0, 2), (2, 1, 0)]
+    found = dba.elementwise(np.multiply, *map(x.transpose, orders), reduce="sum")
+    assert values(found) == np.multiply(*map(b.transpose, orders)).sum()

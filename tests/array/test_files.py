@@ -141,3 +141,39 @@ def test_automatic_chunks_are_whole_chunks_or_shards(local, tmp_path, shards, li
         x = dba.asarray(stored)
     for lengths, unit in zip(x.chunks, shards or stored.chunks, strict=True):
         assert not any(length % unit for length in lengths[:-1])
+
+
+def test_hdf5_that_is_open_for_writing_is_read_with_its_unflushed_writes(local, tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        # Chunked, and through a handle that is gone by the time of the write.
+        x = dba.asarray(file.create_dataset("a", (8,), float, chunks=(2,)), 4)
+        kept = file["a"]
+        kept[:] = NEW
+        np.testing.assert_array_equal(values(x), NEW)
+        kept.resize((6,))
+        with pytest.raises(ValueError, match="resized after asarray"):
+            values(x)
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+def test_a_zarr_array_with_both_formats_is_read_in_the_one_that_was_opened(
+    local, tmp_path, zarr_format
+):
+    migration = pytest.importorskip("zarr.metadata.migrate_v3")
+    zarr.create_array(tmp_path, data=OLD, chunks=(4,), zarr_format=2)
+    migration.migrate_v2_to_v3(input_store=zarr.storage.LocalStore(tmp_path))
+    opened = zarr.open_array(tmp_path, mode="r", zarr_format=zarr_format)
+    np.testing.assert_array_equal(values(dba.asarray(opened, 4)), OLD)
+
+
+@pytest.mark.skipif(not hasattr(zarr.Array, "write_chunk_sizes"), reason="needs a newer Zarr")
+def test_uneven_zarr_chunks_are_read_whole(local, tmp_path):
+    data, lengths = np.arange(120.0).reshape(40, 3), [3, 9, 1, 14, 2, 11]
+    with zarr.config.set({"array.rectilinear_chunks": True}):
+        stored = zarr.create_array(tmp_path, shape=data.shape, chunks=[lengths, [3]], dtype=float)
+        stored[:] = data
+        with dask.config.set({"array.chunk-size": 16 * 3 * 8}):
+            x = dba.asarray(stored)
+        assert len(x.chunks[0]) > 1
+        assert set(np.cumsum(x.chunks[0])) <= set(np.cumsum(lengths))
+        np.testing.assert_array_equal(values(x), data)

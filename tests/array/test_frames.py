@@ -2,12 +2,13 @@ import dask
 import numpy as np
 import pytest
 
+import dask_devbuf as db
 import dask_devbuf.array as dba
 from tests.clusters import on_clusters
 from tests.support import BACKENDS, values
 
 pd = pytest.importorskip("pandas")
-pytest.importorskip("pyarrow")
+pa = pytest.importorskip("pyarrow")
 dd = pytest.importorskip("dask.dataframe")
 
 TABLE = pd.DataFrame(
@@ -135,3 +136,43 @@ def test_the_dtype_holds_what_the_partitions_have_whatever_the_meta_says(client)
     np.testing.assert_array_equal(values(merged), [*range(6), *[np.nan] * 6])
     halved = dba.asarray(frame.plain.where(frame.plain < 10, 0.5))
     np.testing.assert_array_equal(values(halved), [*range(10), 0.5, 0.5])
+
+
+IDS = [2**62 + 1, -(2**53) - 1, 7]
+
+
+@pytest.mark.parametrize("dtype", ["Int64", "int64[pyarrow]"])
+def test_large_integers_keep_their_digits(client, dtype):
+    column = pd.Series(IDS, dtype=dtype, name="serial")
+    table = column.to_frame().assign(small=np.int8(1))
+    for source in (column, column.array, pd.Index(column), dd.from_pandas(column, npartitions=2)):
+        assert values(dba.asarray(source)).tolist() == IDS
+    for source in (table, dd.from_pandas(table, npartitions=2), pa.table(table)):
+        assert values(dba.asarray(source))[:, 0].tolist() == IDS
+
+
+@pytest.mark.parametrize(
+    ("table", "remedy"),
+    [
+        (pd.DataFrame({"serial": pd.array([*IDS, None], "Int64")}), "fillna"),
+        (pd.DataFrame({"serial": IDS, "weight": 0.5}), "by itself"),
+        (pd.DataFrame({"serial": np.array([2**64 - 1, 1], "u8"), "sign": -1}), "by itself"),
+    ],
+    ids=["null", "float", "unsigned"],
+)
+def test_digits_that_would_be_lost_are_refused(client, table, remedy):
+    for source in (table, dd.from_pandas(table, npartitions=2), pa.table(table)):
+        with pytest.raises(TypeError, match="column 'serial' has integers beyond"):
+            values(dba.asarray(source))
+    with pytest.raises(TypeError, match=remedy):
+        db.DeviceBuffer.from_host(table)
+    rounded = table.astype(float)
+    np.testing.assert_array_equal(values(dba.asarray(rounded)), rounded)
+
+
+def test_an_arrow_array_with_no_null_keeps_its_dtype():
+    assert dba.asarray(pa.array([1, 2], pa.int16())).dtype == np.int16
+
+
+def test_large_integers_that_a_float_holds_may_have_nulls(client):
+    np.testing.assert_array_equal(values(dba.asarray(pa.array([2**60, None]))), [2.0**60, np.nan])

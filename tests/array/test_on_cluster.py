@@ -7,10 +7,11 @@ from distributed import futures_of, wait
 
 import dask_devbuf as db
 import dask_devbuf.array as dba
+from dask_devbuf.array._cluster import snapshot
 from dask_devbuf.array._pieces import assemble, pack_pieces
 from tests.clusters import on_clusters
 from tests.probes import sent
-from tests.support import BACKENDS, on_host, values
+from tests.support import BACKENDS, eventually, on_host, values
 
 pytestmark = on_clusters(*BACKENDS)
 
@@ -149,6 +150,65 @@ def test_files_that_workers_cannot_open_are_sent_chunk_by_chunk(client, tmp_path
     with h5py.File("in-memory", "w", driver="core", backing_store=False) as file:
         both = dba.asarray(mapped, 5) + dba.asarray(file.create_dataset("a", data=DATA), 5)
     np.testing.assert_array_equal(values(both), 2 * DATA)
+
+
+def test_workers_see_what_was_written_to_hdf5_since_asarray(client, tmp_path):
+    h5py = pytest.importorskip("h5py")
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        stored = file.create_dataset("a", DATA.shape, DATA.dtype, chunks=(4, 4))
+        x = dba.asarray(stored, 4)
+        stored[...] = DATA
+        np.testing.assert_array_equal(values(x), DATA)
+
+
+def test_netcdf_variables_are_unpacked_and_their_gaps_are_named(client, tmp_path):
+    netcdf = pytest.importorskip("netCDF4")
+    with netcdf.Dataset(tmp_path / "a.nc", "w") as file:
+        file.createDimension("time", 5)
+        depth = file.createVariable("depth", "i2", "time", fill_value=-1)
+        depth.scale_factor = 0.25
+        depth[:] = np.arange(5) / 4
+        x = dba.asarray(depth, 2)
+        assert x.dtype == float
+        depth[3] = np.ma.masked
+        with pytest.raises(TypeError, match="'depth' has masked elements"):
+            dba.asarray(depth, 2)
+        depth.set_auto_maskandscale(False)
+        assert values(dba.asarray(depth, 2)).tolist() == [0, 1, 2, -1, 4]
+    assert values(x).tolist() == [0, 0.25, 0.5, 0.75, 1]
+
+
+def test_the_list_of_workers_does_not_come_from_the_clients_cache(client, monkeypatch):
+    monkeypatch.setattr(client, "scheduler_info", lambda n_workers: {"workers": {}})
+    assert len(snapshot(client).addresses) == 2
+    with db.StretchedBuffer(4, "f8", client=client) as vector:
+        assert len(vector.ranges) == 2
+
+
+def test_chunks_that_were_sent_outlive_one_worker_after_another(client, tmp_path):
+    np.save(tmp_path / "a.npy", DATA)
+    x = dba.asarray(np.load(tmp_path / "a.npy", mmap_mode="c"), 10)
+    keys = [future.key for future in futures_of(x)]
+
+    def has_two_copies():
+        # This is also when Dask drops copies that it takes to be spare.
+        client.amm.run_once()
+        return all(len(holders) == 2 for holders in client.who_has(futures_of(x)).values())
+
+    assert keys
+    for victim in client.nthreads():
+        assert eventually(has_two_copies)
+        client.restart_workers([victim])
+    np.testing.assert_array_equal(values(x), DATA)
+
+
+def test_a_reduction_of_a_transpose_does_not_rely_on_what_was_in_memory(client):
+    shifted = dba.asarray(DATA, 2).persist() - 1
+    wait(copy := shifted.persist())
+    total = dba.elementwise(abs, shifted.T, reduce="sum")
+    client.cancel(copy)
+    assert eventually(lambda: not any(key[0] == shifted.name for key in client.who_has()))
+    np.testing.assert_allclose(values(total), abs(DATA - 1).sum())
 
 
 def test_zarr_by_a_relative_path_is_found_from_another_directory(client, tmp_path, monkeypatch):

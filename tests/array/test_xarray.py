@@ -148,3 +148,14 @@ def test_a_datasets_fields_depend_on_neither_a_partials_keywords_nor_the_paramet
     data = xr.Dataset({"a": (("y", "x"), GRID), "b": (("x", "y"), GRID), "scale": 0.5})
     result = data.devbuf.stencil(functools.partial(step, scale=3), 1, boundary="periodic")
     xr.testing.assert_identical(result.devbuf.to_host().a.compute(), data.a.roll(y=1) * 3)
+
+
+def test_units_go_to_the_device_and_back(local):
+    units = pytest.importorskip("pint").UnitRegistry(force_ndarray_like=True)
+    hours, minutes = (xr.DataArray(units.Quantity(GRID, unit)) for unit in ("hour", "minute"))
+    total = hours.devbuf.to_device() + minutes.devbuf.rechunk(dim_0=2)
+    found = total.devbuf.to_host().compute().data
+    assert type(found.magnitude) is np.ndarray
+    np.testing.assert_allclose(found.m_as("minute"), 61 * GRID)
+    with pytest.raises(TypeError, match="units"):
+        hours.devbuf.stencil(np.negative, 1)

@@ -119,6 +119,15 @@ def test_bad_input_is_refused_and_leaves_nothing_behind(client):
     assert eventually(lambda: total(client, "pool", "in_use") == 0)
 
 
+def test_values_that_the_buffer_cannot_hold_are_refused(client):
+    with db.StretchedBuffer(3, "i1") as vector:
+        with pytest.raises(TypeError, match="mask"):
+            vector.set(np.ma.masked_equal([1, 2, 3], 2))
+        with pytest.raises(OverflowError, match="int8"):
+            vector.set([1, 2, 300])
+        assert not vector.get().any()
+
+
 def test_losing_the_client_frees_every_copy(client):
     with Client(client.scheduler.address, set_as_default=False, loop=client.loop) as other:
         vector = db.StretchedBuffer(SIZE, "f8", client=other)
