@@ -1,5 +1,6 @@
 """``make gpu-check``, rehearsed so that no time on a GPU goes on a slip."""
 
+import functools
 import itertools
 import json
 import os
@@ -12,9 +13,10 @@ import time
 
 import psutil
 import pytest
+from click.testing import CliRunner
 
 from benchmarks.gpu_check import __main__ as command_line
-from benchmarks.gpu_check import jobs, measure, suites, table
+from benchmarks.gpu_check import jobs, measure, merge, suites, table
 from benchmarks.gpu_check.record import LOGS, RESULTS, Record
 from benchmarks.gpu_check.rows import PARTS, SETUPS, Setup
 from benchmarks.harness import ROOT, Settings
@@ -83,7 +85,8 @@ def test_a_killed_run_loses_nothing_and_the_next_adds_to_it(tmp_path):
         cases = parts.get("kernels", {}).get("cases")
         return cases and cases[0]["sides"][0]["seconds"] and "smoke/smoke.log" in logs_in(tmp_path)
 
-    with subprocess.Popen([*COMMAND, *options], cwd=ROOT, stdout=subprocess.DEVNULL) as process:
+    command = [*COMMAND, *options, "--only", "smoke", "--only", "benchmarks"]
+    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.DEVNULL) as process:
         assert eventually(has_a_figure, 200)
         family = psutil.Process(process.pid).children(recursive=True)
         process.kill()
@@ -103,6 +106,59 @@ def test_the_results_of_another_commit_are_not_mixed_in(record, tmp_path):
         record.__exit__()
         later.begin({"device": "a card"})
     assert results_in(tmp_path / "out") == {"commit": "def", "device": "a card", "parts": {}}
+
+
+@pytest.fixture
+def quick_check(monkeypatch, tmp_path):
+    """Runs the command here, with parts that only pass or fail. It gives the exit code and file."""
+    monkeypatch.setattr(signal, "signal", lambda *args: None)
+    folders = (tmp_path / str(number) for number in itertools.count())
+
+    def run(*arguments, failing=None, commit="abc"):
+        def describe(record, *args):
+            record.begin({"device": "a card", "rehearsal": True})
+
+        def part(name, record, *args):
+            record.part["steps"] = {"a step": "it broke" if name == failing else None}
+
+        monkeypatch.setattr(measure, "describe_device", describe)
+        for name in command_line.PARTS:
+            monkeypatch.setitem(command_line.PARTS, name, functools.partial(part, name))
+        options = ["--commit", commit, "--out", str(folder := next(folders))]
+        done = CliRunner().invoke(command_line.main, [*arguments, *options], catch_exceptions=False)
+        return done.exit_code, folder / RESULTS
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "failing, options, count", [("smoke", [], 1), ("smoke", ["--keep-going"], 9), ("memory", [], 9)]
+)
+def test_only_a_failed_smoke_test_stops_the_rest(quick_check, failing, options, count):
+    code, file = quick_check(*options, failing=failing)
+    assert (code, len(results_in(file.parent)["parts"])) == (1, count)
+
+
+def merged(*files):
+    done = CliRunner().invoke(merge.main, list(map(str, files)), catch_exceptions=False)
+    return done.exit_code, done.output
+
+
+def test_the_documented_commands_make_one_whole_table(quick_check):
+    manual = (ROOT / "CONTRIBUTING.md").read_text()
+    commands = re.findall(r"gpu_check (--only .* --seconds 540)", manual)
+    files = [quick_check(*command.split())[1] for command in commands]
+    code, text = merged(*files)
+    assert (code, re.findall(r"^(\S+): passed", text, re.MULTILINE)) == (0, [*command_line.PARTS])
+    code, text = merged(files[0], files[2])
+    assert code == 1 and "In none of the files: shared-tests, whole-card-tests" in text
+
+
+def test_a_later_file_replaces_a_part_but_must_be_of_the_same_commit(quick_check):
+    (_, failed), (_, again) = quick_check(failing="memory"), quick_check("--only", "memory")
+    assert [merged(failed, again)[0], merged(again, failed)[0]] == [0, 1]
+    code, text = merged(failed, quick_check(commit="def")[1])
+    assert code == 1 and "has the commit 'def'" in text
 
 
 @pytest.mark.parametrize(("gib", "chunk_mib"), [(16, 98), (80, 512), (140, 512)])

@@ -30,13 +30,13 @@ REHEARSAL_SIZE = 320
 #: The most valuable first. Each is given the record, the settings and its deadline.
 PARTS: dict[str, Callable[[Record, Settings, float], None]] = {
     "smoke": measure.run_smoke,
+    "shared-tests": partial(suites.run_tests, whole_card=False),
+    "whole-card-tests": partial(suites.run_tests, whole_card=True),
     "kernels": partial(measure.run_rows, "kernels"),
     "programs": partial(measure.run_rows, "programs"),
     "memory": partial(measure.run_rows, "memory"),
-    "shared-tests": partial(suites.run_tests, whole_card=False),
     "operations": partial(measure.run_rows, "operations"),
     "sanitizer": suites.run_sanitizer,
-    "whole-card-tests": partial(suites.run_tests, whole_card=True),
     "plumbing": partial(measure.run_rows, "plumbing"),
 }
 GROUPS = {"benchmarks": list(rows.PARTS), "tests": ["shared-tests", "whole-card-tests"]}
@@ -72,6 +72,7 @@ def _commit_of_checkout() -> str:
     help=f"Run these parts, or groups of parts, within {PART_SECONDS} seconds together.",
 )
 @click.option("--seconds", type=click.IntRange(1), help="Another limit for the whole run.")
+@click.option("--keep-going", is_flag=True, help="Go on after a failed smoke test.")
 @click.option("--commit", help="What to record as the commit. By default, git is asked.")
 @click.option("--out", default="results", type=click.Path(file_okay=False, path_type=Path))
 @click.option("--size", type=click.IntRange(REHEARSAL_SIZE), help="The arrays' side.")
@@ -79,6 +80,7 @@ def _commit_of_checkout() -> str:
 def main(
     only: tuple[str, ...],
     seconds: int | None,
+    keep_going: bool,
     commit: str | None,
     out: Path,
     size: int | None,
@@ -97,6 +99,7 @@ def main(
         if problem := measure.describe_device(record, backend, deadline):
             raise click.ClickException(problem)
         settings = settings_for(record, backend, size)
+        failed = False
         for name in filter(wanted.__contains__, PARTS):
             start = time.monotonic()
             print(f"== {name}", flush=True)
@@ -104,8 +107,12 @@ def main(
             limit = SMOKE_SECONDS if name == "smoke" else PART_SECONDS
             PARTS[name](record, settings, min(deadline, start + limit))
             record.end_part(time.monotonic() - start)
+            failed |= table.has_failed(record.part)
+            if failed and name == "smoke" and not keep_going and len(wanted) > 1:
+                print("The smoke test has failed, so nothing else runs without --keep-going.")
+                break
     print("", table.summary(record.data), sep="\n")
-    sys.exit(1 if any(table.has_failed(record.data["parts"][name]) for name in wanted) else 0)
+    sys.exit(int(failed))
 
 
 if __name__ == "__main__":
