@@ -14,7 +14,8 @@ shift_left shift_right          Integers. The count is within the width.
 less less_equal equal           Any dtype. False if an operand is NaN.
 select                          A boolean, then the value if it is true, then the other.
 cast                            To the node's dtype, as C would; to a boolean, whether nonzero.
-`FUNCTIONS`                     C's functions of those names, within 4 ulp.
+bits                            The same bytes, read as the node's dtype.
+`FUNCTIONS`                     C's functions of those names, within 4 ulp and their ranges.
 complex                         Of a real and an imaginary part. Its detail is one of
                                 `COMPLEX_FUNCTIONS`, and 0 or 1 for a part of the result.
 ==============================  ================================================================
@@ -120,6 +121,16 @@ class Node:
 
     def is_finite(self) -> Node:
         return abs(self) < np.inf if self.dtype.kind == "f" else literal(True, BOOL)
+
+    def multiply_add(self, factor: Node | float, term: Node | float) -> Node:
+        return self.apply("multiply_add", factor, term)
+
+    def bits(self) -> Node:
+        """A float's bytes as a signed integer."""
+        return Node("bits", (self,), np.dtype(f"i{self.dtype.itemsize}"))
+
+    def from_bits(self) -> Node:
+        return Node("bits", (self,), np.dtype(f"f{self.dtype.itemsize}"))
 
     def cast(self, dtype: DType) -> Node:
         return self if dtype == self.dtype else Node("cast", (self,), dtype)

@@ -7,12 +7,13 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from dask_devbuf._kernels.corrections import correction
 from dask_devbuf._kernels.errors import CannotFuse
 from dask_devbuf._kernels.host import processor as system
 from dask_devbuf._kernels.host.builder import Builder, Vector, constant, lane_type
-from dask_devbuf._kernels.host.series import SECOND_TRIES, series
 from dask_devbuf._kernels.nodes import FUNCTIONS, DType
 from dask_devbuf._kernels.program import Routine, Step
+from dask_devbuf._kernels.series import SECOND_TRIES, series
 
 #: The instruction for floats, for signed integers, and for the rest.
 _INSTRUCTIONS = {
@@ -34,6 +35,8 @@ _INTRINSICS = {
     "multiply_add": "fmuladd",
     **{name: name for name in ("sqrt", "floor", "ceil", "trunc", "rint", "copysign")},
 }
+#: glibc's vector versions of these miss exact results, and its scalar ones do not.
+_EXACT_ONLY_BY_LANE = ("hypot", "log10")
 #: Integers below this are exact as doubles, and so is the whole part of their quotient.
 _EXACT_DOUBLES = 2**53
 
@@ -174,15 +177,25 @@ class Operations:
         builder, first = self._builder, operands[0]
         symbol = f"{name}f" if dtype.itemsize == 4 else name
         function = system.widest_function(self._processor, symbol, len(operands), dtype.itemsize)
-        if function.lanes == 1:
-            results = self._by_lane(function.address, first.lane, operands)
-            return builder.gather(results, first.lane)
-        if len(operands) > 1:
-            return self._by_vector(function, operands)
+        if name in _EXACT_ONLY_BY_LANE:
+            function = system.scalar_function(symbol)
+
+        def corrected(given: list[Vector]) -> Vector:
+            if function.lanes == 1:
+                result = builder.gather(
+                    self._by_lane(function.address, first.lane, given), first.lane
+                )
+            else:
+                result = self._by_vector(function, given)
+            routine = correction(name, dtype)
+            return self.call(routine, [result], given)[0] if routine else result
+
+        if function.lanes == 1 or len(operands) > 1:
+            return corrected(operands)
         # One NaN sends a whole vector down a slow path, and masked data is full of them.
         missing = self._binary("fcmp uno", first, first)
         ordinary = builder.select(missing, _filled(1.5 if name == "acosh" else 0.5, first), first)
-        return builder.select(missing, first, self._by_vector(function, [ordinary]))
+        return builder.select(missing, first, corrected([ordinary]))
 
     def _call(self, address: int, result: str, kind: str, arguments: Sequence[str]) -> str:
         signature = f"{result} ({', '.join([kind] * len(arguments))})"

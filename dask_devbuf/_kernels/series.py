@@ -1,8 +1,7 @@
-"""The functions that glibc's vector maths is slow at or lacks, in the kernel's own code.
+"""The functions that glibc's vector maths is slow or inexact at, in the kernel's own code.
 
 Each gives its result, and whether the operands are among the few that it leaves to the system's
-function. The polynomials come from Taylor's. They need a ``multiply_add`` that rounds once, and an
-operation that only the host has: ``bits`` reads a value as another dtype of its size.
+function. The polynomials come from Taylor's. They need a ``multiply_add`` that rounds once.
 """
 
 from __future__ import annotations
@@ -16,7 +15,8 @@ from fractions import Fraction
 import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
 
-from dask_devbuf._kernels.nodes import BOOL, FLOAT64, INT64, DType, Node, literal, select
+from dask_devbuf._kernels import roots
+from dask_devbuf._kernels.nodes import BOOL, FLOAT64, DType, Node, literal, select
 from dask_devbuf._kernels.program import Routine, routine
 
 _HALF_PI = Fraction(Decimal("1.570796326794896619231321691639751442098584699687552910487472"))
@@ -36,12 +36,7 @@ _NEVER = literal(False, BOOL)
 Attempt = tuple[Node, Node]
 
 
-def _bits(value: Node, dtype: DType) -> Node:
-    return Node("bits", (value,), dtype)
-
-
-def _fused(a: Node, b: Node | float, c: Node | float) -> Node:
-    return a.apply("multiply_add", b, c)
+_fused = Node.multiply_add
 
 
 def _pieces(number: Fraction, count: int) -> list[float]:
@@ -53,7 +48,7 @@ def _pieces(number: Fraction, count: int) -> list[float]:
 def _nearest_multiple(x: Node, period: Fraction) -> tuple[Node, Node]:
     """How many periods are nearest to *x*: as a double, and in the low bits of an integer."""
     rounded = _fused(x, float(1 / period), _ROUNDER)
-    return rounded - _ROUNDER, _bits(rounded, INT64)
+    return rounded - _ROUNDER, rounded.bits()
 
 
 def _polynomial(x: Node, coefficients: Sequence[float]) -> Node:
@@ -94,19 +89,19 @@ def _sine(x: Node, quarter_turns: int) -> Node:
     sine = _fused(_polynomial(square, _alternating(3, 6)), square * rest, rest)
     cosine = _fused(_polynomial(square, _alternating(2, 7)), square, 1)
     value = select((quadrant & 1).equals(0), sine, cosine)
-    return _bits(value, INT64) ^ (quadrant.apply("shift_left", 62) & _SIGN_BIT)
+    return value.bits() ^ (quadrant.apply("shift_left", 62) & _SIGN_BIT)
 
 
 def _sin(x: Node) -> Attempt:
-    return _bits(_sine(x, 0) ^ (_bits(x, INT64) & _SIGN_BIT), FLOAT64), abs(x) > _LARGEST_ANGLE
+    return (_sine(x, 0) ^ (x.bits() & _SIGN_BIT)).from_bits(), abs(x) > _LARGEST_ANGLE
 
 
 def _cos(x: Node) -> Attempt:
-    return _bits(_sine(x, 1), FLOAT64), abs(x) > _LARGEST_ANGLE
+    return _sine(x, 1).from_bits(), abs(x) > _LARGEST_ANGLE
 
 
 def _power_of_two(exponent: Node) -> Node:
-    return _bits((exponent + 1023).apply("shift_left", 52), FLOAT64)
+    return (exponent + 1023).apply("shift_left", 52).from_bits()
 
 
 def _without_doublings(x: Node, limit: float = 750) -> tuple[Node, Node, Node]:
@@ -161,15 +156,17 @@ def _sinh(x: Node) -> Attempt:
 def _tanh(x: Node) -> Attempt:
     # From 20 on, the result is 1.
     excess = _exp_minus_one(select(abs(x) > 20, 20, abs(x)) * 2)
-    return (excess / (excess + 2)).apply("copysign", x), _NEVER
+    ratio = excess / (excess + 2)
+    # Rounding can take it past a tiny operand.
+    return select(ratio > abs(x), abs(x), ratio).apply("copysign", x), _NEVER
 
 
 def _split(x: Node) -> tuple[Node, Node]:
     """A positive, normal *x* as a mantissa within a factor of sqrt(2) of 1, and an exponent."""
     integer, shift = np.dtype(f"i{x.dtype.itemsize}"), np.finfo(x.dtype).nmant
     lowest = x.dtype.type(0.5**0.5).view(integer).item()
-    exponent = (_bits(x, integer) - lowest).apply("shift_right", shift)
-    mantissa = _bits(_bits(x, integer) - exponent.apply("shift_left", shift), x.dtype)
+    exponent = (x.bits() - lowest).apply("shift_right", shift)
+    mantissa = (x.bits() - exponent.apply("shift_left", shift)).from_bits()
     return mantissa, exponent.cast(np.dtype("i4")).cast(x.dtype)
 
 
@@ -243,7 +240,7 @@ def _power_of_floats(x: Node, y: Node) -> Node:
 def _pow(x: Node, y: Node) -> Attempt:
     power = (_power_of_doubles if x.dtype == FLOAT64 else _power_of_floats)(x, y)
     ordinary = _is_normal_and_positive(x)
-    is_plus_zero = _bits(x, np.dtype(f"i{x.dtype.itemsize}")).equals(0)
+    is_plus_zero = x.bits().equals(0)
     # Real data is full of these two, and each is its own power.
     own_power = (is_plus_zero & (y > 0)) | (x.is_nan() & ~y.equals(0))
     handled = (ordinary & (abs(y) <= _LARGEST_EXPONENT)) | own_power
@@ -258,8 +255,12 @@ def _fmod(a: Node, b: Node) -> Attempt:
     return result, (quotient >= 2.0 ** np.finfo(a.dtype).nmant) | b.is_infinite()
 
 
+def _always(function: Callable[..., Node]) -> Callable[..., Attempt]:
+    return lambda *operands: (function(*operands), _NEVER)
+
+
 #: What takes the place of the system's function. Underflow is common, and glibc is slow at it.
-SECOND_TRIES = {"exp": "exp of any"}
+SECOND_TRIES = {name: f"{name} of any" for name in ("exp", "cbrt", "hypot")}
 #: Each with the number of its operands. Where floats are missing, glibc's version is quick.
 _FUNCTIONS: dict[tuple[str, str], tuple[Callable[..., Attempt], int]] = {
     ("sin", "d"): (_sin, 1),
@@ -273,6 +274,10 @@ _FUNCTIONS: dict[tuple[str, str], tuple[Callable[..., Attempt], int]] = {
     **{("log10", code): (functools.partial(_log, log_of_base=_LOG_10), 1) for code in "fd"},
     **{("pow", code): (_pow, 2) for code in "fd"},
     **{("fmod", code): (_fmod, 2) for code in "fd"},
+    **{("cbrt", code): (roots.cbrt, 1) for code in "fd"},
+    **{("hypot", code): (roots.hypot, 2) for code in "fd"},
+    **{(SECOND_TRIES["cbrt"], code): (_always(roots.cbrt_of_any), 1) for code in "fd"},
+    **{(SECOND_TRIES["hypot"], code): (_always(roots.hypot_of_any), 2) for code in "fd"},
 }
 
 
