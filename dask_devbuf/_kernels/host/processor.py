@@ -113,11 +113,16 @@ class Kernel:
     """Machine code, which is freed with this object. A call releases the GIL."""
 
     def __init__(self, source: str, processor: Processor) -> None:
-        llvm, machine = _llvm(), _machine(processor)
+        llvm = _llvm()
         # LLVM's shared context never frees its types and constants.
-        with llvm.create_context() as context, _parse(source, context) as module:
+        with (
+            _machine(processor) as machine,
+            llvm.create_context() as context,
+            _parse(source, context) as module,
+        ):
             code = machine.emit_object(module)
-        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+        # An engine owns its machine, and one that has emitted code holds 700 KiB of tables.
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(processor))
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
         self.address: int = self._engine.get_function_address(KERNEL_NAME)
