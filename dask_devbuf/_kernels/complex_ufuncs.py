@@ -24,7 +24,7 @@ def _divide(a: Complex, b: Complex) -> Element:
     scale = ratio.like(1) / (larger + smaller * ratio)
     real = select(wide, a.real + a.imag * ratio, a.real * ratio + a.imag)
     imag = select(wide, a.imag - a.real * ratio, a.imag * ratio - a.real)
-    by_zero = Complex(a.real / 0, a.imag / 0)
+    by_zero = Complex(a.real / abs(larger), a.imag / abs(larger))
     return choose(wide & larger.equals(0), by_zero, Complex(real * scale, imag * scale))
 
 

@@ -54,7 +54,7 @@ def fold(name: str, element: Element, dtype: DType) -> Fold:
         return Fold("sum", ((~element.is_nan()).cast(INT64),), dtype)
     if kind == "squares":
         counted = ~element.is_nan() if skips else literal(True, BOOL)
-        return Fold(kind, (counted, *(part.cast(FLOAT64) for part in parts(element))), dtype)
+        return Fold(kind, (counted, *parts(element)), dtype)
     if kind in ("min", "max"):
         if isinstance(element, Complex):
             raise CannotFuse(f"{name} of complex numbers")
@@ -97,6 +97,13 @@ class _Running:
         return from_parts(list(state))
 
 
+class _SkippingNan(_Running):
+    """An extreme that is NaN only if all elements are, of which NumPy warns."""
+
+    def finish(self, state: Nodes) -> Element:
+        return state[0].warned_if(state[0].is_nan())
+
+
 class _Position:
     """The extreme so far, and where it is."""
 
@@ -123,48 +130,62 @@ class _Squares:
 
     The centre is first an element and then close to the mean, so nothing large cancels. The sum
     of distances makes up for its not being the mean exactly.
+
+    Squares from an element can add up to `LONGEST_CHAIN` + 1 times those from the mean, and so
+    overflow where the result does not. Those of doubles are therefore summed a second time,
+    scaled by `SHRINK`. That sum alone would lose digits where squares underflow.
     """
 
-    def __init__(self, part_count: int) -> None:
-        self.empty: Nodes = [literal(0, FLOAT64)] * (1 + 3 * part_count)
+    SHRINK = 2.0**-8
 
-    @staticmethod
-    def _triples(state: Nodes) -> list[Nodes]:
-        return [state[start : start + 3] for start in range(1, len(state), 3)]
+    def __init__(self, dtypes: Sequence[DType]) -> None:
+        self._scales = (1, self.SHRINK) if FLOAT64 in dtypes else (1,)
+        self._width = 2 + len(self._scales)
+        self.empty: Nodes = [literal(0, FLOAT64)] * (1 + self._width * len(dtypes))
+
+    def _by_part(self, state: Nodes) -> list[Nodes]:
+        return [state[start : start + self._width] for start in range(1, len(state), self._width)]
+
+    def _plus(self, sums: Nodes, a: Node, b: Node) -> list[Node]:
+        """Each of the *sums* of squares with ``a * b`` added, at its own scale."""
+        pairs = zip(self._scales, sums, strict=True)
+        return [(a if scale == 1 else a * scale).multiply_add(b, total) for scale, total in pairs]
 
     def add(self, state: Nodes, values: Nodes) -> Nodes:
         count, (counted, *numbers) = state[0], values
         result = [select(counted, count + 1, count)]
-        for (centre, distances, squares), x in zip(self._triples(state), numbers, strict=True):
+        for (centre, distances, *squares), part in zip(self._by_part(state), numbers, strict=True):
+            x = part.cast(FLOAT64)
             centre = select(counted & count.equals(0), x, centre)
             distance = select(counted, x - centre, 0)
-            result += [centre, distances + distance]
-            result.append(distance.apply("multiply_add", distance, squares))
+            result += [centre, distances + distance, *self._plus(squares, distance, distance)]
         return result
 
     def merge(self, one: Nodes, other: Nodes) -> Nodes:
         count = one[0] + other[0]
-        result = [count]
-        for first, second in zip(self._triples(one), self._triples(other), strict=True):
+        # The centre need not be exact, and a product does not keep the rest waiting as long.
+        result, share = [count], count.like(1) / select(count.equals(0), 1, count)
+        for first, second in zip(self._by_part(one), self._by_part(other), strict=True):
             origin = select(one[0].equals(0), second[0], first[0])
             excess = first[1] + second[1] + other[0] * (second[0] - origin)
-            centre = origin + excess / select(count.equals(0), 1, count)
+            centre = excess.multiply_add(share, origin)
             moved = self._about(centre, one[0], first), self._about(centre, other[0], second)
             result += [centre, *map(operator.add, *moved)]
         return result
 
-    @staticmethod
-    def _about(centre: Node, count: Node, triple: Nodes) -> tuple[Node, Node]:
-        """The two sums of *triple*, had they been measured from *centre*."""
-        old_centre, distances, squares = triple
+    def _about(self, centre: Node, count: Node, part: Nodes) -> Nodes:
+        """The sums of *part*, had they been measured from *centre*."""
+        old_centre, distances, *squares = part
         shift = centre - old_centre
         moved = distances - count * shift
-        return moved, squares - shift * (distances + moved)
+        return [moved, *self._plus(squares, -shift, distances + moved)]
 
     def finish(self, state: Nodes) -> Element:
         count = select(state[0].equals(0), 1, state[0])
-        each = (squares - sums * (sums / count) for _, sums, squares in self._triples(state))
-        total = functools.reduce(operator.add, each)
+        each = (self._plus(rest, -sums, sums / count) for _, sums, *rest in self._by_part(state))
+        total, *shrunk = (functools.reduce(operator.add, sums) for sums in zip(*each, strict=True))
+        if shrunk:
+            total = select(total.is_finite(), total, shrunk[0] * (1 / self.SHRINK))
         # A square that overflows leaves infinity minus infinity.
         return select(total.is_nan(), np.inf, select(total > 0, total, 0))
 
@@ -214,7 +235,7 @@ def _extremes(dtype: DType) -> tuple[float, float]:
 
 def _state(kind: str, dtypes: Sequence[DType]) -> _State:
     if kind == "squares":
-        return _Squares(len(dtypes) - 1)
+        return _Squares(dtypes[1:])
     if kind == "prod" and dtypes[0].kind == "f":
         return _Product(len(dtypes))
     lowest, highest = _extremes(dtypes[0])
@@ -222,13 +243,13 @@ def _state(kind: str, dtypes: Sequence[DType]) -> _State:
         return _Position(operator.lt, highest, dtypes[0])
     if kind == "argmax":
         return _Position(operator.gt, lowest, dtypes[0])
+    if kind in ("nanmin", "nanmax"):
+        return _SkippingNan(ufuncs.fmin if kind == "nanmin" else ufuncs.fmax, np.nan, dtypes)
     running: dict[str, tuple[Callable[..., Node], float]] = {
         "sum": (operator.add, 0),
         "prod": (operator.mul, 1),
         "min": (ufuncs.minimum, highest),
         "max": (ufuncs.maximum, lowest),
-        "nanmin": (ufuncs.fmin, np.nan),
-        "nanmax": (ufuncs.fmax, np.nan),
     }
     return _Running(*running[kind], dtypes)
 

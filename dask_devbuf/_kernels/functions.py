@@ -24,7 +24,8 @@ from dask_devbuf._kernels.nodes import (
     parts,
     select,
 )
-from dask_devbuf._kernels.tracer import FUNCTIONS, Trace, Value, reports_errors
+from dask_devbuf._kernels.tracer import FUNCTIONS, Trace, Value
+from dask_devbuf._kernels.warning_filters import WARNING_IS_ERROR, may_be_error, reports_errors
 
 #: Up to this power, multiplying is within 2 ulp, and much quicker than ``pow``.
 HIGHEST_PRODUCT = 4
@@ -167,6 +168,9 @@ def _astype(
     dtype = np.dtype(dtype)
     if not np.can_cast(x.dtype, dtype, casting):
         raise TypeError("NumPy refuses this cast")
+    drops_a_part = x.dtype.kind == "c" and dtype.kind not in "bc"
+    if drops_a_part and may_be_error(np.exceptions.ComplexWarning):
+        trace.refuse(WARNING_IS_ERROR)
     if not copy and dtype == x.dtype:
         return x
     return Value(trace, trace.element(x, dtype), dtype, layouts.of_copy(x.layout))

@@ -14,6 +14,7 @@ shift_left shift_right          Integers. The count is within the width.
 less less_equal equal           Any dtype. False if an operand is NaN.
 select                          A boolean, then the value if it is true, then the other.
 cast                            To the node's dtype, as C would; to a boolean, whether nonzero.
+warned                          A value, which it gives, then where NumPy would warn of it.
 bits                            The same bytes, read as the node's dtype.
 `FUNCTIONS`                     C's functions of those names, within 4 ulp and their ranges.
 complex                         Of a real and an imaginary part. Its detail is one of
@@ -124,6 +125,10 @@ class Node:
 
     def multiply_add(self, factor: Node | float, term: Node | float) -> Node:
         return self.apply("multiply_add", factor, term)
+
+    def warned_if(self, condition: Node) -> Node:
+        """For a warning of NumPy's that no new NaN or infinity gives away."""
+        return Node("warned", (self, condition), self.dtype)
 
     def bits(self) -> Node:
         """A float's bytes as a signed integer."""

@@ -281,6 +281,11 @@ _FUNCTIONS: dict[tuple[str, str], tuple[Callable[..., Attempt], int]] = {
 }
 
 
+def attempt(name: str, *operands: Node) -> Attempt:
+    function, _ = _FUNCTIONS[name, operands[0].dtype.char]
+    return function(*operands)
+
+
 @functools.lru_cache(maxsize=64)
 def series(name: str, dtype: DType) -> Routine | None:
     """The routine that gives an `Attempt` at the function *name*, if there is one."""

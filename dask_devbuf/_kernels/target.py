@@ -71,7 +71,11 @@ class Target(Protocol):
         """Raise CannotFuse if a kernel cannot read *array*, which has a supported dtype."""
 
     def run(self, launch: Launch) -> None:
-        """Run the kernel or queue it on the current stream; or raise CannotFuse, before either."""
+        """Run the kernel or queue it on the current stream; or raise CannotFuse, before either.
+
+        Unless ``np.errstate`` ignores everything, the host may also raise it after writing the
+        outputs, if NumPy would have warned and a filter would make that an error.
+        """
 
     def run_jobs(self, jobs: Sequence[Job], allocate: Allocate) -> None:
         """Run or queue each box of each job. CannotFuse may come after some have run."""

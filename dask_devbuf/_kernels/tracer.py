@@ -237,8 +237,3 @@ class Value(StandIn):
 
     __setitem__ = method_for("setitem")
     __len__ = __iter__ = __getitem__ = _refusing("indexing")
-
-
-def reports_errors() -> bool:
-    """Whether ``np.seterr`` asks for more than a warning, which no kernel can give."""
-    return not {"warn", "ignore"}.issuperset(np.geterr().values())

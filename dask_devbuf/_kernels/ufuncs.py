@@ -62,11 +62,12 @@ def _truncated_division(a: Node, b: Node) -> tuple[Node, Node]:
     """The quotient towards zero and its remainder. Both are 0 for a divisor of 0."""
     by_zero = b.equals(0)
     if a.dtype.kind == "u":
-        quotient = a.apply("quotient", select(by_zero, 1, b))
+        quotient = a.apply("quotient", select(by_zero, 1, b)).warned_if(by_zero)
     else:
         # The lowest integer over -1 would trap.
         negates = b.equals(-1)
         quotient = select(negates, -a, a.apply("quotient", select(by_zero | negates, 1, b)))
+        quotient = quotient.warned_if(by_zero | (negates & a.equals(np.iinfo(a.dtype).min)))
     return select(by_zero, 0, quotient), select(by_zero, 0, a - quotient * b)
 
 

@@ -12,11 +12,12 @@ import numpy as np
 import pytest
 
 from dask_devbuf._kernels.host import processor, target
+from dask_devbuf._kernels.host.builder import Builder
 from dask_devbuf._kernels.host.kernel import source
 from dask_devbuf._kernels.host.plan import plan
 from dask_devbuf._kernels.host.processor import Processor, this_processor
 from dask_devbuf._kernels.target import KernelCache
-from tests.kernels import test_ufuncs
+from tests.kernels import test_exactness, test_ufuncs
 from tests.kernels.rig import assert_identical
 
 pytestmark = pytest.mark.parametrize("backend", ["host"], indirect=True)
@@ -68,6 +69,8 @@ def test_an_older_processor_gets_the_same_values(rig, monkeypatch, chosen):
     use(monkeypatch, chosen)
     for dtype in ("i2", "f4", "f8"):
         test_ufuncs.test_ufuncs_give_numpys_values_for_special_operands(rig, np.dtype(dtype))
+    for dtype in ("f4", "f8"):
+        test_exactness.test_a_true_result_that_is_a_float_comes_out_exactly(rig, dtype)
 
 
 def test_a_system_with_no_vector_maths_gets_the_same_values(rig, monkeypatch):
@@ -127,6 +130,15 @@ def test_a_kernel_releases_the_gil(rig):
         if seen:
             break
     assert seen
+
+
+def test_a_kernel_does_not_keep_the_machine_that_emitted_it(backend, monkeypatch):
+    """That machine's tables are over ten times the size of all the rest."""
+    made, make = [], processor._machine
+    monkeypatch.setattr(processor, "_machine", lambda p: made.append(make(p)) or made[-1])
+    kernel = processor.Kernel(Builder().source(processor.KERNEL_NAME), this_processor())
+    assert [machine.closed for machine in made] == [True, False]
+    kernel(b"")
 
 
 def test_llvm_is_imported_only_for_the_first_kernel(backend):

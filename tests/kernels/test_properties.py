@@ -122,6 +122,18 @@ def test_squares_that_overflow_are_infinite_and_those_of_a_huge_constant_are_zer
     assert found.ravel().tolist() == [np.inf, 0]
 
 
+@pytest.mark.parametrize("dtype", ["f8", "c16"])
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("size", [1.3e154, 1e-158], ids=["huge", "tiny"])
+def test_squares_are_right_up_to_both_ends_of_the_range(rig, dtype, axis, size):
+    """Each slice has its one outlier in another place, so some chains start on it."""
+    x = np.eye(300, dtype=dtype) * (size * 1j if dtype == "c16" else size)
+    x[5, 6] = np.nan
+    (found,) = rig.reduce(rig.trace(lambda x: x, rig.place(x)), (axis,), nansquares="f8")
+    counts = (x == x).sum(axis, keepdims=True)
+    np.testing.assert_allclose(found, size**2 * (1 - 1 / counts), 1e-13, 1e-321)
+
+
 @pytest.mark.parametrize("dtype", ["f4", "f8", "c16"])
 def test_a_product_does_not_overflow_on_the_way(rig, dtype):
     large = 2.0 ** (100 if dtype == "f4" else 900)

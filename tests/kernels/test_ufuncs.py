@@ -37,10 +37,6 @@ def test_ufuncs_give_numpys_values_for_special_operands(rig, dtype):
     assert len(ufuncs) > 20
     for ufunc, found in zip(ufuncs, results, strict=True):
         name, expected = ufunc.__name__, ufunc(*operands[: ufunc.nin])
-        if name == "hypot" and expected.dtype.kind == "f":
-            # One unit in the last place above the largest number is infinity, as CUDA may give it.
-            largest = np.finfo(expected.dtype).max
-            found = np.where((expected == largest) & np.isposinf(found), largest, found)
         if name in (INEXACT_IF_COMPLEX if dtype.kind == "c" else INEXACT):
             assert_close(found, expected, 4, name)
         else:

@@ -6,6 +6,8 @@ from collections.abc import Callable
 
 import numpy as np
 
+from dask_devbuf._kernels.corrections import correction
+from dask_devbuf._kernels.cuda.exact import retry
 from dask_devbuf._kernels.nodes import FUNCTIONS, DType
 from dask_devbuf._kernels.program import Routine, Step
 
@@ -30,6 +32,12 @@ _ROUNDINGS = ("floor", "ceil", "trunc", "rint")
 #: By the operation, the name of C's function for doubles.
 _CALLS = {op: op for op in (*FUNCTIONS, *_ROUNDINGS, "sqrt", "copysign", "fmod", SMALLER, LARGER)}
 _CALLS |= {"absolute": "fabs", "multiply_add": "fma"}
+_REINTERPRET = {
+    "float": "__int_as_float",
+    "double": "__longlong_as_double",
+    "signed int": "__float_as_int",
+    "signed long long": "__double_as_longlong",
+}
 #: Roughly how many instructions an operation is, where that is more than a few.
 _SIZES = dict.fromkeys([*FUNCTIONS, "fmod"], 60) | {
     "complex": 300,
@@ -54,30 +62,65 @@ def code_size(routine: Routine) -> int:
 
 def statements(routine: Routine, leaf: Callable[[Step], str]) -> list[str]:
     """The body of a function that returns the results. *leaf* names what the routine is given."""
+    results = ", ".join(f"v{position}" for position in routine.results)
+    return [*_definitions(routine, leaf, "v"), f"return {{{results}}};"]
+
+
+def _definitions(routine: Routine, leaf: Callable[[Step], str], prefix: str) -> list[str]:
+    """A variable for each step, whose name is the *prefix* and the step's position."""
     lines = []
     # The two parts of a complex function are two steps, which share one call.
     calls: dict[str, str] = {}
     for position, step in enumerate(routine.steps):
+        names = [f"{prefix}{operand}" for operand in step.operands]
         if step.op in ("input", "scalar", "argument"):
             expression = leaf(step)
         elif step.op == "complex":
             function, part = step.detail
-            call = "complex_{}(v{}, v{})".format(function, *step.operands)
+            call = f"complex_{function}({', '.join(names)})"
             if call not in calls:
                 calls[call] = f"z{position}"
                 lines.append(f"const Complex z{position} = {call};")
             expression = f"{calls[call]}.{'imag' if part else 'real'}"
+        elif step.op in FUNCTIONS:
+            expression = f"f{position}"
+            lines += _function(step, expression, names)
         else:
-            expression = _expression(step)
-        lines.append(f"const {c_type(step.dtype)} v{position} = {expression};")
-    return [*lines, f"return {{{', '.join(f'v{position}' for position in routine.results)}}};"]
+            expression = _expression(step, names)
+        lines.append(f"const {c_type(step.dtype)} {prefix}{position} = {expression};")
+    return lines
 
 
-def _expression(step: Step) -> str:
+def _function(step: Step, result: str, operands: list[str]) -> list[str]:
+    """Defines *result* as that of the card's function, and then mends it."""
+
+    def inlined(routine: Routine, prefix: str) -> tuple[list[str], str]:
+        given, prefix = [result, *operands], f"{result}_{prefix}"
+        lines = _definitions(routine, lambda argument: given[argument.detail], prefix)
+        return lines, f"{prefix}{routine.results[0]}"
+
+    lines = [f"{c_type(step.dtype)} {result} = {_expression(step, operands)};"]
+    if routine := correction(step.op, step.dtype):
+        steps, corrected = inlined(routine, "c")
+        lines += [*steps, f"{result} = {corrected};"]
+    if again := retry(step.op, step.dtype):
+        (test, condition), (steps, exact) = (
+            inlined(again.condition, "t"),
+            inlined(again.result, "r"),
+        )
+        branch = (f"    {line}" for line in (*steps, f"{result} = {exact};"))
+        lines += [*test, f"if ({condition}) {{", *branch, "}"]
+    return lines
+
+
+def _expression(step: Step, names: list[str]) -> str:
     op, dtype = step.op, step.dtype
-    names = [f"v{position}" for position in step.operands]
     if op == "literal":
         return _literal(step.detail, dtype)
+    if op == "bits":
+        return f"{_REINTERPRET[c_type(dtype)]}({names[0]})"
+    if op == "warned":
+        return names[0]
     if op == "cast":
         return f"({c_type(dtype)}){names[0]}"
     if op == "select":

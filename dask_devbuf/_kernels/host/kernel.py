@@ -71,6 +71,7 @@ class KernelWriter:
         #: The counter of the last inner loop, while its body is being written.
         self._row: Integer = 0
         self._scalars = [self._memory.read(slot(), 0, dtype)[0] for dtype in self._program.scalars]
+        self._operations.alarm_slot = slot()
 
         along = zip(variant.accesses, self._dtypes, vector.strides, strict=True)
         self._strides: list[Integer] = [

@@ -54,6 +54,8 @@ def _filled(number: float, like: Vector) -> Vector:
 
 class Operations:
     def __init__(self, builder: Builder, processor: system.Processor, lanes: int) -> None:
+        #: Where the kernel's arguments have the address of its alarm, if it has one.
+        self.alarm_slot = ""
         self._builder = builder
         self._processor = processor
         self._lanes = lanes
@@ -96,6 +98,10 @@ class Operations:
             return self._binary(_by_kind(dtype, _INSTRUCTIONS[op]), *operands)
         if op in _INTRINSICS:
             return self._intrinsic(_INTRINSICS[op], operands, dtype)
+        if op == "warned":
+            return first
+        if op == "alarm":
+            return builder.if_any(first, lambda: self._raise_alarm(first), lambda: first)
         if op == "bits":
             return builder.convert("bitcast", first, lane_type(step.dtype))
         if op in FUNCTIONS or op == "fmod":
@@ -107,6 +113,10 @@ class Operations:
         if op == "quotient":
             return self._quotient(first, operands[1], dtype)
         return self._cast(first, dtype, step.dtype)
+
+    def _raise_alarm(self, lanes: Vector) -> Vector:
+        self._builder.store(self._builder.load(self.alarm_slot, "i64"), "i8", "1")
+        return lanes
 
     def _cast(self, value: Vector, source: DType, target: DType) -> Vector:
         builder, lane = self._builder, lane_type(target)

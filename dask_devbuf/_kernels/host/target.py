@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
+from dask_devbuf._kernels.errors import CannotFuseNow
+from dask_devbuf._kernels.host import alarms
 from dask_devbuf._kernels.host.copying import copy_all
 from dask_devbuf._kernels.host.jobs import run_jobs
 from dask_devbuf._kernels.host.kernel import source
@@ -16,6 +18,9 @@ from dask_devbuf._kernels.jobs import Job
 from dask_devbuf._kernels.library import NUMPY
 from dask_devbuf._kernels.nodes import DType
 from dask_devbuf._kernels.target import Allocate, KernelCache, Launch
+from dask_devbuf._kernels.warning_filters import WARNING_IS_ERROR, warnings_raise
+
+Work = TypeVar("Work", Launch, Job)
 
 
 def _build(variant: Variant) -> Kernel:
@@ -40,13 +45,30 @@ class HostTarget:
         """No access assumes an alignment, which arrays that came over TCP often lack."""
 
     def run(self, launch: Launch) -> None:
-        prepare(launch)()
+        if not _is_watched():
+            return prepare(launch)()
+        with alarms.alarm() as address:
+            prepare(_watched(launch, address))()
 
     def run_jobs(self, jobs: Sequence[Job], allocate: Allocate) -> None:
-        run_jobs(jobs, _kernels.get)
+        if not _is_watched():
+            return run_jobs(jobs, _kernels.get)
+        with alarms.alarm() as address:
+            run_jobs([_watched(job, address) for job in jobs], _kernels.get)
 
     def copy_all(self, pairs: Sequence[tuple[Any, Any]]) -> None:
         copy_all(pairs)
+
+
+def _is_watched() -> bool:
+    # An underflow leaves no trace in the values.
+    if warnings_raise("under"):
+        raise CannotFuseNow(WARNING_IS_ERROR)
+    return warnings_raise("divide", "over", "invalid")
+
+
+def _watched(work: Work, address: np.generic) -> Work:
+    return work._replace(program=alarms.watched(work.program), scalars=(*work.scalars, address))
 
 
 def prepare(launch: Launch) -> Callable[[], None]:

@@ -6,10 +6,12 @@ from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
+import numpy as np
 from dask.task_spec import Alias, DataNode, Task, TaskRef
 from tornado.ioloop import PeriodicCallback
 
 from dask_devbuf._compat.distributed import NestedContainer
+from dask_devbuf._compat.patches import Patch
 from dask_devbuf._compat.takeovers import hand_over, patch_imported_libraries
 from dask_devbuf._kernels.host.target import HostTarget
 from dask_devbuf._kernels.launch import Runner
@@ -34,7 +36,10 @@ class Fuser:
         self._enabled = bool(fuse)
         by_type = {runner.target.array_type: runner for runner in runners}
         self._policy = Policy(by_type, fuse == "always", fallback)
-        self._handlers = Takeovers(self._policy, self._enabled, self._run).handlers()
+        self._handlers = dict(Takeovers(self._policy, self._enabled, self._run).handlers())
+        if correlate := self._handlers.get(Patch.CORRELATE_1D):
+            # SciPy never warns, and a filter that works in place could not be made again.
+            self._handlers[Patch.CORRELATE_1D] = np.errstate(all="ignore")(correlate)
 
     def host_steps(self) -> dict[str, int]:
         return self._policy.fallback.counts() if self._policy.fallback else {}

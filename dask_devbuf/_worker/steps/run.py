@@ -9,9 +9,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
-from dask.task_spec import Task
+from dask.task_spec import DataNode, Task
 
 from dask_devbuf._backends.discovery import backend_of
 from dask_devbuf._device.scheduler import current_device
@@ -19,10 +20,12 @@ from dask_devbuf._kernels import tally
 from dask_devbuf._kernels.errors import CannotFuse
 from dask_devbuf._kernels.launch import Runner
 from dask_devbuf._kernels.tracer import Value
+from dask_devbuf._kernels.warning_filters import may_be_error
 from dask_devbuf._timesheet import begin_step
 from dask_devbuf._worker.steps import known, operands, tracing
 from dask_devbuf._worker.steps.backlog import Backlog
 from dask_devbuf._worker.steps.calls import Call, Slot, flatten
+from dask_devbuf._worker.steps.dtypes import cast_operands
 from dask_devbuf._worker.steps.fallback import Fallback, Step
 from dask_devbuf._worker.steps.footprint import Footprint, nbytes
 from dask_devbuf._worker.steps.tracing import NothingToCompile
@@ -45,8 +48,8 @@ class Policy(NamedTuple):
     def make(self, call: Call) -> Any:
         """The result of *call*, on real arrays."""
         if self.fallback is None:
-            return call()
-        args = [slot.value for slot in call.args]
+            return _from_dasks_frame(call) if may_be_error(RuntimeWarning) else call()
+        args = cast_operands(call.func, [slot.value for slot in call.args])
         return self.fallback.make(Step(call.func, args, call.keywords()))
 
     def run_unfused(self, task: Any, data: Mapping[Any, Any]) -> Any:
@@ -63,6 +66,12 @@ class Policy(NamedTuple):
 
     def has_large_array(self, values: Iterable[Any]) -> bool:
         return any(type(x) in self.runners and self.gains(type(x), x.size) for x in values)
+
+
+def _from_dasks_frame(call: Call) -> Any:
+    """A filter can name the module that a warning comes from, which for a ufunc is its caller."""
+    args = (DataNode(None, slot.value) for slot in call.args)
+    return Task(None, partial(call.func, **call.keywords()), *args)()
 
 
 def _sample_of(value: Any) -> Any:

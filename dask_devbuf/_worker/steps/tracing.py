@@ -11,9 +11,11 @@ import numpy as np
 from dask_devbuf._kernels.errors import CannotFuse
 from dask_devbuf._kernels.layout import Shape
 from dask_devbuf._kernels.target import Target
-from dask_devbuf._kernels.tracer import Trace, Value, reports_errors
+from dask_devbuf._kernels.tracer import Trace, Value
+from dask_devbuf._kernels.warning_filters import reports_errors
 from dask_devbuf._worker.steps import known, reductions
 from dask_devbuf._worker.steps.calls import Call
+from dask_devbuf._worker.steps.dtypes import cast_operands
 from dask_devbuf._worker.steps.reductions import merges
 from dask_devbuf._worker.steps.reductions.passes import Plan
 
@@ -104,6 +106,7 @@ def trace(call: Call, target: Target) -> Value | Plan:
             return merge.trace(record)
         if call.name in known.REDUCTIONS:
             return reductions.plan(str(call.name), call.func, args, kwargs)
+        args = cast_operands(call.func, args)
         result = call.func(*args, **kwargs)
         samples = [target.sample(x.dtype) if type(x) is Value else x for x in args]
         dtype = call.func(*samples, **kwargs).dtype

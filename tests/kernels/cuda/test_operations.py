@@ -66,7 +66,7 @@ def test_the_cases_use_every_operation():
     steps = [step for launch in launches for step in launch.program.body.steps]
     plain = """add subtract multiply divide negative absolute sqrt floor ceil trunc rint copysign
         fmod multiply_add quotient and or xor shift_left shift_right less less_equal equal select
-        cast complex input scalar literal"""
+        cast warned complex input scalar literal"""
     assert {step.op for step in steps} == {*plain.split(), *FUNCTIONS}
     assert {step.detail[0] for step in steps if step.op == "complex"} == COMPLEX_FUNCTIONS
 

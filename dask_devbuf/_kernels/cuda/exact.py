@@ -1,0 +1,95 @@
+"""Results that the card's functions may miss although they are floats, such as ``10.0 ** 2``.
+
+CUDA promises its functions only to within some ulp. Where the operands suggest such a result, a
+kernel branches and computes it again. Few other operands take that branch.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from dask_devbuf._kernels import roots
+from dask_devbuf._kernels.nodes import BOOL, DType, Node, literal, select
+from dask_devbuf._kernels.program import Routine, routine
+from dask_devbuf._kernels.series import attempt
+
+
+class Retry(NamedTuple):
+    """Both routines take the card's result and then the function's operands."""
+
+    condition: Routine
+    result: Routine
+
+
+def _is_whole(x: Node) -> Node:
+    return x.equals(x.apply("rint"))
+
+
+def _ends_in_zeros(x: Node, count: int) -> Node:
+    return (x.bits() & ((1 << count) - 1)).equals(0)
+
+
+def _is_round(x: Node) -> Node:
+    """Whether it is whole, or uses only the first half of its digits."""
+    return _is_whole(x) | _ends_in_zeros(x, np.finfo(x.dtype).nmant // 2)
+
+
+def _is_normal_power_of_two(x: Node) -> Node:
+    return _ends_in_zeros(x, np.finfo(x.dtype).nmant) & (x > 0) & x.is_finite()
+
+
+def _log2(found: Node, x: Node, _: Node) -> tuple[Node, Node]:
+    bits = x.bits()
+    return _is_normal_power_of_two(x) | (bits & (bits - 1)).equals(0), found.apply("rint")
+
+
+def _log10(found: Node, x: Node, _: Node) -> tuple[Node, Node]:
+    is_near = abs(found - found.apply("rint")) < abs(found) * float(8 * np.finfo(x.dtype).eps)
+    result, left_out = attempt("log10", x)
+    return is_near, select(left_out, found, result)
+
+
+def _exp2(found: Node, x: Node, _: Node) -> tuple[Node, Node]:
+    """The power may be denormal, but its two halves are not."""
+    limits, count = np.finfo(x.dtype), x.cast(x.bits().dtype)
+    half = count.apply("shift_right", 1)
+    one, other = (
+        (each + (limits.maxexp - 1)).apply("shift_left", limits.nmant).from_bits()
+        for each in (half, count - half)
+    )
+    return _is_whole(x) & (abs(x) < limits.maxexp + 2 * limits.nmant), one * other
+
+
+def _pow(found: Node, x: Node, y: Node) -> tuple[Node, Node]:
+    """The card's result has the sign, and is NaN for a root of a negative number."""
+    result, left_out = attempt("pow", abs(x), y)
+    # The logarithm of these has no error that a large exponent would magnify.
+    left_out &= ~(_is_normal_power_of_two(abs(x)) & (abs(y) < 2048))
+    result = select(left_out | found.is_nan(), found, result.apply("copysign", found))
+    return _is_round(x) & _is_whole(y * 4), result
+
+
+def _hypot(found: Node, a: Node, b: Node) -> tuple[Node, Node]:
+    """Nothing cheaper tells which sides have an exact hypotenuse, so this always takes over."""
+    return literal(True, BOOL), roots.hypot_of_any(a, b)
+
+
+_RETRIES: dict[str, Callable[[Node, Node, Node], tuple[Node, Node]]] = {
+    "log2": _log2,
+    "log10": _log10,
+    "exp2": _exp2,
+    "pow": _pow,
+    "hypot": _hypot,
+}
+
+
+@functools.lru_cache(maxsize=64)
+def retry(name: str, dtype: DType) -> Retry | None:
+    if name not in _RETRIES:
+        return None
+    nodes = _RETRIES[name](*(Node("argument", (), dtype, position) for position in range(3)))
+    return Retry(*(routine([node]) for node in nodes))

@@ -1,0 +1,70 @@
+"""Finds out whether NumPy would have warned, where a filter makes that warning an error.
+
+The kernel then checks each operation, and its caller makes the steps again with NumPy if one gave
+a new NaN or infinity. NumPy alone decides what is raised, so a false alarm only costs time.
+
+The processor's own flags would not do. The series set them for ordinary operands and leave them
+clear for ``log(0)``, and LLVM may mask an operation whose result ``where`` does not choose.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from dask_devbuf._kernels.errors import CannotFuseNow
+from dask_devbuf._kernels.nodes import BOOL, FUNCTIONS, Node
+from dask_devbuf._kernels.program import Program, Reduction, Routine, routine
+from dask_devbuf._kernels.warning_filters import WARNING_IS_ERROR
+
+#: The operations that can overflow, divide by zero or be invalid.
+_ARITHMETIC = frozenset(
+    {"add", "subtract", "multiply", "multiply_add", "divide", "sqrt", "fmod", "cast", "complex"}
+    | FUNCTIONS
+)
+
+
+@contextmanager
+def alarm() -> Iterator[np.generic]:
+    """The further, last scalar of the `watched` programs that run within the block."""
+    raised = np.zeros(1, "u1")
+    yield np.uint64(raised.ctypes.data)
+    if raised[0]:
+        raise CannotFuseNow(WARNING_IS_ERROR)
+
+
+@functools.lru_cache(maxsize=256)
+def watched(program: Program) -> Program:
+    """The same results, and steps named ``alarm`` whose operand says where NumPy might warn."""
+    reduction = program.reduction and Reduction(*map(_watched, program.reduction))
+    return program._replace(body=_watched(program.body), reduction=reduction)
+
+
+def _watched(original: Routine) -> Routine:
+    nodes: list[Node] = []
+    for op, operands, dtype, detail in original.steps:
+        nodes.append(Node(op, tuple(nodes[position] for position in operands), dtype, detail))
+    troubles = [trouble for trouble in map(_trouble, nodes) if trouble is not None]
+    if not troubles:
+        return original
+    anywhere = Node("alarm", (functools.reduce(operator.or_, troubles),), BOOL)
+    steps, results = routine([*(nodes[position] for position in original.results), anywhere])
+    return Routine(steps, results[:-1])
+
+
+def _trouble(node: Node) -> Node | None:
+    """Where NumPy might warn of this operation, if it ever does."""
+    if node.op == "warned":
+        return node.operands[1]
+    if node.op not in _ARITHMETIC or node.operands[0].dtype.kind != "f" or node.dtype == BOOL:
+        return None
+    if node.dtype.kind != "f":
+        (x,), limits = node.operands, np.iinfo(node.dtype)
+        return ~((x >= float(limits.min)) & (x < float(limits.max + 1)))
+    had_nan = functools.reduce(operator.or_, (x.is_nan() for x in node.operands))
+    was_finite = functools.reduce(operator.and_, (x.is_finite() for x in node.operands))
+    return (node.is_nan() & ~had_nan) | (was_finite & ~node.is_finite())
