@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -52,6 +53,9 @@ class CudaBackend:
             # Only RMM's own reuse events are queued here, so waiting for it is cheap.
             self._allocation_stream = cupy.cuda.Stream(non_blocking=True)
         self._budget = RmmBudget(device_id, RmmStream(self._allocation_stream))
+        self._allocators: CupyAllocators | None = None
+        #: So that a task's check never sees half of an `install` or of an `uninstall`.
+        self._installing = threading.Lock()
         self.kernels: Target = _kernel_target(device_id)
 
     def _device(self) -> Any:
@@ -95,14 +99,36 @@ class CudaBackend:
         self._pools = pools
 
     def install(self, limit: int) -> None:
-        with self._device():
+        with self._installing, self._device():
             self._budget.install(limit, runtime.memGetInfo()[0], self._pools.make_room)
-        self._allocators = CupyAllocators(self.device_id, self._pools)
+            self._allocators = CupyAllocators(self.device_id, self._pools)
 
     def uninstall(self) -> None:
-        self._allocators.uninstall(rmm_has_the_card=self._budget.keeps_own_pool)
-        with self._device():
+        with self._installing, self._device():
+            if self._allocators:
+                self._allocators.uninstall(rmm_has_the_card=self._budget.keeps_own_pool)
+            self._allocators = None
             self._budget.uninstall()
+
+    def check_budget(self) -> None:
+        with self._installing:
+            if self._budget.is_replaced():
+                replaced = "RMM's memory resource has been replaced, as rmm.reinitialize does"
+            elif self._allocators and self._allocators.is_replaced():
+                replaced = "CuPy's allocator has been replaced, as cupy.cuda.set_allocator does"
+            else:
+                return
+        raise RuntimeError(
+            f"On this worker {replaced}, so pool_limit no longer holds. Remove that call, or make "
+            "it before the plugin is registered. Registering the plugin again restores its own."
+        )
+
+    def adopts_pool(self) -> bool:
+        return self._budget.adopts_pool()
+
+    def synchronize(self) -> None:
+        with self._device():
+            runtime.deviceSynchronize()
 
     def allocate(self, nbytes: int) -> int:
         with self._device():

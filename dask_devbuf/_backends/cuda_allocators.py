@@ -50,6 +50,10 @@ class CupyAllocators:
         pinned_memory.set_pinned_memory_allocator(cupy.get_default_pinned_memory_pool().malloc)
         release_pinned()
 
+    def is_replaced(self) -> bool:
+        """Whether CuPy now allocates past the budget. RMM's allocator draws on that too."""
+        return memory.get_allocator() not in (self._allocate, rmm_cupy_allocator)
+
     def _allocate(self, nbytes: int) -> Any:
         if runtime.getDevice() != self._device_id:
             return self._previous(nbytes)

@@ -159,3 +159,16 @@ class Backend(Protocol):
 
     def import_frame(self, frame: Any) -> Array | None:
         """An array over *frame* if that is device memory, else None."""
+
+
+class Gpu(Backend, Protocol):
+    """A backend whose libraries are open to the user's code."""
+
+    def check_budget(self) -> None:
+        """Raise RuntimeError if an allocator has been put in the place of the installed ones."""
+
+    def adopts_pool(self) -> bool:
+        """Whether `install` would use a pool that another library has made."""
+
+    def synchronize(self) -> None:
+        """Wait for the work on every stream, the non-blocking ones too."""

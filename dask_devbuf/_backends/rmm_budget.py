@@ -94,7 +94,7 @@ class RmmBudget:
                     "workers to raise pool_limit.",
                     format_bytes(pool.limit),
                 )
-        elif not any(isinstance(resource, _RECYCLERS) for resource in _chain(previous)):
+        elif not _has_recycler(previous):
             # Results that outlived an earlier plugin keep its whole pool from the driver.
             pool = self._own_pool()
             if pool is None or pool.limit < limit:
@@ -108,6 +108,13 @@ class RmmBudget:
             resource = self._kept.resource if self._kept else self._stack.previous
             rmm.mr.set_per_device_resource(self._device_id, resource)
             self._stack = None
+
+    def is_replaced(self) -> bool:
+        """Whether RMM now allocates past the budget. An adaptor on top of it does no harm."""
+        return self._stack is not None and self._stack.resource not in _chain(self._current())
+
+    def adopts_pool(self) -> bool:
+        return _has_recycler(self._current()) and not self._kept
 
     def keep_own_pool(self, least: int) -> None:
         """If it has over *least* bytes, have it serve the process after `uninstall` too."""
@@ -165,6 +172,10 @@ def _chain(resource: DeviceMemoryResource) -> Iterator[DeviceMemoryResource]:
     yield resource
     if isinstance(resource, rmm.mr.UpstreamResourceAdaptor):
         yield from _chain(resource.get_upstream())
+
+
+def _has_recycler(resource: DeviceMemoryResource) -> bool:
+    return any(isinstance(each, _RECYCLERS) for each in _chain(resource))
 
 
 def _without_callbacks(resource: DeviceMemoryResource) -> DeviceMemoryResource:

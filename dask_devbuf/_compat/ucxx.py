@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import ctypes
 import functools
+import os
 import socket
 import sys
 from ipaddress import IPv4Address, IPv6Address
@@ -59,6 +60,13 @@ def direct_problem(*, needs_cuda: bool) -> str | None:
 def has_transport(name: str) -> bool:
     """Whether the running UCX may use that transport."""
     return f" {name}/" in Patch.UCX_SYNC.owner().ucxx.get_ucp_context_info()
+
+
+def keeps_ipc_mappings() -> bool:
+    """Whether UCX runs here with CUDA IPC, and maps a peer's pool until this process ends."""
+    is_running = getattr(sys.modules.get(Patch.UCX_SYNC.path), "ucxx", None) is not None
+    unmaps = os.environ.get("UCX_CUDA_IPC_CACHE", "").lower() in ("n", "no", "off", "0")
+    return is_running and not unmaps and has_transport("cuda_ipc")
 
 
 class _Transport(ctypes.Structure):

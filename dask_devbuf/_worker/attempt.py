@@ -14,6 +14,7 @@ from dask_devbuf._device.device import submitted
 from dask_devbuf._device.queue import Queue, wait_for_all
 from dask_devbuf._timesheet import begin_step
 from dask_devbuf._worker.failures import causes, drop_locals
+from dask_devbuf._worker.gpu_tasks import run_async_task
 from dask_devbuf._worker.memory.footprint import Footprint
 from dask_devbuf._worker.memory.holders import Holder
 from dask_devbuf._worker.memory.rerun import InputWatch
@@ -128,8 +129,9 @@ class AsyncAttempt(Attempt):
         # What it awaits from a client is loaded in its name, on a thread that does wait.
         self._holder.no_rerun, self._holder.started = "it is async", True
         submitted.set({})
+        gpu = self._process.gpu
         try:
-            result = await self.spec(data)
+            result = await (run_async_task(gpu, self.spec, data) if gpu else self.spec(data))
             if pending := self._process.device.pending_work():
                 await off_loop(wait_for_all, pending)
         except BaseException as error:

@@ -22,6 +22,7 @@ from dask_devbuf._compat.patches import Patch
 from dask_devbuf._device.block import Account
 from dask_devbuf._device.pool import current_payer
 from dask_devbuf._timesheet import Cause, Spending
+from dask_devbuf._worker import gpu_tasks
 from dask_devbuf._worker.attempt import AsyncAttempt, Attempt
 from dask_devbuf._worker.failures import drop_locals
 from dask_devbuf._worker.faults import SUSPECT
@@ -60,7 +61,9 @@ class Executor:
         self._arbiter = process.arbiter
         self._threads = threads
         self._store = store
-        self._fuser = fuser
+        self._run_task: Callable[[Any, Any], Any] = fuser.run
+        if process.gpu:
+            self._run_task = partial(gpu_tasks.run_task, process.gpu, fuser.run)
         self._watch = watch
         self._rerun = rerun
         self._demands = Demands()
@@ -259,7 +262,7 @@ class Executor:
         if not (spec.is_coro or runs_in_a_thread(executor)):
             return None
         kind = AsyncAttempt if spec.is_coro else Attempt
-        parts = holder, self._process, self._fuser.run, self._threads
+        parts = holder, self._process, self._run_task, self._threads
         attempt = kind(spec, *parts, checksum=checksum)
         deferred = {key: Deferred(self._store, key) for key in holder.deferred}
         attempt.keep({key: self._store[key] for key in holder.inputs} | deferred)
@@ -319,6 +322,8 @@ class Executor:
 
         # The thread's work item can end up in a cycle with an error, and must not keep the actor.
         slot = [partial(func, *args, **kwargs)]
+        if gpu := self._process.gpu:
+            slot.append(partial(gpu_tasks.run_method, gpu, slot.pop()))
 
         def call() -> Any:
             holder.may_free_anything = True

@@ -11,18 +11,20 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 from weakref import WeakKeyDictionary
 
 from dask.typing import Key
 from distributed import Worker
 
+from dask_devbuf._backends.protocol import Gpu
 from dask_devbuf._device.context import DeviceContext
 from dask_devbuf._device.kinds import HostDevice, SeparateDevice, create_device
 from dask_devbuf._device.pool import current_payer
 from dask_devbuf._device.thread import Effort, thread_state
 from dask_devbuf._options import Options
 from dask_devbuf._worker.faults import FaultWatch
+from dask_devbuf._worker.held_card import refuse_shrunken_pool
 from dask_devbuf._worker.memory.arbiter import Arbiter
 from dask_devbuf._worker.memory.footprint import Surveys
 from dask_devbuf._worker.memory.holders import Holder
@@ -87,6 +89,7 @@ class Process:
         #: The report tells by this which workers have one pool.
         self.id = uuid.uuid4().hex[:16]
         self.device = device = create_device(context)
+        self.gpu = cast(Gpu, device.backend) if device.backend.name == "cuda" else None
         self.arbiter = Arbiter(device.pool)
         self.tier = _TIERS[type(device)](device)
         self.surveys = Surveys(device)
@@ -109,6 +112,8 @@ class Process:
         self, undo: ExitStack, options: Options, limits: tuple[int, int], whole: int, threads: int
     ) -> None:
         """Use the device until *undo* closes. The limits of the latest worker hold for all."""
+        if self.gpu and not self._installed.users:
+            refuse_shrunken_pool(self.gpu, limits[0], is_automatic=options.pool_limit is None)
         self._whole = whole
         if self._installed.users and limits != self._limits:
             self.device.backend.uninstall()

@@ -25,6 +25,7 @@ from tests.support import MiB
 COUNTING = os.environ.get(stand_in.COUNTING_VARIABLE) == "1"
 GiB = 2**30
 UP, DOWN = "pinned to device", "device to pinned"
+AFTER_USERS_TASK = "the device, after a task that holds a user's code"
 #: Chunks of 512 MiB.
 SIDE = 8192
 LIMITS = {"pool_limit": "30 GiB", "staging_limit": "4 GiB"}
@@ -50,6 +51,8 @@ def kind_of(call):
     # RMM's own stream is waited for when the cache has no block. Nothing is ever queued on it.
     if call.name == "stream_sync" and call.caller.endswith("_take_fresh"):
         return None
+    if call.name == "device_sync" and call.caller.endswith("run_task"):
+        return AFTER_USERS_TASK
     return "wait" if call.name in ("stream_sync", "event_sync") else call.name
 
 
@@ -125,7 +128,7 @@ def test_pageable_memory_goes_through_pinned_slots_of_8_mib(client):
     with counting(client) as counts:
         run(client, there_and_back).result()
     assert counts.pop("wait") <= 33
-    assert counts == {UP: 16, DOWN: 16}
+    assert counts == {UP: 16, DOWN: 16, AFTER_USERS_TASK: 1}
 
 
 def take_the_pool():
@@ -138,14 +141,14 @@ def test_chunks_of_mixed_sizes_spill_into_a_few_slabs_with_one_copy_each_way(cli
         run(client, take_the_pool).result()
         for each in chunks:
             run(client, len, each).result()
-    assert counts == {DOWN: 16, UP: 16, "pin": 4, "wait": 65}
+    assert counts == {DOWN: 16, UP: 16, "pin": 4, "wait": 65, AFTER_USERS_TASK: 1}
 
 
 def test_what_pinned_memory_cannot_keep_spills_through_its_slots(client):
     wait(chunks := [run(client, chunk, GiB) for _ in range(4)])
     with counting(client) as counts:
         run(client, take_the_pool).result()
-    assert counts == {DOWN: 3 + 128, "pin": 1, "wait": 132}
+    assert counts == {DOWN: 3 + 128, "pin": 1, "wait": 132, AFTER_USERS_TASK: 1}
     assert status(client)["spill"]["to_host"] == len(chunks) * GiB
 
 
@@ -162,6 +165,7 @@ def test_transfers_of_mixed_sizes_pin_nothing_new_and_never_stop_the_device(clie
     with counting(client) as counts:
         for nbytes in mixed_sizes(8):
             transfer(nbytes)
+    assert counts.pop(AFTER_USERS_TASK) == 8
     assert counts == MOVES[client.protocol] | {"wait": {"tcp": 40, "ucx": 24}[client.protocol]}
 
 

@@ -10,6 +10,7 @@ from distributed.protocol import dask_deserialize
 
 import dask_devbuf as db
 import dask_devbuf.array as dba
+from dask_devbuf._compat import ucxx
 from dask_devbuf._device.thread import DeviceNeeded, Effort, thread_state
 from tests.backends.helpers import card_only
 from tests.clusters import ON_LOOPBACK, cluster_client
@@ -19,7 +20,10 @@ pytestmark = pytest.mark.gpu
 
 if not missing_for("gpu"):
     import cupy
+    import cupyx
     import rmm
+
+    from dask_devbuf._backends.cuda import CudaBackend
 
 
 def filled(value, nbytes=4 * MiB):
@@ -98,6 +102,85 @@ def test_a_library_that_allocates_from_rmm_makes_results_spill(client):
     assert on_first(client, lambda: rmm.DeviceBuffer(size=24 * MiB).size).result() == 24 * MiB
     assert total(client, "spill", "to_host") >= 12 * MiB
     assert [on_first(client, ends, r).result() for r in results] == [(i, i) for i in range(5)]
+
+
+def replace_rmms_resource():
+    rmm.reinitialize()
+
+
+def replace_cupys_allocator():
+    cupy.cuda.set_allocator(None)
+
+
+async def nothing():
+    pass
+
+
+@pytest.mark.parametrize(
+    ("replace", "name"),
+    [(replace_rmms_resource, "RMM's memory resource"), (replace_cupys_allocator, "CuPy's alloc")],
+)
+def test_no_task_runs_outside_the_budget(client, replace, name):
+    held = on_first(client, filled, 3)
+    wait(held)
+    client.run(replace)
+    for task in (on_first(client, filled, 1), on_first(client, nothing)):
+        with pytest.raises(RuntimeError, match=f"{name}.* before the plugin is registered"):
+            task.result()
+    client.register_plugin(db.DevbufPlugin(backend="cuda", pool_limit="32 MiB"))
+    assert on_first(client, ends, held).result() == (3, 3)
+    with pytest.raises(MemoryError):
+        on_first(client, lambda: rmm.DeviceBuffer(size=48 * MiB).size).result()
+    client.cancel(held)
+
+
+def test_an_adaptor_on_top_of_the_budget_is_no_escape(client):
+    def count():
+        ours = rmm.mr.get_current_device_resource()
+        rmm.mr.set_current_device_resource(rmm.mr.StatisticsResourceAdaptor(ours))
+
+    client.run(count)
+    assert on_first(client, ends, on_first(client, filled, 2)).result() == (2, 2)
+
+
+class Sidetrack:
+    """Leaves a write to pinned memory pending on a non-blocking stream."""
+
+    def __init__(self):
+        self.stream, self.source = cupy.cuda.Stream(non_blocking=True), filled(1)
+        self.target = cupyx.zeros_pinned(self.source.shape)
+        get_worker().sidetrack = self
+
+    def write(self):
+        cupy.cuda.runtime.deviceSynchronize()
+        self.target[:] = 0
+        self.source.data.copy_to_host_async(self.target.ctypes.data, 4 * MiB, self.stream)
+
+
+def writes():
+    Sidetrack().write()
+
+
+def writes_and_fails():
+    writes()
+    raise LookupError
+
+
+async def writes_on_the_loop():
+    writes()
+
+
+@pytest.mark.parametrize("task", [writes, writes_and_fails, writes_on_the_loop, Sidetrack])
+def test_a_users_non_blocking_stream_is_idle_when_the_task_ends(client, task):
+    first = [min(client.nthreads())]
+    for _ in range(5):
+        future = client.submit(task, workers=first, pure=False, actor=task is Sidetrack)
+        wait(future)
+        if task is Sidetrack:
+            future.result().write().result()
+        arrived = client.run(lambda dask_worker: dask_worker.sidetrack.target.all(), workers=first)
+        assert all(arrived.values())
+    client.run(lambda dask_worker: delattr(dask_worker, "sidetrack"), workers=first)
 
 
 def test_an_rmm_buffer_that_arrives_staged_is_left_for_a_thread_to_load():
@@ -202,3 +285,15 @@ def test_cupy_chunks_cross_ucx_from_device_memory():
         assert np.array_equal(values(dba.rechunk(x, (600, 100))), data)
         reasons = [worker["route_reason"] for worker in db.report(client).to_dict().values()]
         assert total(client, "sent", "direct") > 0, reasons
+
+
+def test_with_cuda_ipc_a_worker_does_not_start_on_a_card_that_is_held(monkeypatch):
+    monkeypatch.setattr(ucxx, "keeps_ipc_mappings", lambda: True)
+    monkeypatch.setattr(CudaBackend, "capacity", lambda self: (120 * MiB, 800 * MiB))
+    options = {"n_workers": 1, "protocol": "tcp", **ON_LOOPBACK}
+    with LocalCluster(processes=False, **options) as cluster, Client(cluster) as client:
+        for limit in ("auto", "400 MiB"):
+            with pytest.raises(ValueError, match=r"only 120.00 MiB .* restart them"):
+                client.register_plugin(db.DevbufPlugin(backend="cuda", pool_limit=limit))
+        client.register_plugin(db.DevbufPlugin(backend="cuda", pool_limit="100 MiB"))
+        assert client.submit(ends, client.submit(filled, 1)).result() == (1, 1)
