@@ -12,7 +12,7 @@ ALSO ?= $(if $(GPU_EXTRA),numba)
 comma := ,
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 WITH_GPU := $(if $(GPU_EXTRA),$(comma)$(GPU_EXTRA))
-# UCX listens on every interface, so give it none but loopback where that is allowed.
+# Without the plugin UCX listens on every interface, so give it only loopback where that is allowed.
 ISOLATED := scripts/loopback-only
 PYTEST := $(ISOLATED) $(BIN)/python -m pytest -n 2 --dist loadfile --timeout 240
 STAND_IN := $(ISOLATED) $(BIN)/python -m tests.backends.stand_in
