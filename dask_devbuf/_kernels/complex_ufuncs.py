@@ -20,7 +20,8 @@ def _divide(a: Complex, b: Complex) -> Element:
     """Smith's method, which divides by the divisor's larger part and so seldom overflows."""
     wide = abs(b.real) >= abs(b.imag)
     larger, smaller = select(wide, b.real, b.imag), select(wide, b.imag, b.real)
-    ratio = smaller / larger
+    # To NumPy, comparing the parts is invalid if one is NaN.
+    ratio = (smaller / larger).warned_if(b.is_nan())
     scale = ratio.like(1) / (larger + smaller * ratio)
     real = select(wide, a.real + a.imag * ratio, a.real * ratio + a.imag)
     imag = select(wide, a.imag - a.real * ratio, a.imag * ratio - a.real)

@@ -67,4 +67,10 @@ def _trouble(node: Node) -> Node | None:
         return ~((x >= float(limits.min)) & (x < float(limits.max + 1)))
     had_nan = functools.reduce(operator.or_, (x.is_nan() for x in node.operands))
     was_finite = functools.reduce(operator.and_, (x.is_finite() for x in node.operands))
+    if node.op == "pow":
+        # NumPy warns of 0 ** -inf too.
+        was_finite = node.operands[0].is_finite()
+    if node.op == "complex":
+        # C's functions may call a NaN in one part invalid.
+        return had_nan | node.is_nan() | (was_finite & ~node.is_finite())
     return (node.is_nan() & ~had_nan) | (was_finite & ~node.is_finite())

@@ -29,6 +29,7 @@ WARN = {
     "cast to an integer": lambda x: (x * np.nan).astype(int),
     "cast to a narrower float": lambda x: (x * 1e300).astype("f4"),
     "complex division": lambda x: 1 / (x * 1j),
+    "complex division by NaN": lambda x: 1j / (x * np.nan),
     "complex logarithm": lambda x: da.log(x * 1j),
     "sum": lambda x: (x * 1e306).sum(),
     "variance": lambda x: (x * 1e30).astype("f4").var(),
