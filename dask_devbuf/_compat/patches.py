@@ -1,6 +1,6 @@
 """The table of everything that the plugin changes in other libraries.
 
-None has a public hook for these. The tests pin each on the oldest and the newest Dask.
+The tests pin each on the oldest and the newest Dask.
 """
 
 from __future__ import annotations
@@ -8,13 +8,14 @@ from __future__ import annotations
 import functools
 import importlib
 import operator
-import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from enum import Enum
+from types import FunctionType
 from typing import Any
 
 _ABSENT = object()
+_TARGET = "_devbuf_target"
 _UCXX = "distributed_ucxx.ucxx"
 
 
@@ -102,6 +103,8 @@ class Patch(Enum):
     BINCOUNT = "dask.array.routines", "bincount"
     SEARCHSORTED = "dask.array.routines", "searchsorted"
     UNIQUE = "dask.array.routines", "unique"
+    # Keep the meta through a parallel scan, such as flox's.
+    PARALLEL_SCAN = "dask.array.reductions", "prefixscan_blelloch"
     # Upload the host arrays that are joined to device arrays.
     CONCATENATE = "dask.array.core", "concatenate"
     STACK = "dask.array.core", "stack"
@@ -175,13 +178,41 @@ class Patch(Enum):
         undo.callback(defer, target.__setitem__, 0, original)
 
     def wrap_everywhere(self, undo: ExitStack, wrapper: Callable[..., Any]) -> None:
-        """Like `wrap`, and also where other modules of its library have imported the name."""
-        original, package = self.get(), self.path.partition(".")[0]
-        self.wrap(undo, wrapper)
-        for name, module in list(sys.modules.items()):
-            names = vars(module) if module and name.partition(".")[0] == package else {}
-            if names.get(self.attribute) is original:
-                put(undo, names, self.attribute, self.get())
+        """Like `wrap`, and also for whoever has imported the function by name, at any time.
+
+        The function object itself is changed, so that the order of imports cannot matter.
+        """
+        func = self.get()
+        if type(func) is not FunctionType or func.__closure__:
+            # Only the code of a plain function can be exchanged.
+            self.wrap(undo, wrapper)
+            return
+        code, keywords = func.__code__, func.__kwdefaults__
+        original = FunctionType(code, func.__globals__, None, func.__defaults__)
+        functools.update_wrapper(original, func)
+        original.__dict__, original.__kwdefaults__ = dict(vars(func)), keywords
+        put(undo, vars(func), "__wrapped__", original)
+        # In this order, a call on another thread always finds the defaults that its code needs.
+        undo.callback(setattr, func, "__kwdefaults__", keywords)
+        func.__kwdefaults__ = {**(keywords or {}), _TARGET: functools.partial(wrapper, original)}
+        undo.callback(setattr, func, "__code__", code)
+        func.__code__ = _redirected.__code__
+
+
+def _redirected(*args: Any, _devbuf_target: Any, **kwargs: Any) -> Any:
+    return _devbuf_target(*args, **kwargs)
+
+
+_THIS_FILE = _redirected.__code__.co_filename
+
+
+def unpatched(part: Any) -> Any:
+    """The library's own function, if *part* is one that has been wrapped here."""
+    while type(part) is FunctionType and part.__code__.co_filename == _THIS_FILE:
+        if "__wrapped__" not in vars(part):
+            break
+        part = vars(part)["__wrapped__"]
+    return part
 
 
 def put(undo: ExitStack, mapping: dict[Any, Any], key: object, value: object) -> None:

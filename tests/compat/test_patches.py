@@ -24,7 +24,7 @@ from distributed.spill import SpillBuffer
 
 from dask_devbuf._compat import distributed as internals
 from dask_devbuf._compat import ucxx as ucxx_internals
-from dask_devbuf._compat.patches import Patch
+from dask_devbuf._compat.patches import Patch, unpatched
 
 LOCAL = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
 
@@ -187,6 +187,17 @@ def test_a_wrapper_that_another_plugin_adds_later_outlives_ours():
         Patch.TCP_FRAMES.wrap(theirs, recorder(calls))
         ours.close()
         assert (Patch.TCP_FRAMES.get()(8).nbytes, len(calls)) == (8, 1)
+
+
+def test_a_function_is_wrapped_for_whoever_has_imported_it_and_then_restored():
+    early, calls = Patch.P2P_SHARD_SIZE.get(), []
+    before = inspect.signature(early), early.__code__, dict(vars(early))
+    with ExitStack() as undo:
+        Patch.P2P_SHARD_SIZE.wrap_everywhere(undo, lambda original, shards: calls.append(original))
+        early([])
+        assert calls == [unpatched(early)] != [early]
+        assert inspect.signature(early) == before[0]
+    assert (inspect.signature(early), early.__code__, vars(early)) == before
 
 
 def test_a_replaced_mapping_is_the_one_that_the_worker_uses():
