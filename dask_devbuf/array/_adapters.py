@@ -54,6 +54,7 @@ def _patch() -> None:
         patch.wrap_everywhere(lasting, functools.partial(_or_else, _with_host_metas))
     for patch in (Patch.PARTIAL_REDUCE, Patch.BINCOUNT, Patch.SEARCHSORTED, Patch.UNIQUE):
         patch.wrap_everywhere(lasting, functools.partial(_or_else, _built_for_numpy))
+    Patch.PARALLEL_SCAN.wrap_everywhere(lasting, _scan)
     Patch.CONCATENATE.wrap_everywhere(lasting, _join)
     Patch.STACK.wrap_everywhere(lasting, _join)
     Patch.TO_NUMPY.wrap(lasting, _to_numpy, DaskArray)
@@ -137,6 +138,16 @@ def _compute_meta(
     return operands.uploaded(meta, current_device(backend))
 
 
+def _scan(
+    stock: Callable[..., Any], func: Any, preop: Any, binop: Any, x: Any, *args: Any, **kwargs: Any
+) -> Any:
+    result = stock(func, preop, binop, x, *args, **kwargs)
+    if result is None or not (backend := _backend_among(x)):
+        return result
+    upload = functools.partial(operands.uploaded, device=current_device(backend))
+    return _with_metas(upload, result)
+
+
 def _join(stock: Callable[..., Any], seq: Iterable[Any], *args: Any, **kwargs: Any) -> Any:
     """Joining moves no chunk, so each member must have the chunks of the result."""
     members = list(seq)
@@ -188,8 +199,9 @@ def _check_weights(stock: Callable[..., Any], image: Any, *weights: Any) -> None
 
 
 @functools.cache
-def _local_fuser(allowed: bool) -> Fuser:
-    return Fuser([], False, Fallback(allowed=allowed))
+def _local_fuser() -> Fuser:
+    # The config is read late, so that a mistake in it cannot fail a task with no device array.
+    return Fuser([], False, Fallback(allowed=lambda: Options.load().host_fallback))
 
 
 def _execute_locally(
@@ -199,8 +211,6 @@ def _execute_locally(
 
     def load(payload: Any) -> tuple[Any, Any]:
         task, data = loads(payload)
-        return functools.partial(
-            _local_fuser(Options.load().host_fallback).run_uncounted, task
-        ), data
+        return functools.partial(_local_fuser().run_uncounted, task), data
 
     return stock(key, payload, dumps, load, *others)

@@ -1,7 +1,7 @@
 """Makes a library's step work on device chunks as it does on NumPy's.
 
-The step is tried as it is, then with its host operands uploaded, and last on the host. A step
-with any of the user's code in it is made once, as it is.
+A pure step is tried as it is, then with its host operands uploaded, and last on the host. One that
+writes to a file or a store is made once, on the host. Any other is made once, as it is.
 """
 
 from __future__ import annotations
@@ -9,19 +9,18 @@ from __future__ import annotations
 import logging
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from dask_devbuf._backends.array_proxy import map_nested
 from dask_devbuf._backends.discovery import backend_of
 from dask_devbuf._device.device import Device
 from dask_devbuf._timesheet import Cause, Spending
 from dask_devbuf._worker.failures import drop_locals
-from dask_devbuf._worker.steps import known, operands
-from dask_devbuf._worker.steps.authors import Author, author_of
+from dask_devbuf._worker.steps import effects, known, operands
+from dask_devbuf._worker.steps.authors import Author, author_of, is_users
 from dask_devbuf._worker.steps.destinations import destinations
 
 logger = logging.getLogger(__name__)
@@ -52,7 +51,8 @@ def is_refusal(error: BaseException) -> bool:
 class Fallback:
     """One for each worker. Thread-safe."""
 
-    def __init__(self, *, allowed: bool) -> None:
+    def __init__(self, *, allowed: bool | Callable[[], bool]) -> None:
+        """If *allowed* is a function, it is asked only when a step is about to run on the host."""
         self._allowed = allowed
         self._lock = threading.Lock()
         self._counts: Counter[str] = Counter()
@@ -68,17 +68,17 @@ class Fallback:
             return _for_store(step).make()
         if name == known.SETITEM and (device := operands.device_among(step.args)):
             return self._assign(step, device)
+        if effects.is_writer(step.func, step.args) and (device := _device_to_leave(step)):
+            return self._write(step, device)
         try:
             return step.make()
         except Exception as error:
             if not is_refusal(error) or not (device := operands.device_among(step)):
                 raise
-            given = operands.all_operands(step)
-            # The first try may have taken items from an iterator, or written to an open file.
-            is_used = any(isinstance(operand, Iterator) for operand in given)
-            if is_used or (author := author_of(step)) is Author.USER:
+            if (author := author_of(step)) is Author.UNPROVEN:
                 _advise(error)
                 raise
+            given = operands.all_operands(step)
             # A write into a copy would be lost, so the step runs where its destination is.
             written = destinations(*step)
             is_mixed = any(map(operands.can_upload, given)) and all(map(backend_of, written))
@@ -111,21 +111,40 @@ class Fallback:
             reason = _summary(error)
         return self._on_host(step, device, reason)
 
-    def _on_host(self, step: Step, device: Device, reason: str) -> Any:
+    def _write(self, step: Step, device: Device) -> Any:
+        """A try on the device could leave the file half written, so there is none."""
+        if effects.is_numpy_save(step.func):
+            return operands.read_only_copies(step).make()
+        return self._on_host(step, device, "it needs NumPy arrays", operands.read_only_copies)
+
+    def _on_host(
+        self,
+        step: Step,
+        device: Device,
+        reason: str,
+        download: Callable[[Step], Step] = operands.downloaded,
+    ) -> Any:
         name = known.label(step.func, step.kwargs)
+        self._check_allowed(name, reason)
         with Spending(Cause.HOST_STEPS, name):
-            # This comes first in any case: if NumPy raises too, that error is the real one.
-            result = operands.downloaded(step).make()
-            self.note(name, reason)
-            return map_nested(lambda part: _returned(part, device), result)
+            # If NumPy raises too, that error is the real one, and the step is not counted.
+            result = download(step).make()
+            self._count(name, reason)
+            return operands.map_arrays(lambda part: _returned(part, device), result)
 
     def note(self, name: str, reason: str) -> None:
-        """Count a step that runs on the host, or raise if none may."""
-        if not self._allowed:
+        """Count a step that is about to run on the host, or raise if none may."""
+        self._check_allowed(name, reason)
+        self._count(name, reason)
+
+    def _check_allowed(self, name: str, reason: str) -> None:
+        if not (self._allowed() if callable(self._allowed) else self._allowed):
             raise TypeError(
                 f"the device refused the step {name} ({reason}), and host_fallback is off: "
                 "turn it on, or call dask_devbuf.array.to_host before this step"
             )
+
+    def _count(self, name: str, reason: str) -> None:
         with self._lock:
             self._counts[name] += 1
             is_first = self._counts[name] == 1
@@ -147,6 +166,12 @@ def host_step(name: str, reason: str) -> Spending:
 def _returned(part: Any, device: Device) -> Any:
     values = np.asarray(part) if isinstance(part, np.generic) else part
     return device.upload(values) if operands.can_upload(values) else part
+
+
+def _device_to_leave(step: Step) -> Device | None:
+    """None if the step has no device array, or may hand one to a user's function."""
+    functions = filter(callable, operands.all_operands(step))
+    return None if any(map(is_users, functions)) else operands.device_among(step)
 
 
 def _for_store(step: Step) -> Step:

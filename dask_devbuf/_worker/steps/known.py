@@ -118,6 +118,9 @@ MOVES = (
     }
 )
 
+#: These read or overwrite a region of a store, so a second call changes nothing more.
+READS_AND_WRITES = _names("dask.array.core", "getter getter_nofancy getter_inline") | {STORE}
+
 #: Inside these steps of flox and SciPy the fuser takes over, and says what it did not compile.
 TAKEN_OVER = {"flox.core.chunk_reduce", "scipy.ndimage._measurements.label"} | _names(
     "scipy.ndimage._filters",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,14 +15,26 @@ from dask_devbuf._backends.array_proxy import map_nested
 from dask_devbuf._backends.cuda_rules import has_kernels
 from dask_devbuf._backends.discovery import backend_of
 from dask_devbuf._backends.protocol import Array
+from dask_devbuf._compat.flox import scan_fields
 from dask_devbuf._device.device import Device
 from dask_devbuf._device.layout import Layout, repeated_like, without_repeats
 from dask_devbuf._device.scheduler import current_device
 
 
+def map_arrays(change: Callable[[Any], Any], value: Any) -> Any:
+    """Apply *change* inside lists, tuples and dicts, and the records of flox's scans."""
+    return map_nested(partial(_visit_record, change), value)
+
+
+def _visit_record(change: Callable[[Any], Any], leaf: Any) -> Any:
+    if not (fields := scan_fields(leaf)):
+        return change(leaf)
+    return replace(leaf, **{name: map_arrays(change, getattr(leaf, name)) for name in fields})
+
+
 def map_operands(change: Callable[[Any], Any], value: Any) -> Any:
-    """Apply *change* inside lists, tuples and dicts, and to what a partial has bound."""
-    return map_nested(partial(_visit, change), value)
+    """Like `map_arrays`, and also to what a partial has bound."""
+    return map_arrays(partial(_visit, change), value)
 
 
 def _visit(change: Callable[[Any], Any], leaf: Any) -> Any:
@@ -77,6 +90,18 @@ def upload_chunk(chunk: Any) -> Any:
 
 def downloaded(value: Any) -> Any:
     return map_operands(lambda leaf: download(leaf) if backend_of(leaf) else leaf, value)
+
+
+def read_only_copies(value: Any) -> Any:
+    """Like `downloaded`, but a write into a copy raises, where it would be lost."""
+    return map_operands(
+        lambda leaf: _read_only(download(leaf)) if backend_of(leaf) else leaf, value
+    )
+
+
+def _read_only(values: NDArray[Any]) -> NDArray[Any]:
+    values.flags.writeable = False
+    return values
 
 
 def download(array: Array) -> NDArray[Any]:

@@ -1,14 +1,20 @@
 """Host operands are uploaded, and a library's step that the device refuses runs on the host."""
 
+import importlib.util
 import logging
 import operator
+import sys
 import weakref
 from functools import partial
 
+import cloudpickle
+import dask
 import dask.array as da
 import numpy as np
 import pytest
+from dask.array import concatenate, stack
 from dask.task_spec import Task, TaskRef
+from dask.utils import M
 from tlz import compose
 
 import dask_devbuf as db
@@ -176,3 +182,127 @@ def test_a_step_that_has_taken_from_an_iterator_is_not_tried_again(fuser, chunk)
     with pytest.raises(TypeError) as raised:
         fuser.run(Task("key", sum, iter([VALUES] * 3), TaskRef("x")), {"x": chunk})
     assert raised.value.__notes__ == [ADVICE]
+
+
+def test_a_refused_method_that_writes_into_its_array_is_not_called_on_a_copy(fuser, chunk):
+    with pytest.raises((TypeError, AttributeError)):
+        run(fuser, M.resize, chunk, 12, refcheck=False)
+
+
+APPENDS = {
+    "bound": lambda store: Task("key", store.append, TaskRef("x")),
+    "by name": lambda store: Task("key", M.append, store, TaskRef("x")),
+    "unbound": lambda store: Task("key", type(store).append, store, TaskRef("x")),
+    "partial": lambda store: Task("key", partial(store.append, axis=0), data=TaskRef("x")),
+}
+
+
+@pytest.mark.parametrize("append", APPENDS.values(), ids=APPENDS)
+def test_a_store_grows_by_one_chunk(fuser, chunk, append):
+    store = pytest.importorskip("zarr").zeros((0, 4), chunks=(3, 4))
+    fuser.run(append(store), {"x": chunk})
+    np.testing.assert_array_equal(store[:], VALUES)
+    assert fuser.host_steps() == {"append": 1}
+
+
+def test_a_store_inside_another_step_is_not_written_a_second_time(fuser, chunk):
+    store = pytest.importorskip("zarr").zeros((0, 4), chunks=(3, 4))
+    with pytest.raises(TypeError) as raised:
+        run(fuser, compose(store.append, abs), chunk)
+    assert (raised.value.__notes__, store.shape[0] <= 3) == ([ADVICE], True)
+
+
+def test_the_writers_of_the_libraries_are_given_numpy_arrays(fuser, chunk, tmp_path):
+    zarr, h5py, io = map(pytest.importorskip, ["zarr", "h5py", "scipy.io"])
+
+    def write(func, *args, **kwargs):
+        fuser.run(Task("key", func, *args, **kwargs), {})
+
+    write(zarr.save_array, tmp_path / "a.zarr", chunk)
+    write(np.save, tmp_path / "a.npy", chunk)
+    write(io.savemat, tmp_path / "a.mat", {"a": chunk})
+    write(M.tofile, chunk, tmp_path / "a.bin")
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        write(file.create_dataset, "a", data=chunk)
+        write(operator.setitem, file, "b", chunk)
+        found = [file["a"][:], file["b"][:]]
+        with pytest.raises((TypeError, ValueError)):
+            write(file["a"].read_direct, chunk)
+    found += [
+        zarr.load(tmp_path / "a.zarr"),
+        np.load(tmp_path / "a.npy"),
+        io.loadmat(tmp_path / "a.mat")["a"],
+        np.fromfile(tmp_path / "a.bin").reshape(3, 4),
+    ]
+    np.testing.assert_array_equal(found, [VALUES] * 6)
+
+
+def test_without_the_fallback_nothing_runs_on_the_host(chunk, tmp_path):
+    fuser, host = Fuser([], False, Fallback(allowed=False)), np.zeros_like(VALUES)
+    savemat = pytest.importorskip("scipy.io").savemat
+    for task in (WRITES["copyto"](host, chunk), Task("k", savemat, tmp_path / "a", {"a": chunk})):
+        with pytest.raises(TypeError, match="host_fallback is off"):
+            fuser.run(task, {"x": chunk})
+    assert not host.any() and not list(tmp_path.iterdir())
+    fuser.run(Task("key", np.save, tmp_path / "a.npy", chunk), {})
+
+
+SCRIPT = """
+import numpy
+
+def step(chunk):
+    return numpy.asarray(chunk)
+
+class Step:
+    def __call__(self, chunk):
+        return numpy.asarray(chunk)
+"""
+
+
+@pytest.mark.parametrize("name", ["statistics", "bottleneck", "scipy", "__main__"])
+@pytest.mark.parametrize("folder", ["project", "site-packages"])
+def test_a_users_module_with_a_librarys_name_is_the_users(chunk, tmp_path, name, folder):
+    (path := tmp_path / folder / f"{name}.py").parent.mkdir()
+    path.write_text(SCRIPT)
+    spec = importlib.util.spec_from_file_location(name, path)
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    fuser, steps = Fuser([], False, Fallback(allowed=True)), [module.step, module.Step()]
+
+    def assert_not_retried(steps):
+        for step in steps:
+            with pytest.raises(TypeError) as raised:
+                run(fuser, step, chunk)
+            assert raised.value.__notes__ == [ADVICE]
+
+    assert_not_retried([*steps, cloudpickle.loads(cloudpickle.dumps(module.step))])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, name, module)
+        assert_not_retried(steps)
+
+
+def test_a_librarys_closure_is_still_the_librarys_when_it_has_been_pickled(fuser, chunk):
+    step = da.chunk.keepdims_wrapper(partial(REFUSED, q=30))
+    result = run(fuser, cloudpickle.loads(cloudpickle.dumps(step)), chunk, axis=0)
+    np.testing.assert_array_equal(result.get(), REFUSED(VALUES, 30, axis=0))
+
+
+def test_a_mistake_in_the_config_does_not_fail_a_task_without_device_arrays(backend):
+    dba.asarray(VALUES)
+    with dask.config.set({"devbuf.rerum": False}):
+        assert da.ones(4, chunks=2).sum().compute(scheduler="threads") == 4
+
+
+def test_joins_take_mixed_arrays_through_names_that_were_imported_early(backend):
+    mixed = [dba.asarray(VALUES), da.from_array(VALUES)]
+    np.testing.assert_array_equal(values(concatenate(mixed)), np.concatenate([VALUES] * 2))
+    np.testing.assert_array_equal(values(stack(mixed)), [VALUES] * 2)
+
+
+@pytest.mark.parametrize("func", ["cumsum", "nancumsum", "ffill", "bfill"])
+@pytest.mark.parametrize("labels", [np.arange(12) % 3, np.arange(12) // 4], ids=["mixed", "sorted"])
+def test_a_grouped_scan_has_floxs_values_on_the_device(chunk, func, labels):
+    scan = partial(pytest.importorskip("flox").groupby_scan, func=func)
+    series = np.where(VALUES % 5 == 1, np.nan, VALUES).ravel()
+    result = scan(dba.asarray(series, chunks=4), labels)
+    assert type(result._meta) is type(result.compute(scheduler="sync")) is type(chunk)
+    np.testing.assert_array_equal(values(result), scan(series, labels))
