@@ -1,16 +1,15 @@
-"""Finds out whether a task has left its inputs as they were, and so may run again."""
+"""Finds out whether a task has left its inputs and all else as they were, and so may run again."""
 
 from __future__ import annotations
 
 import io
 import pickle
-import sys
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
-from types import BuiltinFunctionType, FunctionType, ModuleType
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -25,16 +24,19 @@ from dask_devbuf._device.layout import flat_bytes, without_repeats
 from dask_devbuf._device.scheduler import current_device
 from dask_devbuf._device.storage import BufferBase, storage_of
 from dask_devbuf._device.thread import Effort, thread_state
+from dask_devbuf._worker.memory.handles import find_handle
 from dask_devbuf._worker.steps import known
+from dask_devbuf._worker.steps.authors import inside
 from dask_devbuf._worker.steps.calls import contents, name_of
+from dask_devbuf._worker.steps.origins import is_copy
 
 CHANGED = "it has changed an input"
 UNKNOWN = "it is not known whether it has changed an input"
 
 _READING_STEPS = (known.COMPILED | known.MOVES) - {"dask.array.core.load_store_chunk"}
 _CONSTANTS = (type(None), int, float, complex, str, bytes, range, type(...), np.generic, np.dtype)
-_CODE = (type, ModuleType, FunctionType, BuiltinFunctionType, np.ufunc)
-#: Events, locks, futures and the like are handles on something else, and no data.
+_CODE = (type, ModuleType, FunctionType, np.ufunc)
+#: Objects of these are no data, and have no checksum. `find_handle` judges them.
 _HANDLE_PACKAGES = frozenset({"distributed", "threading", "_thread", "asyncio", "logging"})
 
 _current: ContextVar[InputWatch | None] = ContextVar("input_watch", default=None)
@@ -63,15 +65,16 @@ class InputWatch:
 
     def obstacle(self) -> str | None:
         """Why the task must not run again, or None if it may."""
-        is_safe = self._has_checksum or _only_reads(self._spec)
-        if not (is_safe or _are_constants(self._inputs())):
+        now = [(self._checksum(v), before) for v, before in self._watched if before is not None]
+        if any(checksum != before for checksum, before in now):
+            return CHANGED
+        try:
+            if handle := find_handle(self._spec, self._data):
+                return f"it may have used {handle}"
+        except Exception:  # The search meets objects of any kind, and some refuse to be looked at.
             return UNKNOWN
-        for value, before in self._watched:
-            if before is None:
-                return UNKNOWN
-            if self._checksum(value) != before:
-                return CHANGED
-        return None
+        is_safe = self._has_checksum or _only_reads(self._spec) or _are_constants(self._inputs())
+        return None if is_safe and len(now) == len(self._watched) else UNKNOWN
 
     def close(self) -> None:
         """Let go of the inputs. Contexts that were copied from the task's can outlive it."""
@@ -119,14 +122,16 @@ def _arguments(node: Any) -> Iterator[Any]:
 
 
 def _is_handle(value: object) -> bool:
+    if type(value) is BuiltinFunctionType:
+        # A method, such as the ``pop`` of a list, stands for the object that it is bound to.
+        return isinstance(value.__self__, ModuleType | type | None)
     package = str(type(value).__module__).partition(".")[0]
     return isinstance(value, _CODE) or package in _HANDLE_PACKAGES
 
 
 def _captured(func: FunctionType) -> list[Any]:
     """The values that were pickled with *func*. One that was imported by name has none."""
-    module = sys.modules.get(func.__globals__.get("__name__", ""))
-    if getattr(module, "__dict__", None) is func.__globals__:
+    if not is_copy(func):
         return []
     values = [value for name, value in func.__globals__.items() if not name.startswith("__")]
     for cell in func.__closure__ or ():
@@ -176,6 +181,8 @@ class _Pickler(pickle.Pickler):
             return list, ((id(value),),), None, iter(_captured(value))
         if _is_handle(value):
             return tuple, ((id(value),),)
+        if isinstance(value, BuiltinFunctionType | MethodType):
+            return list, ((value.__name__,),), None, iter(inside(value))
         if isinstance(value, BufferBase):
             storage = storage_of(value)
             if storage.block is None:

@@ -6,7 +6,7 @@ import traceback
 
 import numpy as np
 import pytest
-from distributed import Event, get_worker, secede, wait
+from distributed import Event, Queue, Semaphore, get_worker, secede, wait
 
 import dask_devbuf as db
 from dask_devbuf._worker.memory.holders import current_holder
@@ -240,6 +240,21 @@ def bump_in_a_global(total):
 @pytest.mark.parametrize("bump", [bump_in_a_closure, bump_in_a_default, bump_in_a_global])
 def test_what_a_function_was_pickled_with_counts_as_an_input(client, bump):
     assert_one_fails(rivals(client, [0, 0], [bump([]), bump([])]), "it has changed an input")
+
+
+def test_an_item_is_taken_from_a_queue_once(client):
+    jobs = Queue()
+    for job in range(3):
+        jobs.put(job)
+    futures = rivals(client, [jobs, jobs], [lambda jobs: jobs.get(20)] * 2)
+    assert_one_fails(futures, "it may have used an object of type Queue")
+    assert jobs.get(batch=True) == [2]
+
+
+@pytest.mark.parametrize("kind", ["actor", "semaphore"])
+def test_the_one_that_has_a_handle_is_not_the_one_to_run_again(client, kind):
+    handle = client.submit(Poller, actor=True, pure=False) if kind == "actor" else Semaphore(2)
+    assert client.gather(rivals(client, [0, handle])) == [2, 1]
 
 
 def test_a_function_that_refers_to_itself_and_reads_an_array_runs_again(client):
