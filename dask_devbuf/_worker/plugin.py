@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager, suppress
 from typing import Any
 
 from dask.typing import Key
 from distributed import Worker, WorkerPlugin
 from distributed.core import Status
 
-from dask_devbuf._compat.distributed import hold_paused, is_starting
+from dask_devbuf._compat.distributed import hold_paused, is_closing, is_starting
 from dask_devbuf._options import Duration, Fuse, Options, Size, configured
 from dask_devbuf._worker.agent import Agent, agents, announce
+
+#: How often a worker that is to lose the plugin asks whether the cluster's tasks have ended.
+DRAIN_SECONDS = 0.25
 
 
 class DevbufPlugin(WorkerPlugin):
@@ -29,7 +32,7 @@ class DevbufPlugin(WorkerPlugin):
     pool_limit
         The device memory that a worker may use: bytes, ``"8 GiB"``, ``"80%"`` or a fraction.
         ``"auto"`` is 85% of a GPU, divided among its workers; off CUDA, 60% of the worker's
-        memory limit.
+        memory limit, or less where the process itself takes much of that.
     staging_limit
         The pinned host memory that a worker may use. ``"auto"`` is 10% of its memory limit.
     route
@@ -112,10 +115,13 @@ class _Slot:
         self._hold: ExitStack | None = None
         self._users = 0
         self._failed = False
+        #: Takes the plugin off once the cluster is idle.
+        self._drain: asyncio.Task[None] | None = None
 
     async def fill(self, options: dict[str, Any]) -> None:
         worker = self._worker
         async with self._changing():
+            self._stop_agent()
             self._agent = agent = Agent(worker)
             try:
                 await agent.start(Options.load(options))
@@ -131,16 +137,39 @@ class _Slot:
 
     async def empty(self) -> None:
         async with self._changing():
-            pass
+            if await self._is_still_needed():
+                self._drain = asyncio.create_task(self._empty_when_idle())
+            else:
+                self._stop_agent()
+
+    async def _is_still_needed(self) -> bool:
+        """A job that has begun on device chunks cannot end without the device and its uploads."""
+        if not self._agent or self._agent.device.backend.unified or is_closing(self._worker):
+            return False
+        try:
+            running = await self._worker.scheduler.processing(workers=None)
+        except (OSError, RuntimeError):  # The scheduler is gone, or the connections are closed.
+            return False
+        return any(running.values())
+
+    async def _empty_when_idle(self) -> None:
+        while await self._is_still_needed():
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._worker.finished(), DRAIN_SECONDS)
+        self._drain = None
+        self._stop_agent()
+        self._settle()
 
     @asynccontextmanager
     async def _changing(self) -> AsyncIterator[None]:
-        """Wait for earlier changes, and undo the plugin that they have left."""
+        """Wait for earlier changes, and call off a removal that they have put off."""
         self._users += 1
         try:
             async with self._turn:
                 self._failed = False
-                self._stop_agent()
+                if drain := self._drain:
+                    self._drain = None
+                    drain.cancel()
                 yield
         finally:
             self._users -= 1

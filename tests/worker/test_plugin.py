@@ -15,6 +15,7 @@ from distributed import Client, Event, LocalCluster, Nanny, Scheduler, Worker, w
 from distributed.core import Status
 
 import dask_devbuf as db
+import dask_devbuf.array as dba
 from dask_devbuf._backends.simulated.engine import engine
 from dask_devbuf._comm.parcel import Parcel
 from dask_devbuf._compat.patches import Patch
@@ -121,6 +122,26 @@ def test_spilled_results_outlive_the_plugin(client, backend):
     firsts = [run(client, lambda array: on_host(array)[0], future) for future in futures]
     assert client.gather(firsts) == list(range(12))
     client.cancel([*futures, *firsts])
+    assert eventually(lambda: ask(client, everything_that_is_patched) == before)
+
+
+def test_a_job_on_device_chunks_ends_before_the_plugin_goes(client):
+    def pause(chunk, started, go):
+        started.set()
+        assert go.wait(60)
+        return chunk
+
+    before = ask(client, everything_that_is_patched)
+    client.register_plugin(plugin())
+    values, started, go = np.arange(64.0).reshape(8, 8), Event(), Event()
+    x = dba.asarray(values, chunks=4)
+    x = x.map_blocks(pause, started, go, meta=x._meta)
+    x = dba.stencil(lambda u: np.roll(u, 1, 0), x, depth=1, steps=2, boundary="periodic")
+    result = client.compute(dba.to_host(dba.rechunk(x, (8, 2)) + values))
+    assert started.wait(20)
+    client.unregister_worker_plugin("devbuf")
+    go.set()
+    np.testing.assert_array_equal(result.result(), np.roll(values, 2, 0) + values)
     assert eventually(lambda: ask(client, everything_that_is_patched) == before)
 
 
