@@ -16,6 +16,7 @@ GLIBC_DEFAULT = 128 * 2**10
 #: glibc accepts no more.
 HEAP_BLOCKS_UP_TO = 32 * 2**20
 IDLE_HEAP_KEPT = 128 * 2**20
+SMALL_BLOCKS_UP_TO = 2**20
 #: Each is the variable ``MALLOC_<NAME>_`` and the tunable ``glibc.malloc.<name>``. While none
 #: is set, glibc raises its thresholds to suit the blocks that the program frees.
 FIXING_SETTINGS = ("trim_threshold", "mmap_threshold", "top_pad", "mmap_max")
@@ -25,6 +26,11 @@ _glibc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 def keep_temporaries() -> None:
     _set_thresholds(trim=IDLE_HEAP_KEPT, mapped=HEAP_BLOCKS_UP_TO)
+
+
+def keep_small_temporaries() -> None:
+    """For a process with no memory to spare, in which idle heap could pass its limit."""
+    _set_thresholds(trim=4 * SMALL_BLOCKS_UP_TO, mapped=SMALL_BLOCKS_UP_TO)
 
 
 def restore() -> None:

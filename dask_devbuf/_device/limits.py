@@ -23,13 +23,21 @@ CHUNKS_PER_POOL = 16
 
 
 def choose_limits(
-    options: Options, capacity: tuple[int, int] | None, host_memory: int, sharers: int = 1
+    options: Options,
+    capacity: tuple[int, int] | None,
+    host_memory: int,
+    sharers: int = 1,
+    usable: int | None = None,
 ) -> tuple[int, int]:
-    """The pool's and the staging limit, for one of *sharers* processes on a device."""
+    """The pool's and the staging limit, for one of *sharers* processes on a device.
+
+    An automatic pool in *host_memory* is a share of the *usable* part of that.
+    """
     host = "the worker's memory limit"
     wanted = options.pool_limit
     if capacity is None:
-        pool = to_bytes("pool_limit", wanted or AUTO_HOST_SHARE, host_memory, host)
+        automatic = int(AUTO_HOST_SHARE * (usable or host_memory))
+        pool = to_bytes("pool_limit", wanted or automatic, host_memory, host)
     elif wanted is not None:
         pool = to_bytes("pool_limit", wanted, capacity[1], "the GPU's memory")
     else:

@@ -12,6 +12,7 @@ from distributed.core import Status
 from distributed.system import MEMORY_LIMIT
 
 from dask_devbuf._accounting import MemAlloc
+from dask_devbuf._backends import malloc
 from dask_devbuf._compat import ucxx
 from dask_devbuf._compat.distributed import is_starting, put_metric
 from dask_devbuf._compat.patches import Patch, put
@@ -25,6 +26,7 @@ from dask_devbuf._options import Options
 from dask_devbuf._timesheet import Timesheet
 from dask_devbuf._worker import hooks
 from dask_devbuf._worker.executor import Executor
+from dask_devbuf._worker.memory import headroom
 from dask_devbuf._worker.memory.results import fit_under_limit, manage_results
 from dask_devbuf._worker.memory.spiller import Spiller
 from dask_devbuf._worker.memory.store import ResultStore
@@ -94,7 +96,9 @@ class Agent:
         sharers = await count_sharers(undo, gpu) if gpu and options.pool_limit is None else 1
         capacity = backend.capacity()
         host_memory = worker.memory_manager.memory_limit or MEMORY_LIMIT
-        limits = choose_limits(options, capacity, host_memory, sharers)
+        idle = headroom.idle_bytes()
+        usable = headroom.usable_memory(host_memory, idle)
+        limits = choose_limits(options, capacity, host_memory, sharers, usable)
 
         # Nothing is awaited in this part, so no task or request sees only some of it.
         whole = capacity[1] if capacity else MEMORY_LIMIT
@@ -109,8 +113,11 @@ class Agent:
         if options.backend == "simulated":
             hooks.simulated_patches.use(undo)
         self.store, self.spiller = manage_results(undo, worker, process, spill=options.spill)
+        headroom.lower_dasks_target(undo, self.store.host, host_memory, idle)
+        if backend.unified and usable < host_memory * headroom.CRAMPED_SHARE:
+            malloc.keep_small_temporaries()
         self.pace = Pace(self.timesheet, self.traffic, self.store, self.spiller)
-        self._start_executor(host_memory)
+        self._start_executor(usable)
         self._start_transfers()
         Patch.PROCESS_MEMORY.wrap(undo, self._process_memory, worker)
 
