@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,16 +13,17 @@ from dask.array.core import Array as DaskArray
 from dask_devbuf._device.layout import device_dtype
 from dask_devbuf._device.storage import check_count
 from dask_devbuf._kernels.nodes import DType
+from dask_devbuf._kernels.stencil.chance import draw_seed, may_draw
 from dask_devbuf._kernels.stencil.scheme import Field, Scheme
 from dask_devbuf.array._aligning import aligned, as_operands, common_chunks
 from dask_devbuf.array._chunks import Chunks, require_known_chunks
 from dask_devbuf.array._cluster import current_client
 from dask_devbuf.array._convert import as_dask
-from dask_devbuf.array._labels import is_labelled
+from dask_devbuf.array._labels import is_labelled, without_labels
 from dask_devbuf.array._placement import use_placement
 from dask_devbuf.array._planned import keeps_kind
 from dask_devbuf.array._stencils import arguments
-from dask_devbuf.array._stencils.outcomes import new_dtypes
+from dask_devbuf.array._stencils.outcomes import Outcome, tried
 from dask_devbuf.array._stencils.rounds import DTypes, Rounds, count_rounds
 
 
@@ -40,8 +42,9 @@ def stencil(
     Parameters
     ----------
     func
-        Keeps its input's shape, ignores position and reads at most *depth* cells away. Its outer
-        *depth* cells are discarded. It may be given any tile, or a stand-in that records it.
+        Keeps its input's shape, ignores position and reads at most *depth* cells away, or else
+        is refused with a ValueError. Its outer *depth* cells are discarded. It may be given any
+        tile, a sample, or a stand-in that records it.
     x
         An array; or a dict of fields, which are broadcast and aligned. Then *func* takes their
         tiles by name and returns a dict of those that change, and the result has every field.
@@ -51,9 +54,12 @@ def stencil(
         pair of those, for its two sides. *boundary* may also be a dict of all that by field.
     dtype
         What to cast each step's result to; for fields, a dict of it for those that change.
-        By default *func* is tried on a sample.
+        With it, *func* is not called in this process, and the workers check it.
     """
     if not is_labelled(x) and isinstance(x, Mapping):
+        arguments.check_labels(x)
+        # The result has no labels, so the fields that stay must line up by position too.
+        x = dict(zip(x, without_labels(list(x.values())), strict=True))
         changed = changed_fields(func, x, depth, steps, boundary, dtype)
         return {name: changed[name] if name in changed else as_dask(x[name]) for name in x}
     x = as_dask(x)
@@ -136,12 +142,16 @@ def _stepped(
     """The fields that change, by their positions. Unless it is *told* which, it tries *func*."""
     if not (steps := check_count("steps", steps)):
         return {}
+    if may_draw(scheme.func):
+        scheme = replace(scheme, seed=(0, *draw_seed(scheme.func)))
     count_rounds(scheme, chunks, steps)
+    outcomes: list[Outcome] = []
 
     @functools.cache
     def changes(dtypes: DTypes) -> dict[int, DType]:
         arguments.check_constants(scheme, dtypes)
-        return new_dtypes(scheme, dtypes) if told is None else told
+        outcomes.append(tried(scheme, dtypes, chunks) if told is None else Outcome(told, False))
+        return outcomes[-1].dtypes
 
     def after(dtypes: DTypes, count: int) -> DTypes:
         for _ in range(count):
@@ -153,6 +163,8 @@ def _stepped(
     first = tuple(device_dtype(x.dtype) for x in arrays)
     if not changes(first):
         return {}
+    after(first, steps)
+    scheme = replace(scheme, is_checked=all(outcome.is_checked for outcome in outcomes))
     if client := current_client():
         use_placement(client)
     return Rounds(scheme, arrays, chunks, list(changes(first))).build(steps, first, after)

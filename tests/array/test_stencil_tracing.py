@@ -135,11 +135,6 @@ def test_an_edge_with_no_boundary_is_compiled_too(local, name):
     assert not reasons
 
 
-def by_position(a):
-    a[:, 5:9] = 0
-    return a
-
-
 @pytest.mark.parametrize("backend", ["host"], indirect=True)
 @pytest.mark.parametrize(
     ("func", "reason"),
@@ -156,24 +151,6 @@ def test_what_cannot_be_traced_runs_as_it_is_and_is_counted(local, func, reason)
     found, expected, (counted,) = both(func, "reflect")
     np.testing.assert_array_equal(found, expected)
     assert counted.startswith(f"stencil: {reason}")
-
-
-@pytest.mark.parametrize(
-    ("func", "reason"),
-    [
-        (by_position, "on position"),
-        (lambda a: a / a.shape[1], "the tile's size"),
-        (lambda a: a - a.max(), "over all of a tile"),
-        (lambda a: np.concatenate([a[:, :99], a[:, 99:] * 0], 1), "beyond the tile"),
-        (lambda a: np.roll(a, 1, 1), "at an edge with no boundary"),
-    ],
-)
-def test_a_function_that_depends_on_its_tile_gets_real_ones_and_a_warning(local, func, reason):
-    with pytest.warns(UserWarning, match=f"{reason}.*may be wrong"):
-        result = dba.stencil(func, dba.asarray(DATA), (0, 1, 1), boundary="none")
-    found, (counted,) = computed(result)
-    np.testing.assert_array_equal(found, func(DATA.copy()))
-    assert reason in counted
 
 
 @pytest.mark.parametrize("way", [lambda func: func, untraced], ids=["traced", "untraced"])

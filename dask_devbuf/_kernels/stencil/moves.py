@@ -6,19 +6,18 @@ Each takes the trace and then NumPy's arguments, as those of `functions` do.
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from dask_devbuf._kernels.stencil.terms import Along, Unset, broadcasting
+from dask_devbuf._kernels.stencil.terms import Along, Reduced, Unset, broadcasting
 from dask_devbuf._kernels.stencil.tile import MOST_NUMBERS, MOVES, Tile, as_tile, elementwise
 from dask_devbuf._kernels.tracer import Trace
 
 F = TypeVar("F", bound=Callable[..., Any])
-
-OVER_TILE = "a reduction over all of a tile"
 
 
 def _traced(func: F) -> F:
@@ -210,6 +209,8 @@ def _margin(trace: Trace, x: Tile, axis: int, cells: int, mode: str, fill: Any) 
     if mode in ("constant", "edge"):
         return _full_like(trace, x, fill if mode == "constant" else _cut(x, axis, -1), shape=shape)
     start = {"wrap": 0, "symmetric": 0, "reflect": 1}[mode]
+    if start + cells > x.shape[axis]:
+        raise ValueError("NumPy repeats the array")
     return _cut(x if mode == "wrap" else _flip(trace, x, axis), axis, start, start + cells)
 
 
@@ -264,12 +265,15 @@ def _fold(
     name: str, ufunc: Any, trace: Trace, x: Tile, axis: Any = None, *, keepdims: bool = False
 ) -> Tile:
     """A reduction over one short axis, from its first cell to its last."""
-    if axis is None:
-        trace.refuse(OVER_TILE)
-    if x.shape[axis] > MOST_NUMBERS:
-        trace.refuse(f"{name} over a long axis")
-    axis = normalize_axis_index(axis, x.ndim)
-    x = _astype(trace, x, getattr(np, name)(np.ones(1, x.dtype)).dtype)
+    axes = normalize_axis_tuple(range(x.ndim) if axis is None else axis, x.ndim)
+    dtype = getattr(np, name)(np.ones(1, x.dtype)).dtype
+    cells = math.prod(x.shape[each] for each in axes)
+    if axis is None or len(axes) != 1 or cells > MOST_NUMBERS:
+        shape = tuple(
+            1 if i in axes else n for i, n in enumerate(x.shape) if keepdims or i not in axes
+        )
+        return Tile.of(trace, Reduced(shape, dtype, name, cells))
+    (axis,), x = axes, _astype(trace, x, dtype)
     result: Tile = functools.reduce(ufunc, [x[_on(axis, i)] for i in range(x.shape[axis])])
     if name == "mean":
         result = result / x.shape[axis]

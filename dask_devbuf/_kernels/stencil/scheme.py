@@ -54,6 +54,12 @@ class Scheme:
     #: The axes that the function must be given from end to end.
     whole: tuple[bool, ...]
     fields: tuple[Field, ...]
+    #: Whether the function was checked while the graph was built. If not, the workers check it.
+    is_checked: bool = False
+    #: Names the call of `stencil`, so that a worker checks it only once.
+    token: str | None = None
+    #: For a function that draws random numbers. It differs between calls and between rounds.
+    seed: tuple[int, ...] = ()
 
     def call(self, tiles: Sequence[Any]) -> Any:
         if self.fields[0].name is None:
@@ -94,6 +100,13 @@ class Scheme:
     def is_bare(self, axis: int, side: int) -> bool:
         """Whether a tile ends where the array does, and keeps its outer cells there."""
         return any(pair[side] == "none" for pair in self.sides(axis))
+
+    def edge_cells(self, axis: int) -> int:
+        """A tile at a bare edge keeps at least so many cells, if its chunk has as many.
+
+        That leaves room for a one-sided formula, which reads further than the depth.
+        """
+        return 2 * self.depths[axis] if self.is_bare(axis, 0) or self.is_bare(axis, 1) else 0
 
     def reach(self, field: Field, box: Box, steps: int) -> Box:
         """The cells of *field* on which *box* depends, *steps* steps earlier."""

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from dask_devbuf._kernels.layout import Box, Layout, Shape
 from dask_devbuf._kernels.nodes import DType, Element, Node, constant, from_parts, part_dtype
+from dask_devbuf._kernels.stencil.refusals import OverAxis
 from dask_devbuf._kernels.tracer import Trace, Value
 
 _ONE_CELL = Layout((), ())
@@ -136,6 +137,17 @@ class Given(Term):
 class Unset(Term):
     def formula(self, question: Question, mapping: Mapping) -> Value:
         return one_cell(question.trace, constant(0, self.dtype), self.dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class Reduced(Term):
+    """A reduction of so many *cells*. It has no formula, which matters only if it is used."""
+
+    name: str
+    cells: int
+
+    def formula(self, question: Question, mapping: Mapping) -> Value:
+        raise OverAxis(f"{self.name} over a long axis or several axes", self.cells)
 
 
 @dataclass(frozen=True, eq=False)

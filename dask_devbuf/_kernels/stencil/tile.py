@@ -13,6 +13,7 @@ import numpy as np
 from dask_devbuf._kernels.layout import Shape
 from dask_devbuf._kernels.nodes import DType, constant
 from dask_devbuf._kernels.stencil.masked import Masked
+from dask_devbuf._kernels.stencil.refusals import OverAxis
 from dask_devbuf._kernels.stencil.terms import (
     Along,
     Mapped,
@@ -33,7 +34,6 @@ from dask_devbuf._kernels.tracer import FUNCTIONS, StandIn, Trace, Value, method
 MOVES: dict[str, Callable[..., Any]] = {}
 #: The most elements of a NumPy array among the operands, or of an axis that is reduced.
 MOST_NUMBERS = 32
-BEYOND_TILE = "a slice that reaches beyond the tile"
 
 
 class Memory:
@@ -137,7 +137,8 @@ class Tile(StandIn):
     def _cells(self, item: slice, length: int) -> range:
         # NumPy cuts such a slice short, which on a larger tile it would not.
         if any(bound is not None and abs(bound) > length for bound in (item.start, item.stop)):
-            self.trace.refuse(BEYOND_TILE)
+            self.trace.refusal = self.trace.refusal or "a slice that reaches beyond its axis"
+            raise OverAxis(self.trace.refusal, length)
         return range(length)[item]
 
     def _fitted(self, value: Any) -> Any:

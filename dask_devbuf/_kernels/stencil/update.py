@@ -21,7 +21,13 @@ from dask_devbuf._kernels.library import NUMPY
 from dask_devbuf._kernels.nodes import DType, Node, parts
 from dask_devbuf._kernels.program import Program, routine
 from dask_devbuf._kernels.stencil.chance import may_draw
-from dask_devbuf._kernels.stencil.moves import OVER_TILE
+from dask_devbuf._kernels.stencil.refusals import (
+    DependsOnTile,
+    OverAxis,
+    keeps_state,
+    past_bare_edge,
+    too_shallow,
+)
 from dask_devbuf._kernels.stencil.scheme import Field, Scheme
 from dask_devbuf._kernels.stencil.terms import (
     Along,
@@ -33,19 +39,18 @@ from dask_devbuf._kernels.stencil.terms import (
     fixed,
     identity,
 )
-from dask_devbuf._kernels.stencil.tile import BEYOND_TILE, Tile
+from dask_devbuf._kernels.stencil.tile import Tile
 from dask_devbuf._kernels.tracer import Trace, Value
 
-#: The cells of the two traced tiles beyond four halos. No small shift is a multiple of both.
+#: The cells of the first traced tile beyond four halos, and the fewest of the second.
 _ROOM = (29, 32)
+#: The second tile is as long as the array, up to this, in case the function branches on its size.
+_LONGEST = 2**16
 #: Each piece may need a kernel of its own.
 MOST_PIECES = 256
 #: Further than any array reaches.
 FAR = 2**62
-_POSITION = "it depends on the tile's size, on position or on earlier calls"
-_PAST_BARE_EDGE = "it reads further than depth at an edge with no boundary"
-#: A function that is not traced for one of these reasons is likely to be wrong on any tile.
-SUSPECT = (_POSITION, _PAST_BARE_EDGE, BEYOND_TILE, OVER_TILE)
+_POSITION = "depends on the size of its tile, on position in it, or on cells beyond its depth"
 
 _confirmed: zict.LRU[Hashable, None] = zict.LRU(64, {})
 
@@ -69,18 +74,51 @@ class Update(NamedTuple):
 
 
 def trace_step(scheme: Scheme, dtypes: Sequence[DType]) -> Update:
-    """Raises `CannotFuse`, or a ValueError if the function reads further than the depth."""
-    first = _Tracing(scheme, dtypes, _ROOM[0]).update()
-    if may_draw(scheme.func):
-        raise CannotFuse("it draws random numbers")
+    """Raises `CannotFuse`, or a ValueError if the function's values would depend on the tiles."""
+    tracing = _Tracing(scheme, dtypes, [_ROOM[0]] * len(scheme.shape))
+    try:
+        first = tracing.update()
+    except OverAxis as refusal:
+        _require_same_cells(scheme, dtypes, refusal)
+        raise
+    except DependsOnTile:
+        # An array of random numbers gives each cell a formula of its own.
+        _require_no_draws(scheme)
+        raise
+    _require_no_draws(scheme)
     code, found = getattr(scheme.func, "__code__", None), _comparable(first)
     # Unless a variable has changed, the next chunk's trace is the same, and needs no second one.
     if (key := (code, scheme.shape, scheme.depths, scheme.whole, found)) not in _confirmed:
-        if found != _comparable(_Tracing(scheme, dtypes, _ROOM[1]).update()):
-            raise CannotFuse(_POSITION)
+        # A Python loop over the cells would take too long on a large tile.
+        rooms = _other_rooms(scheme, 0 if tracing.seams >= _ROOM[0] // 2 else _LONGEST)
+        if found != _comparable(_Tracing(scheme, dtypes, rooms).update()):
+            is_repeatable = found == _comparable(tracing.update())
+            raise DependsOnTile(_POSITION) if is_repeatable else keeps_state()
         if code:
             _confirmed[key] = None
     return first
+
+
+def _require_no_draws(scheme: Scheme) -> None:
+    if may_draw(scheme.func):
+        raise CannotFuse("it draws random numbers") from None
+
+
+def _other_rooms(scheme: Scheme, longest: int) -> list[int]:
+    """They differ between the axes, so that the ratio of a tile's sides changes too."""
+    return [max(_ROOM[1], min(n, longest)) + axis for axis, n in enumerate(scheme.shape)]
+
+
+def _require_same_cells(scheme: Scheme, dtypes: Sequence[DType], first: OverAxis) -> None:
+    """Only on an axis that is given whole does a larger tile have as many cells."""
+    try:
+        _Tracing(scheme, dtypes, _other_rooms(scheme, 0)).update()
+    except OverAxis as second:
+        if second.cells == first.cells:
+            return
+    except CannotFuse:
+        return
+    raise DependsOnTile(f"depends on all of its tile ({first})") from None
 
 
 def _formula(piece: Piece) -> Hashable:
@@ -116,12 +154,16 @@ def _joined(pieces: list[Piece]) -> list[Piece]:
 
 
 class _Tracing:
-    def __init__(self, scheme: Scheme, dtypes: Sequence[DType], room: int) -> None:
+    def __init__(self, scheme: Scheme, dtypes: Sequence[DType], rooms: Sequence[int]) -> None:
         self._scheme, self._dtypes = scheme, dtypes
+        #: How often the cells have been cut into boxes with formulas of their own.
+        self.seams = 0
         self._trace = Trace(HostTarget(), NUMPY)
         self._shape = tuple(
             length if whole else 4 * depth + room
-            for length, depth, whole in zip(scheme.shape, scheme.depths, scheme.whole, strict=True)
+            for length, depth, whole, room in zip(
+                scheme.shape, scheme.depths, scheme.whole, rooms, strict=True
+            )
         )
 
     def update(self) -> Update:
@@ -160,6 +202,8 @@ class _Tracing:
         tiles = [f.as_given(x) for x, f in zip(tiles, fields, strict=True)]
         try:
             results = self._scheme.by_position(self._scheme.call(tiles))
+        except OverAxis:
+            raise
         except Exception as error:
             raise CannotFuse(trace.refusal or f"{type(error).__name__} while tracing") from None
         if trace.refusal:
@@ -200,6 +244,7 @@ class _Tracing:
             except Seam as seam:
                 if (count := count + 1) > MOST_PIECES:
                     raise CannotFuse("too many cells with formulas of their own") from None
+                self.seams += 1
                 axis, (start, stop) = seam.axis, cells[seam.axis]
                 for half in ((start, seam.position), (seam.position, stop)):
                     pending.append((*cells[:axis], half, *cells[axis + 1 :]))
@@ -253,15 +298,13 @@ class _Tracing:
                 # A roll is seen where it has wrapped round, too.
                 cells = min(abs(along.start), self._shape[axis] - abs(along.start))
                 if is_shift and cells > depth:
-                    raise ValueError(
-                        f"depth is {depth} on axis {axis}, but func reads {cells} cells away"
-                    )
+                    raise too_shallow(axis, depth, cells)
                 if not is_shift:
                     raise ValueError(
-                        f"func picks or reorders cells along axis {axis}, which no depth covers: "
-                        "give that axis one chunk and depth 0"
+                        f"func picks or reorders the cells of its tile along axis {axis}, which no "
+                        "depth covers: give that axis one chunk and depth 0"
                     )
-                raise CannotFuse(_POSITION)
+                raise DependsOnTile(_POSITION)
 
     def _in_array(self, piece: Piece) -> Piece:
         """With the array's positions in place of the traced tile's."""
@@ -284,7 +327,7 @@ class _Tracing:
     def _bound(self, axis: int, position: int) -> int:
         scheme, depth, length = self._scheme, self._scheme.depths[axis], self._shape[axis]
         if depth < position < length - depth:
-            raise CannotFuse(_POSITION)
+            raise DependsOnTile(_POSITION)
         side = int(position > depth)
         if not scheme.is_bare(axis, side):
             return FAR if side else -FAR
@@ -294,8 +337,10 @@ class _Tracing:
 
     def _at_edge(self, cells: tuple[int, int], axis: int, along: Along) -> Along:
         depth = self._scheme.depths[axis]
-        is_near = all(abs(along.at(i) - i) <= depth for i in (cells[0], cells[1] - 1))
-        if along.axis not in (axis, None) or not is_near:
-            raise CannotFuse(_PAST_BARE_EDGE)
+        reach = max(abs(along.at(i) - i) for i in (cells[0], cells[1] - 1))
+        if along.axis not in (axis, None) or reach >= depth + self._scheme.edge_cells(axis):
+            raise past_bare_edge(axis)
+        if reach > depth:
+            raise CannotFuse("it reads further than depth at an edge with no boundary")
         shift = 0 if cells[1] <= depth else self._scheme.shape[axis] - self._shape[axis]
         return along._replace(start=along.start + shift * (1 - along.step))

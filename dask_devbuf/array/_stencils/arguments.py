@@ -1,4 +1,4 @@
-"""Checks `stencil`'s depth and boundary, and spells them out for each field, axis and side."""
+"""Checks `stencil`'s arguments, and spells them out for each field, axis and side."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from dask_devbuf._device.storage import check_count
 from dask_devbuf._kernels.layout import Shape
 from dask_devbuf._kernels.stencil.scheme import BOUNDARIES, Scheme
+from dask_devbuf.array._labels import common_dims, is_labelled
 
 #: A halo that is deeper than its axis is made of copies of the array, at most this many.
 MOST_COPIES = 4096
@@ -36,6 +37,8 @@ def _per_axis(option: str, value: Any, ndim: int, default: object) -> list[Any]:
         if unknown := [axis for axis in value if not isinstance(axis, int | np.integer)]:
             raise ValueError(f"{option} has the key {unknown[0]!r} where an axis's number belongs")
         by_axis = {normalize_axis_index(axis, ndim, option): v for axis, v in value.items()}
+        if len(by_axis) < len(value):
+            raise ValueError(f"{option}={value!r} names an axis twice")
         return [by_axis.get(axis, default) for axis in range(ndim)]
     if not isinstance(value, tuple | list):
         return [value] * ndim
@@ -92,6 +95,25 @@ def _side(value: Any) -> Any:
     if value not in BOUNDARIES if isinstance(value, str) else not np.isscalar(value):
         raise ValueError(f"boundary={value!r} is not a number or one of {', '.join(BOUNDARIES)}")
     return value
+
+
+def check_labels(fields: Mapping[Any, Any]) -> None:
+    """Labels cannot place a field among axes that have none, unless only the last ones fit."""
+    labelled = {name: x for name, x in fields.items() if is_labelled(x) and x.ndim}
+    if not labelled:
+        return
+    sizes = {dim: n for x in labelled.values() for dim, n in x.sizes.items()}
+    wanted = [sizes[dim] for dim in common_dims(list(labelled.values()))]
+    for name, x in fields.items():
+        shape = getattr(x, "shape", ())
+        if is_labelled(x) or len(shape) <= len(wanted):
+            continue
+        if any(n > 1 and n in wanted for n in shape[: -len(wanted)]):
+            raise ValueError(
+                f"the field {name!r} has no dimension names, so it is unclear on which of its axes "
+                f"{next(iter(labelled))!r} lies: pass both as DataArrays, or both as plain arrays "
+                "that broadcast, such as those that stencil returns"
+            )
 
 
 def check_bare_sides(scheme: Scheme) -> None:

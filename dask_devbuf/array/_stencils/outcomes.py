@@ -1,38 +1,82 @@
-"""Finds out, while the graph is built, which fields a stencil changes and what dtypes they get."""
+"""Finds which fields a stencil changes and what dtypes they get, and checks its function."""
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Sequence
+import threading
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from dask.utils import funcname
+import zict
 
+from dask_devbuf._device.device import Device
 from dask_devbuf._device.layout import device_dtype
 from dask_devbuf._kernels.errors import CannotFuse
+from dask_devbuf._kernels.layout import Box
 from dask_devbuf._kernels.nodes import DType
 from dask_devbuf._kernels.stencil.scheme import Scheme
-from dask_devbuf._kernels.stencil.update import SUSPECT, trace_step
-from dask_devbuf.array._chunks import checked, on_samples
+from dask_devbuf._kernels.stencil.update import trace_step
+from dask_devbuf.array._chunks import Chunks, checked, on_samples
+from dask_devbuf.array._stencils.halos import Placed
+from dask_devbuf.array._stencils.probe import Findings, Probe
+from dask_devbuf.array._stencils.samples import SHORT_AXIS
 
-#: A sample has no more cells than this on an axis that is given whole, unless that fails.
-SHORT_AXIS = 64
-_ADVICE = (
-    "It is given tiles of any size and place, so its values may be wrong. For position, pass a "
-    "coordinate or a mask as a field, and reduce the whole array between two calls of stencil."
-)
+#: What this process's latest probes have found, of functions that they did not refuse.
+_findings: zict.LRU[Hashable, Findings] = zict.LRU(32, {})
+_lock = threading.Lock()
 
 
-def new_dtypes(scheme: Scheme, dtypes: Sequence[DType]) -> dict[int, DType]:
-    """After one step, of the fields that change, by their positions."""
-    try:
-        return trace_step(scheme, dtypes).dtypes
-    except CannotFuse as refusal:
-        if str(refusal) in SUSPECT and not all(scheme.whole):
-            message = f"stencil cannot trace {funcname(scheme.func)} ({refusal}). {_ADVICE}"
-            warnings.warn(message, stacklevel=2)
+class Outcome(NamedTuple):
+    #: After one step, of the fields that change, by their positions.
+    dtypes: dict[int, DType]
+    #: Whether a trace or a probe has shown that the function's values do not depend on the tiles.
+    is_checked: bool
+
+
+def tried(scheme: Scheme, dtypes: Sequence[DType], chunks: Chunks) -> Outcome:
+    """While the graph is built, and so with no device."""
+    with suppress(CannotFuse):
+        return Outcome(trace_step(scheme, dtypes).dtypes, True)
+    found = _new_dtypes(scheme, dtypes)
+    lengths = ([n for n in each if n] or [0] for each in chunks)
+    ends = [(each[0], each[-1]) for each in lengths]
+    return Outcome(found, Probe(scheme, np.copy).check(dtypes, ends).is_settled)
+
+
+def check_on_worker(
+    device: Device, scheme: Scheme, box: Box, steps: int, pieces: Sequence[Sequence[Placed]]
+) -> bool:
+    """Probe a function that the client could not settle, on the device's own arrays.
+
+    False if it has raised on all that it was given.
+    """
+    probe, dtypes = Probe(scheme, device.upload), tuple(own[0][1].dtype for own in pieces)
+    # Only a chunk that is too short for a one-sided formula needs a probe of its own.
+    ends = tuple(
+        (
+            min(stop, scheme.edge_cells(axis)),
+            min(scheme.shape[axis] - start, scheme.edge_cells(axis)),
+        )
+        for axis, (start, stop) in enumerate(box)
+    )
+    for done in range(steps):
+        with _lock:
+            findings = _findings.get(key := (scheme.token, dtypes, ends))
+        if findings is None:
+            findings = probe.check(dtypes, ends)
+            if scheme.token:
+                with _lock:
+                    _findings[key] = findings
+        if not done and not probe.settle(findings, [[x for _, x in own] for own in pieces]):
+            return False
+        before, dtypes = dtypes, tuple(findings.dtypes.get(i, d) for i, d in enumerate(dtypes))
+        if dtypes == before:
+            break
+    return True
+
+
+def _new_dtypes(scheme: Scheme, dtypes: Sequence[DType]) -> dict[int, DType]:
     whole = [
         length for length, is_whole in zip(scheme.shape, scheme.whole, strict=True) if is_whole
     ]

@@ -8,6 +8,7 @@ import math
 import operator
 import statistics
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from dask.array.core import Array as DaskArray
@@ -46,6 +47,9 @@ DTypes = tuple[DType, ...]
 
 def steps_per_round(scheme: Scheme, chunks: Chunks) -> int:
     axes = [axis for axis, depth in enumerate(scheme.depths) if depth]
+    if axes and scheme.seed:
+        # Two tiles that both stepped a cell of their halos would draw different numbers for it.
+        return 1
     deepest = DEEPEST_HALO.get(len(axes), DEEPEST_HALO_BEYOND)
     steps, growths = deepest, []
     for axis in axes:
@@ -95,7 +99,7 @@ class Rounds:
     ) -> dict[int, DaskArray]:
         """The fields that change. *after* gives the dtypes so many steps later."""
         scheme, token = self._scheme, tokenize(self._scheme, self._arrays, steps, self._changing)
-        rounds = count_rounds(scheme, self._chunks, steps)
+        scheme, rounds = replace(scheme, token=token), count_rounds(scheme, self._chunks, steps)
         longest = -(-steps // rounds)
         around = self._neighbours(longest)
         constants = {index: self._given(self._constant, index) for index in self._boxes}
@@ -106,6 +110,8 @@ class Rounds:
             now = (done + 1) * steps // rounds - done * steps // rounds
             dtypes, own = after(dtypes, now), tokenize(token, done)
             declared = {i: dtypes[i] for i in self._changing}
+            if scheme.seed:
+                scheme = replace(scheme, seed=(*self._scheme.seed, done))
             name = f"stencil-{funcname(scheme.func)}-{own}"
             packs = [*self._pack(HALO + own, self._changing, now, state), *lasting]
             for index, box in self._boxes.items():

@@ -10,9 +10,12 @@ import numpy as np
 from dask_devbuf._backends.protocol import Array
 from dask_devbuf._device.device import Device
 from dask_devbuf._kernels.layout import Box
+from dask_devbuf._kernels.stencil.chance import reseed
+from dask_devbuf._kernels.stencil.refusals import DependsOnTile
 from dask_devbuf._kernels.stencil.scheme import Field, Scheme
 from dask_devbuf.array._chunks import check_dtype, checked, overlap, shape_of, split, within
 from dask_devbuf.array._stencils.halos import Placed
+from dask_devbuf.array._stencils.outcomes import check_on_worker
 from dask_devbuf.array._stencils.tiles import Room, tile_shape
 
 #: NumPy copies strided operands whose rows are much shorter than its buffer, which by
@@ -36,11 +39,19 @@ def sweep_uncompiled(
     room = Room.on(device, [own[0][1].dtype for own in pieces], TEMPORARIES)
     room = room.shared(sum(all(field.spans) for field in fields))
     outputs: dict[int, Array] = {}
-    for tile in split(box, tile_shape(shape_of(box), halos, scheme.whole, room)):
+    is_checked = scheme.is_checked or check_on_worker(device, scheme, box, steps, pieces)
+    if scheme.seed:
+        reseed(scheme.func, (*scheme.seed, *(start for start, _ in box)))
+    shape = tile_shape(shape_of(box), halos, scheme.whole, room)
+    # `split` may make a tile half as long as it is asked to.
+    for tile in split(box, [max(n, 2 * scheme.edge_cells(axis)) for axis, n in enumerate(shape)]):
         regions = (scheme.reach(field, tile, steps) for field in fields)
         state = [_gathered(device, *each) for each in zip(regions, pieces, strict=True)]
         for left in reversed(range(steps)):
             _step(scheme, state, changing, tile, left)
+        # Only now, so that a function that fails on every tile raises its own error.
+        if not is_checked and shape_of(tile) != scheme.shape:
+            raise DependsOnTile("fails unless its tile has a certain shape")
         for i in changing:
             own, values = fields[i].part(box), state[i][1]
             if i not in outputs:
