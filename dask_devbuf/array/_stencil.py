@@ -129,6 +129,7 @@ def _scheme(
     whole = tuple(not cells and length in lengths for cells, lengths, length in axes)
     scheme = Scheme(func, shape, depths, whole, tuple(fields))
     arguments.check_bare_sides(scheme)
+    arguments.check_operands(func)
     return scheme
 
 

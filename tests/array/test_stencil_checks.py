@@ -274,3 +274,37 @@ def test_a_labelled_vector_beside_a_plain_square_is_refused(local):
 def test_an_axis_that_is_named_twice_is_refused():
     with pytest.raises(ValueError, match="names an axis twice"):
         dba.stencil(abs, GRID, 1, boundary={1: 0, -1: "periodic"})
+
+
+@on_the_host
+@pytest.mark.parametrize("dtype", [None, float])
+def test_a_mask_is_refused_whether_it_is_returned_or_assigned(local, dtype):
+    weights = np.ma.masked_less(DATA[0], 0.5)
+
+    def in_place(a):
+        a *= weights
+        return a
+
+    rows = GRID.rechunk((5, -1))
+    for func in (lambda a: np.ma.masked_less(a, 0.5), lambda a: a * weights, in_place):
+        with pytest.raises(TypeError, match="func.* has masked elements"):
+            values(dba.stencil(func, rows, (1, 0), dtype=dtype))
+    result = dba.stencil(lambda a: a * weights.filled(0), rows, (1, 0), dtype=dtype)
+    np.testing.assert_array_equal(values(result), DATA * weights.filled(0))
+
+
+@on_the_host
+@pytest.mark.parametrize("dtype", [None, float])
+def test_units_are_refused_whether_they_are_returned_or_assigned(local, dtype):
+    quantity = pytest.importorskip("pint").Quantity
+    length = quantity(2.0, "km")
+
+    def assigned(a):
+        a[1:] = length * a[:-1]
+        return a
+
+    for func in (lambda a: quantity(a, "km"), lambda a: a * length, assigned):
+        with pytest.raises(TypeError, match="func.* cannot hold a quantity's units"):
+            values(dba.stencil(func, GRID, 1, dtype=dtype))
+    result = dba.stencil(lambda a: a * length.m_as("m"), GRID, 1, dtype=dtype)
+    np.testing.assert_array_equal(values(result), DATA * 2000)

@@ -4,18 +4,26 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from types import CodeType
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from dask_devbuf._device.plain import require_plain
 from dask_devbuf._device.storage import check_count
 from dask_devbuf._kernels.layout import Shape
+from dask_devbuf._kernels.stencil.references import references
 from dask_devbuf._kernels.stencil.scheme import BOUNDARIES, Scheme
 from dask_devbuf.array._labels import common_dims, is_labelled
 
 #: A halo that is deeper than its axis is made of copies of the array, at most this many.
 MOST_COPIES = 4096
+#: A function whose code has one of these names deals with a mask or with units itself.
+_UNWRAPPING = frozenset(
+    {"filled", "compressed", "mask", "data", "getdata", "getmask", "getmaskarray"}
+    | {"magnitude", "m", "m_as", "value", "to_value", "float"}
+)
 
 Sides = tuple[Any, Any]
 
@@ -114,6 +122,17 @@ def check_labels(fields: Mapping[Any, Any]) -> None:
                 f"{next(iter(labelled))!r} lies: pass both as DataArrays, or both as plain arrays "
                 "that broadcast, such as those that stencil returns"
             )
+
+
+def check_operands(func: Any) -> None:
+    """NumPy drops the mask or the units of an array that a function assigns to its tile."""
+    found = list(references(func))
+    if any(isinstance(x, CodeType) and _UNWRAPPING.intersection(x.co_names) for x in found):
+        return
+    for x in found:
+        has_units = hasattr(type(x), "units") or hasattr(type(x), "unit")
+        if has_units or (isinstance(x, np.ma.MaskedArray) and x is not np.ma.masked):
+            require_plain(x, "an array that func refers to")
 
 
 def check_bare_sides(scheme: Scheme) -> None:
