@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
+
+from dask.task_spec import DataNode, GraphNode
 
 from dask_devbuf._kernels.tally import LONGEST_REASON, note_unfused
 from dask_devbuf._timesheet import Cause, Cost, begin_step
 from dask_devbuf._worker.memory.holders import current_holder
 from dask_devbuf._worker.steps import known
 from dask_devbuf._worker.steps.authors import is_users
+from dask_devbuf._worker.steps.cellwise import could_be_compiled
 
 
 def begin_unfused(reason: str) -> None:
@@ -24,8 +28,23 @@ def begin_unknown(name: str | None, func: Any, args: Sequence[Any], kwargs: dict
         return
     inner = known.applied(func, args, kwargs)
     reason = f"unknown step {known.label(inner, {})}"
-    # A library's FFT or sort is as it should be, and so is a task that was submitted by hand.
-    if is_users(inner) and (holder := current_holder()) and holder.always_ends:
+    # A sort or an FFT is as it should be, also inside a user's function, and so is a task that was
+    # submitted by hand.
+    is_of_collection = (holder := current_holder()) and holder.always_ends
+    if (
+        is_of_collection
+        and is_users(inner)
+        and could_be_compiled(inner, _arguments(func, args, kwargs))
+    ):
         begin_unfused(reason)
     else:
         note_unfused(reason)
+
+
+def _arguments(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """The values that a step is given, those of its partials too, as far as they are known yet."""
+    given = [*args, *kwargs.values()]
+    while type(func) is partial:
+        func, given = func.func, [*given, *func.args, *func.keywords.values()]
+    values = (each.value if type(each) is DataNode else each for each in given)
+    return [value for value in values if not isinstance(value, GraphNode)]
