@@ -54,6 +54,7 @@ FIGURES = (
     _of_pool("pool_workers", "pool_workers", "The workers that share the pool"),
     # Dask's own metrics have this one.
     Figure(("process_memory",), is_of_pool=True),
+    _of_worker("outside_pool", "outside_pool_bytes", "Results that are in ordinary host memory"),
     _of_worker("spilled_now", "spilled_now_bytes", "Results that are spilled now", "place"),
     _of_worker(
         "spill", "spill_bytes_total", "Results moved out of the pool, and back", "direction"

@@ -11,8 +11,9 @@ from distributed.core import Status as WorkerStatus
 
 from dask_devbuf._compat.distributed import heartbeat_seconds
 from dask_devbuf._monitor.figures import FLEETING, Status
-from dask_devbuf._monitor.silence import silent_after
+from dask_devbuf._monitor.silence import Identity, is_starting, silent_after
 from dask_devbuf._worker.agent import HEARTBEAT
+from dask_devbuf._worker.plugin import DevbufPlugin
 
 #: After so many intervals with no heartbeat a worker's rates are dropped, although it is not yet
 #: called silent. A chart would otherwise keep seconds of traffic that there never was.
@@ -23,8 +24,8 @@ LATE_FROM = 2
 class Heard:
     #: Those of silent workers too, without their fleeting figures.
     statuses: list[Status] = field(default_factory=list)
-    #: The name of each silent worker, and the age of its last heartbeat.
-    silent: dict[str, float] = field(default_factory=dict)
+    #: Each silent worker, and the age of its last heartbeat.
+    silent: dict[Identity, float] = field(default_factory=dict)
     workers: int = 0
     starting: int = 0
     without_plugin: int = 0
@@ -35,14 +36,20 @@ def listen(scheduler: Scheduler, now: float, stalled: float = 0.0) -> Heard:
     heard = Heard(workers=len(scheduler.workers))
     silent_from = silent_after(heard.workers) + stalled
     late_from = LATE_FROM * heartbeat_seconds(heard.workers) + stalled
+    is_registered = DevbufPlugin.name in scheduler.worker_plugins
     for worker in scheduler.workers.values():
-        if worker.status is WorkerStatus.init:
+        age = now - worker.last_seen
+        if is_starting(worker.status.name, worker.metrics, age):
             heard.starting += 1
             continue
-        if is_silent := (age := now - worker.last_seen) > silent_from:
-            heard.silent[str(worker.name)] = age
+        if is_silent := age > silent_from:
+            heard.silent[Identity(str(worker.name), worker.address, worker.pid)] = age
         if not (status := worker.metrics.get(HEARTBEAT)):
-            heard.without_plugin += 1
+            # A worker on which the registered plugin has failed to start is paused.
+            if is_registered and worker.status is WorkerStatus.running and not is_silent:
+                heard.starting += 1
+            else:
+                heard.without_plugin += 1
             continue
         if "pool" not in status:
             status = _from_first_release(str(worker.name), status)

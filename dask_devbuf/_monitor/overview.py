@@ -10,7 +10,15 @@ from dask.utils import format_bytes
 
 from dask_devbuf._monitor.figures import Status, add_up
 from dask_devbuf._monitor.verdict import judge
-from dask_devbuf._monitor.words import counted, duration, name_order, ranking, shortened, some
+from dask_devbuf._monitor.words import (
+    counted,
+    duration,
+    name_order,
+    ranking,
+    shortened,
+    some,
+    told_apart,
+)
 
 #: Up to so many workers each have a row. Of more, the worst few have, and the rest share one.
 MOST_ROWS = 32
@@ -33,22 +41,24 @@ class Overview:
     def __init__(self, statuses: Sequence[Status], *, any_silent: bool) -> None:
         self.statuses = statuses
         self.total = add_up(statuses)
-        self.verdict = judge(statuses, self.total, any_silent=any_silent)
+        #: The short form of each worker's name.
+        self.names = told_apart(status["name"] for status in statuses)
+        self.verdict = judge(statuses, self.total, self.names, any_silent=any_silent)
         self.rows = _rows(statuses)
 
-    def alerts(self) -> list[str]:
-        """Sentences on what keeps tasks from running at this moment."""
-        alerts = []
+    def alerts(self) -> dict[str, str]:
+        """Sentences on what keeps tasks from running at this moment, by their kind."""
+        alerts = {}
         waiting = self.total["waiting"]
         if count := sum(waiting["tasks"].values()):
-            alerts.append(
+            alerts["waiting"] = (
                 f"{counted(count, 'task')} {'waits' if count == 1 else 'wait'} for memory, for up "
                 f"to {duration(waiting['longest_seconds'])} so far: {ranking(waiting['tasks'])}. "
                 f"It is held by {ranking(waiting['holders'], format_bytes) or 'another library'}."
             )
         if paused := sorted((s["name"] for s in self.statuses if s.get("paused")), key=name_order):
-            alerts.append(
-                f"Dask has paused {some([f'worker {shortened(name)}' for name in paused])}, as it "
+            alerts["paused"] = (
+                f"Dask has paused {some([f'worker {self.names[name]}' for name in paused])}, as it "
                 "does when a process is near its memory_limit. Release results, or raise that."
             )
         return alerts
@@ -62,7 +72,7 @@ class Overview:
         )
         return (
             f"the oldest task, {shortened(status['longest_task']['prefix'])} on worker "
-            f"{shortened(status['name'])}, has run for {duration(seconds)}"
+            f"{self.names[status['name']]}, has run for {duration(seconds)}"
         )
 
 

@@ -17,14 +17,15 @@ from dask_devbuf._monitor import overview, words
 from dask_devbuf._monitor.heartbeats import Heard
 from dask_devbuf._monitor.history import HISTORY_SECONDS, History
 from dask_devbuf._monitor.overview import Overview
-from dask_devbuf._monitor.silence import WHY_SILENT
+from dask_devbuf._monitor.silence import REMEDY, WHY_SILENT
 from dask_devbuf._monitor.verdict import TITLES
-from dask_devbuf._monitor.words import counted, duration, ranked, shortened, some
+from dask_devbuf._monitor.words import MOST_LISTED, by_route, counted, told_apart
 from dask_devbuf._worker.pace import RECENT_SECONDS
 
 #: Each has a macro of its name in the template, and is sent to the browser when it has changed.
 PARTS = ("verdict", "summary", "workers", "charts")
 STYLESHEET = (files(__package__) / "templates" / "page.css").read_text(encoding="utf-8")
+SCRIPT = (files(__package__) / "templates" / "page.js").read_text(encoding="utf-8")
 #: The reasons that get a bar. The report has them all.
 MOST_REASONS_DRAWN = 7
 #: So that a few bytes do not fill a bar.
@@ -51,7 +52,6 @@ _environment.filters.update(
     bytes=format_bytes,
     per_second=words.per_second,
     duration=words.duration,
-    shortened=words.shortened,
     ranked=words.ranked,
     percent_of=_percent,
     spilled_now=overview.spilled_now,
@@ -61,6 +61,8 @@ _environment.filters.update(
 _environment.globals.update(
     TITLES=TITLES,
     WHY_SILENT=WHY_SILENT,
+    REMEDY=REMEDY,
+    MOST_LISTED=MOST_LISTED,
     RECENT_SECONDS=RECENT_SECONDS,
     HISTORY_SECONDS=HISTORY_SECONDS,
     MOST_REASONS_DRAWN=MOST_REASONS_DRAWN,
@@ -73,46 +75,53 @@ def render(heard: Heard, history: History, now: float) -> dict[str, str]:
     view = Overview(heard.statuses, any_silent=bool(heard.silent))
     history.add(now, view.total["rates"])
     sent = (sum(row.status["sent"].values()) for row in view.rows if not row.is_sum)
+    silent = sorted(heard.silent.items(), key=lambda item: (-item[1], item[0].address))
+    names = (
+        told_apart([*view.names, *(each.name for each in heard.silent)]) if silent else view.names
+    )
     parts = (
-        _macros.verdict(_silence(heard), view.verdict),
-        _macros.summary(list(_facts(heard, view)), view.alerts()),
-        _macros.workers(view.rows, max([SHORTEST_SCALE, *sent])),
+        _macros.verdict(silent, names, view.verdict),
+        _macros.summary(dict(_facts(heard, view)), view.alerts()),
+        _macros.workers(view.rows, names, max([SHORTEST_SCALE, *sent])),
         _macros.charts(view.total if heard.statuses else None, history, now),
     )
     return dict(zip(PARTS, map(str, parts), strict=True))
 
 
-def _silence(heard: Heard) -> str:
-    return some([f"worker {shortened(n)} for {duration(age)}" for n, age in ranked(heard.silent)])
-
-
-def _facts(heard: Heard, view: Overview) -> Iterator[str]:
+def _facts(heard: Heard, view: Overview) -> Iterator[tuple[str, str]]:
+    """Each comes with a key, by which the browser knows it from one refresh to the next."""
     if not heard.workers:
-        yield "The cluster has no workers."
+        yield "empty", "The cluster has no workers."
     elif heard.without_plugin == heard.workers:
-        yield "No worker has the dask-devbuf plugin."
+        yield "bare", "No worker has the dask-devbuf plugin."
     else:
         if heard.statuses:
             yield from _figures(view)
         if heard.starting:
-            yield f"{counted(heard.starting, 'worker')} starting"
+            yield "starting", f"{counted(heard.starting, 'worker')} starting"
         if heard.without_plugin:
-            yield f"{heard.without_plugin:,} without the plugin"
+            yield "without", f"{heard.without_plugin:,} without the plugin"
 
 
-def _figures(view: Overview) -> Iterator[str]:
+def _figures(view: Overview) -> Iterator[tuple[str, str]]:
     statuses, total = view.statuses, view.total
     backends = " and ".join(sorted({status["backend"] for status in statuses}))
-    yield f"{counted(len(statuses), 'worker')}, {backends} backend"
-    routes = Counter(status["route"] for status in statuses)
-    yield ", ".join(f"{count} on the {route} route" for route, count in sorted(routes.items()))
+    yield "workers", f"{counted(len(statuses), 'worker')}, {backends} backend"
+    routes = sorted(Counter(status["route"] for status in statuses).items())
+    yield "routes", ", ".join(f"{count} on the {route} route" for route, count in routes)
     pool, kernels = total["pool"], total["kernels"]
-    yield f"{format_bytes(pool['in_use'])} of {format_bytes(pool['limit'])} in use"
-    yield f"{format_bytes(total['memory']['zero_copy'])} pinned"
+    yield "pool", f"{format_bytes(pool['in_use'])} of {format_bytes(pool['limit'])} in use"
+    yield "pinned", f"{format_bytes(total['memory']['zero_copy'])} pinned"
+    yield "outside", f"{format_bytes(total['outside_pool'])} outside the pools"
     if (spilled := overview.spilled_now(total)) is not None:
-        yield f"{format_bytes(spilled)} spilled now"
-    yield f"{counted(kernels['compiled'], 'kernel')} compiled in {kernels['compile_seconds']:.2f} s"
+        yield "spilled", f"{format_bytes(spilled)} spilled now"
+    yield "sent", f"sent {by_route(total['sent'])}"
+    compiled = counted(kernels["compiled"], "kernel")
+    yield "kernels", f"{compiled} compiled in {kernels['compile_seconds']:.2f} s"
     if longest := view.longest_task():
-        yield longest
+        yield "oldest", longest
     if older := sum("spilled_now" not in status for status in statuses):
-        yield f"{older:,} on an older release, which gives no spilled levels, rates or times"
+        yield (
+            "older",
+            f"{older:,} on an older release, which gives no spilled levels, rates or times",
+        )

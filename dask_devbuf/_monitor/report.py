@@ -12,17 +12,18 @@ from distributed import Client, Worker
 from dask_devbuf._kernels.tally import LONGEST_REASON
 from dask_devbuf._monitor.kernel_counts import KernelCounts
 from dask_devbuf._monitor.overview import Overview, Row, spill_rate, spilled_now, waiting_tasks
-from dask_devbuf._monitor.silence import WHY_SILENT, Answer, ask_workers
+from dask_devbuf._monitor.silence import REMEDY, WHY_SILENT, Answer, ask_workers
 from dask_devbuf._monitor.table import Table
 from dask_devbuf._monitor.verdict import TITLES, set_chunks
 from dask_devbuf._monitor.words import (
     MOST_LISTED,
+    by_route,
     counted,
     duration,
     name_order,
     per_second,
     ranking,
-    shortened,
+    told_apart,
 )
 from dask_devbuf._timesheet import Cause
 from dask_devbuf._worker.pace import RECENT_SECONDS
@@ -32,7 +33,7 @@ MOST_REASONS_SHOWN = 10
 #: The table of time is left out until a cause has cost this much.
 LEAST_SECONDS_SHOWN = 0.5
 
-_SILENT, _WITHOUT = "did not answer", "does not have the plugin"
+_SILENT, _STARTING, _WITHOUT = "did not answer", "is starting", "does not have the plugin"
 _HEADINGS = (
     "worker",
     "device",
@@ -45,6 +46,7 @@ _HEADINGS = (
     "sent direct",
     "sent staged",
     "spilled now",
+    "outside pool",
 )
 _SPILL_HEADINGS = (
     "worker",
@@ -71,8 +73,9 @@ class Report:
         # Stored reports have these two attributes, and no other.
         workers = {address: got for address, got in answers.items() if isinstance(got, dict)}
         self._workers = dict(sorted(workers.items(), key=lambda item: name_order(item[1]["name"])))
+        names = told_apart(answer.worker.name for answer in roll.values())
         self._absent = {
-            address: _silence(roll.get(address)) if isinstance(got, OSError) else _WITHOUT
+            address: _why_absent(got, roll.get(address), names)
             for address, got in sorted(answers.items())
             if address not in workers
         }
@@ -86,17 +89,17 @@ class Report:
             f"{address} {text}" for address, text in self._absent.items() if text.startswith(why)
         ]
         if (rest := len(lines) - MOST_LISTED) > 1:
-            plural = why.replace("does not", "do not")
+            plural = why.replace("does not", "do not").replace("is ", "are ")
             lines[MOST_LISTED:] = [f"{rest:,} more workers {plural}"]
         return lines
 
     def _tables(self) -> Iterator[Table]:
         silent = self._absent_for(_SILENT)
         overview = Overview(list(self._workers.values()), any_silent=bool(silent))
-        alerts = [*silent[:-1], f"{silent[-1]}. {WHY_SILENT}"] if silent else []
+        alerts = [*silent[:-1], f"{silent[-1]}. {WHY_SILENT} {REMEDY}"] if silent else []
         alerts += [str(overview.verdict)] if overview.verdict else []
-        alerts += overview.alerts()
-        notes = [*_notes(overview), *self._absent_for(_WITHOUT)]
+        alerts += overview.alerts().values()
+        notes = [*_notes(overview), *self._absent_for(_STARTING), *self._absent_for(_WITHOUT)]
         if not (self._workers or self._absent):
             notes.append("the cluster has no workers")
         yield Table(_HEADINGS, list(map(_main_cells, overview.rows)), notes, 3, alerts)
@@ -120,10 +123,15 @@ class Report:
         )
 
 
-def _silence(answer: Answer | None) -> str:
+def _why_absent(got: object, answer: Answer | None, names: Mapping[str, str]) -> str:
+    if not isinstance(got, OSError):
+        return _STARTING if got == _STARTING else _WITHOUT
     if answer is None:
         return _SILENT
-    who = f"{_SILENT}: it is worker {shortened(answer.name)}"
+    if answer.is_starting:
+        return _STARTING
+    name, _, pid = answer.worker
+    who = f"{_SILENT}: it is worker {names[name]}{'' if pid is None else f' (pid {pid})'}"
     age = answer.silent_seconds
     return who if age is None else f"{who}, which has been silent for {duration(age)}"
 
@@ -148,6 +156,7 @@ def _main_cells(row: Row) -> tuple[str, ...]:
         *(of_pool if row.pool_of is None else ["shared"] * len(of_pool)),
         *(format_bytes(status["sent"].get(route, 0)) for route in ("direct", "staged")),
         _cell(spilled_now(status)),
+        _cell(status.get("outside_pool")),
     )
 
 
@@ -170,6 +179,8 @@ def _notes(overview: Overview) -> Iterator[str]:
         yield f"these are the worst of {len(statuses):,} workers, and the sum of the others"
     if sharers := sum(status.get("pool_workers", 1) > 1 for status in statuses):
         yield f"{sharers:,} workers share a pool with others of their process; it is shown once"
+    if len(statuses) > 1 and any(total["sent"].values()):
+        yield f"sent in all: {by_route(total['sent'])}"
     reasons = sorted({f"{status['route']}: {status['route_reason']}" for status in statuses})
     yield from reasons[:MOST_REASONS_SHOWN]
     if hidden := reasons[MOST_REASONS_SHOWN:]:
@@ -188,7 +199,7 @@ def _notes(overview: Overview) -> Iterator[str]:
 def _advise(chunk_bytes: int, advised_bytes: int, cost_ratio: int) -> str:
     return (
         f"chunks of about {format_bytes(chunk_bytes)} leave the GPU idle: by estimate, a task "
-        f"costs {cost_ratio:,} times its kernel. {set_chunks(f'{advised_bytes // 2**20} MiB')}"
+        f"costs {cost_ratio:,} times its kernel. {set_chunks(advised_bytes)}"
     )
 
 
@@ -222,8 +233,12 @@ def _make_question() -> Callable[[Worker], Any]:
     """An inner function is pickled by value, so a worker can have any release, or none."""
 
     def status(dask_worker: Worker) -> Any:
-        handler = dask_worker.handlers.get("devbuf_status")
-        return handler() if handler else None
+        if handler := dask_worker.handlers.get("devbuf_status"):
+            return handler()
+        # A worker on which the plugin has failed to start is paused.
+        plugins = getattr(dask_worker, "plugins", {}).values()
+        is_registered = any(type(plugin).__name__ == "DevbufPlugin" for plugin in plugins)
+        return _STARTING if is_registered and dask_worker.status.name == "running" else None
 
     return status
 

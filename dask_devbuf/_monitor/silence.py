@@ -4,25 +4,55 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+import dask.config
+from dask.utils import parse_timedelta
 from distributed import Client
 
-from dask_devbuf._compat.distributed import heartbeat_seconds
+from dask_devbuf._compat.distributed import heartbeat_seconds, run_on_scheduler
+from dask_devbuf._compat.first_heartbeat import is_from_joining
+from dask_devbuf._monitor.words import shortened
+from dask_devbuf._worker.agent import HEARTBEAT
 
 #: How often the scheduler is asked who has been heard from, while an answer is missing.
 ROLL_CALL_SECONDS = 1.0
 WHY_SILENT = "Such a worker is stopped, cut off, or held up by a task that keeps the GIL."
+REMEDY = "Read its log. If it stays silent, kill its process, and Dask gives its tasks to others."
+#: A worker sends no heartbeat while it sets its plugins up. After so long it is silent even so.
+LONGEST_START_SECONDS = 60
+
+
+class Identity(NamedTuple):
+    """What it takes to find a worker's process."""
+
+    name: str
+    address: str
+    pid: int | None
+
+    def __str__(self) -> str:
+        return f"worker {shortened(self.name)} ({self.place})"
+
+    @property
+    def place(self) -> str:
+        return self.address if self.pid is None else f"{self.address}, pid {self.pid}"
 
 
 class Answer(NamedTuple):
-    name: str
+    worker: Identity
+    is_starting: bool
     #: If the worker is silent, the seconds since its last heartbeat.
     silent_seconds: float | None
     #: What the function gave or raised. With no answer in time, a TimeoutError.
     value: object
+
+
+def is_starting(status: str, metrics: Mapping[str, Any], age: float) -> bool:
+    """Takes a worker's *status* in Dask's words, its last *metrics*, and their *age*."""
+    is_setting_up = HEARTBEAT not in metrics and is_from_joining(metrics)
+    return status == "init" or (is_setting_up and age < LONGEST_START_SECONDS)
 
 
 def silent_after(workers: int) -> float:
@@ -37,8 +67,10 @@ async def ask_workers(
 
     A worker is not asked while it is silent. The scheduler's call could not be withdrawn, and
     would hold one of its limited connections for as long as the worker stays stopped.
+    Raises TimeoutError if the scheduler is silent for as long as Dask waits for a connection.
     """
-    roll = await _roll_call(client)
+    patience = parse_timedelta(dask.config.get("distributed.comm.timeouts.connect"))
+    roll = await roll_call(client.scheduler, patience)
     deadline = time.monotonic() + seconds
     calls = _Calls(client, func)
     try:
@@ -47,7 +79,8 @@ async def ask_workers(
         unasked = set(roll)
         while not await calls.wait_for(set(roll), until=deadline):
             # Workers that join meanwhile are left out, and so are those that leave.
-            roll = {a: each for a, each in (await _roll_call(client)).items() if a in roll}
+            present = await roll_call(client.scheduler, patience)
+            roll = {address: each for address, each in present.items() if address in roll}
             if time.monotonic() >= deadline:
                 break
             for address in unasked.intersection(_heard(roll)).difference(calls.values):
@@ -58,19 +91,29 @@ async def ask_workers(
     return {a: each._replace(value=calls.values.get(a, each.value)) for a, each in roll.items()}
 
 
-async def _roll_call(client: Client) -> dict[str, Answer]:
-    assert client.scheduler is not None
-    workers = (await client.scheduler.identity(n_workers=-1))["workers"]
+async def roll_call(scheduler: Any, seconds: float) -> dict[str, Answer]:
+    """Who is there and who is silent, through a connection to a *scheduler* that has *seconds*."""
     try:
-        # The client's clock may differ, and the scheduler may lack this package.
-        now = await client.run_on_scheduler(time.time)
-    except ValueError:
-        # Its ``blocked-handlers`` forbid that.
-        now = max((worker["last_seen"] for worker in workers.values()), default=0.0)
+        async with asyncio.timeout(seconds):
+            workers = (await scheduler.identity(n_workers=-1))["workers"]
+            try:
+                # This clock may differ, and the scheduler may lack this package.
+                now = await run_on_scheduler(scheduler, time.time)
+            except ValueError:
+                # Its ``blocked-handlers`` forbid that.
+                now = max((worker["last_seen"] for worker in workers.values()), default=0.0)
+    except TimeoutError:
+        raise TimeoutError(
+            f"the scheduler at {scheduler.address} did not answer in {seconds:g} s"
+        ) from None
     roll, limit = {}, silent_after(len(workers))
     for address, worker in workers.items():
-        age = now - worker["last_seen"]
-        roll[address] = Answer(str(worker["name"]), age if age > limit else None, TimeoutError())
+        age, metrics = now - worker["last_seen"], worker["metrics"]
+        who = Identity(str(worker["name"]), address, metrics.get(HEARTBEAT, {}).get("pid"))
+        starts = is_starting(worker["status"], metrics, age)
+        roll[address] = Answer(
+            who, starts, age if age > limit and not starts else None, TimeoutError()
+        )
     return roll
 
 

@@ -6,7 +6,7 @@ import html
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from dask_devbuf._monitor.words import LONGEST_NAME, printable, shortened
+from dask_devbuf._monitor.words import LONGEST_NAME, printable, told_apart
 
 _TABLE = "border-collapse: collapse; font-variant-numeric: tabular-nums; margin-top: 1em"
 #: Translucent grey suits light and dark notebooks alike.
@@ -27,18 +27,16 @@ class Table(NamedTuple):
     longest: int = LONGEST_NAME
 
     def as_text(self) -> str:
-        rows = [
-            [printable(shortened(cell, self.longest)) for cell in row]
-            for row in (self.headings, *self.rows)
-        ]
+        rows = [list(map(printable, row)) for row in (self.headings, *self._short_rows())]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         formats = [f"{'<' if i < self.text_columns else '>'}{w}" for i, w in enumerate(widths)]
         lines = ["  ".join(map(format, row, formats)) for row in rows] if self.rows else []
         return "\n".join([*lines, *map(printable, (*self.alerts, *self.notes))])
 
     def as_html(self) -> str:
-        head = self._html_row(self.headings, "th")
-        body = "".join(self._html_row(cells, "td") for cells in self.rows)
+        head = self._html_row(self.headings, self.headings, "th")
+        pairs = zip(self.rows, self._short_rows(), strict=True)
+        body = "".join(self._html_row(cells, shorts, "td") for cells, shorts in pairs)
         notes = "".join(
             f'<p style="{style}; overflow-wrap: anywhere">{html.escape(printable(note))}</p>'
             for style, group in ((_VERDICT, self.alerts), (_NOTE, self.notes))
@@ -47,13 +45,14 @@ class Table(NamedTuple):
         table = f'<table style="{_TABLE}"><thead>{head}</thead><tbody>{body}</tbody></table>'
         return f'<div style="overflow-x: auto">{table}</div>{notes}' if self.rows else notes
 
-    def _html_row(self, cells: Sequence[str], tag: str) -> str:
+    def _short_rows(self) -> list[list[str]]:
+        short = told_apart((cell for row in self.rows for cell in row), self.longest)
+        return [[short[cell] for cell in row] for row in self.rows]
+
+    def _html_row(self, cells: Sequence[str], shorts: Sequence[str], tag: str) -> str:
         inner = []
-        for i, cell in enumerate(cells):
-            short, side = (
-                shortened(cell, self.longest),
-                "left" if i < self.text_columns else "right",
-            )
+        for i, (cell, short) in enumerate(zip(cells, shorts, strict=True)):
+            side = "left" if i < self.text_columns else "right"
             title = f' title="{html.escape(printable(cell))}"' if short != cell else ""
             text = html.escape(printable(short))
             inner.append(f'<{tag} style="{_CELL}; text-align: {side}"{title}>{text}</{tag}>')

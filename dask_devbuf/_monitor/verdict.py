@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from dask.utils import format_bytes
 
 from dask_devbuf._monitor.figures import Status
-from dask_devbuf._monitor.words import counted, ranked, shortened
+from dask_devbuf._monitor.words import counted, ranked
 from dask_devbuf._timesheet import AS_SENT, BY_DASK, OWN_ROUTE, PARTITIONS, Cause
-from dask_devbuf._worker.chunk_advice import QUICK_SECONDS, advised_chunk
+from dask_devbuf._worker.chunk_advice import DASKS_CHUNK_BYTES, QUICK_SECONDS, advised_chunk
 from dask_devbuf._worker.pace import RECENT_SECONDS
 
 #: A cause is named from this share of the workers' busy time, once it has cost one of them so long.
@@ -46,8 +46,10 @@ class _Case(NamedTuple):
     statuses: Sequence[Status]
 
 
-def judge(statuses: Sequence[Status], total: Status, *, any_silent: bool) -> Verdict | None:
-    """*total* is the sum of *statuses*."""
+def judge(
+    statuses: Sequence[Status], total: Status, names: Mapping[str, str], *, any_silent: bool
+) -> Verdict | None:
+    """*total* is the sum of *statuses*, and *names* has the short form of each one's name."""
     timed = [status for status in statuses if "recent" in status]
     busy = total["recent"]["busy_seconds"]
     for name, seconds in ranked(total["recent"]["cost_seconds"]):
@@ -59,7 +61,7 @@ def judge(statuses: Sequence[Status], total: Status, *, any_silent: bool) -> Ver
         own = [status["recent"]["cost_seconds"].get(name, 0) for status in timed]
         if (most := max(own)) >= LEAST_SECONDS:
             cause, worst = Cause(name), timed[own.index(most)]
-            where = f", most of it on worker {shortened(worst['name'])}"
+            where = f", most of it on worker {names[worst['name']]}"
             is_one = len(timed) > 1 and most > 2 / 3 * seconds
             finding = (
                 f"{TITLES[cause].capitalize()} took {seconds / busy:.0%} of the workers' busy time "
@@ -71,11 +73,20 @@ def judge(statuses: Sequence[Status], total: Status, *, any_silent: bool) -> Ver
     return None
 
 
+def _enlarge_pool(case: _Case) -> str:
+    """An automatic pool already has about all the memory that it safely can."""
+    if not case.worst.get("pool_is_automatic"):
+        return "raise pool_limit"
+    if case.worst["backend"] == "cuda":
+        return "give each worker more GPU memory"
+    return "raise the workers' memory_limit"
+
+
 def _for_waiting(case: _Case) -> str:
     limit = format_bytes(case.worst["pool"]["limit"])
     return (
-        f"The tasks do not fit side by side in a pool of {limit}: raise pool_limit, use smaller "
-        "chunks, or add workers."
+        f"The tasks do not fit side by side in a pool of {limit}: {_enlarge_pool(case)}, or make "
+        "each task hold less, as with smaller chunks."
     )
 
 
@@ -86,27 +97,31 @@ def _for_spilling(case: _Case) -> str:
             f"Dask itself is moving results between host memory and disk: {less}, or raise the "
             "workers' memory_limit."
         )
-    return f"The results do not fit in the pools: {less}, or raise pool_limit."
+    return f"The results do not fit in the pools: {less}, or {_enlarge_pool(case)}."
 
 
 def _for_staged(case: _Case) -> str:
     staged = [status for status in case.statuses if status["route"] == "staged"]
     if staged and case.name in (OWN_ROUTE, AS_SENT):
         example = case.worst if case.worst["route"] == "staged" else staged[0]
-        return (
-            f"The route is staged on {counted(len(staged), 'worker')} "
-            f"({example.get('route_reason', 'the report says why')}). A transfer is direct if both "
-            "ends have route='auto' and, on a GPU, protocol='ucx'."
-        )
+        reason = example.get("route_reason", "the report says why")
+        if "route='staged'" in reason:
+            fix = "Leave that option out, so that the route is direct wherever it can be."
+        elif "protocol='ucx' can" in reason:
+            fix = "Start the cluster with that protocol."
+        else:
+            fix = "Run dask devbuf doctor on such a worker's machine to see what UCX lacks."
+        return f"The route is staged on {counted(len(staged), 'worker')} ({reason}). {fix}"
     if case.name == AS_SENT:
         return (
             "The route is direct, but this data was spilled or staged on its sender, or a direct "
-            "transfer from there has failed. If the senders spill, persist less or raise "
-            "pool_limit; otherwise read the routes' reasons in the report, and the workers' logs."
+            "transfer from there has failed. If the senders spill, persist less or "
+            f"{_enlarge_pool(case)}; otherwise read the routes' reasons in the report, and the "
+            "workers' logs."
         )
     return (
         "The route is direct, but the receivers' pools had no room, so the data came through the "
-        "host: persist less, use smaller chunks, or raise pool_limit."
+        f"host: persist less, use smaller chunks, or {_enlarge_pool(case)}."
     )
 
 
@@ -119,32 +134,39 @@ def _for_host_steps(case: _Case) -> str:
     )
 
 
+#: The remedy for the first pattern that is found in the reason.
+_UNFUSED_FIXES = {
+    "^unknown step": (
+        "Give that function to dask_devbuf.array.elementwise or, if it reads neighbouring cells, "
+        "to stencil."
+    ),
+    "dtype float16$": "If memory allows, cast the array once, with astype('float32').",
+    "dtype [<>]": "Cast the array once to this machine's byte order, with astype.",
+    r"np\.seterr": "Nothing is compiled while floating-point errors raise: leave them as warnings.",
+    "failed to compile": "The workers' logs have the error.",
+    "too many (steps|operands)": "Split the computation into smaller functions or expressions.",
+    "random numbers": "Draw them beforehand, and pass them as an array.",
+    "^(elementwise|stencil): .*branch": "Write the branch with numpy.where.",
+    "^(elementwise|stencil): (function|attribute|indexing|these arguments)": (
+        "If you can, write that part with NumPy's operators and the ufuncs that the manual's page "
+        "on kernels lists."
+    ),
+}
+
+
 def _for_unfused(case: _Case) -> str:
     if not (reason := case.name):
         return "There are too many reasons to name one: see the report's table of them."
-    is_traced = reason.startswith(("elementwise:", "stencil:"))
-    if reason.startswith("unknown step"):
-        fix = (
-            "If that function computes on cells or their neighbours, give it to "
-            "dask_devbuf.array.elementwise or stencil. If it reads, writes or waits, look there: "
-            "compiling cannot help."
-        )
-    elif reason.endswith("dtype float16"):
-        fix = "Cast the array once, with astype('float32')."
-    elif re.search("dtype [<>]", reason):
-        fix = "Cast the array once to this machine's byte order, with astype."
-    elif is_traced and "dtype" not in reason:
-        fix = (
-            "If you can, write the function with NumPy's own operators and ufuncs, and "
-            "numpy.where for a branch."
-        )
-    else:
-        fix = "The manual's page on kernels says what this means, and what is compiled."
+    fix = next(
+        (fix for pattern, fix in _UNFUSED_FIXES.items() if re.search(pattern, reason)),
+        "There is no kernel for this, so it runs at the library's own speed. The manual's page on "
+        "kernels lists what is compiled.",
+    )
     return f"The costliest reason is: {reason}. {fix}"
 
 
 def _for_small_chunks(case: _Case) -> str:
-    size = f"{advised_chunk(case.worst['backend'], case.worst['pool']['limit']) // 2**20} MiB"
+    size = advised_chunk(case.worst["backend"], case.worst["pool"]["limit"])
     fewer = "Use fewer and larger partitions, as with repartition"
     return (
         f"That went to tasks of under {QUICK_SECONDS * 1000:.0f} ms, which are mostly Dask's "
@@ -152,7 +174,13 @@ def _for_small_chunks(case: _Case) -> str:
     )
 
 
-def set_chunks(size: str) -> str:
+def set_chunks(nbytes: int) -> str:
+    """How to get chunks of this size. Dask's setting is named only where it must be raised."""
+    if nbytes == DASKS_CHUNK_BYTES:
+        return 'Make the arrays with chunks="auto", and do not lower Dask\'s array.chunk-size'
+    size = f"{nbytes >> 20} MiB" if nbytes >> 20 else f"{nbytes >> 10} KiB"
+    if nbytes < DASKS_CHUNK_BYTES:
+        return f'Make the arrays with chunks="{size}", which is as large as suits the pools'
     return (
         f'Make the arrays with chunks="{size}" or, if their chunks are automatic, first call '
         f'dask.config.set({{"array.chunk-size": "{size}"}})'

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 from dask.utils import format_bytes
@@ -29,6 +30,24 @@ def shortened(name: str, longest: int = LONGEST_NAME) -> str:
     return f"{name[:start]}…{name[start + 1 - longest :]}"
 
 
+def told_apart(names: Iterable[str], longest: int = LONGEST_NAME) -> dict[str, str]:
+    """A short form of each name. Those that would look alike keep the part where they differ."""
+    alike = defaultdict(list)
+    for name in set(names):
+        alike[shortened(name, longest)].append(name)
+    found, third = {}, longest // 3 - 1
+    for short, group in alike.items():
+        if len(group) == 1:
+            found[group[0]] = short
+            continue
+        differs = (i for i, chars in enumerate(zip(*group, strict=False)) if len(set(chars)) > 1)
+        start = max(third, next(differs, 0) - third // 2)
+        for name in group:
+            found[name] = f"{name[:third]}…{name[start : start + third]}…{name[-third:]}"
+    uses = Counter(found.values())
+    return {name: short if uses[short] == 1 else name for name, short in found.items()}
+
+
 def name_order(name: str) -> str:
     """A sort key that puts worker-2 before worker-10."""
     return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), name)
@@ -40,6 +59,10 @@ def counted(count: int, noun: str) -> str:
 
 def per_second(nbytes: int) -> str:
     return f"{format_bytes(nbytes)}/s"
+
+
+def by_route(sent: Mapping[str, int]) -> str:
+    return ", ".join(f"{format_bytes(sent.get(r, 0))} {r}" for r in ("direct", "staged"))
 
 
 def duration(seconds: float) -> str:
@@ -58,4 +81,5 @@ def ranked(amounts: Mapping[str, Number]) -> list[tuple[str, Number]]:
 
 
 def ranking(amounts: Mapping[str, float], write: Callable[..., str] = "{:,}".format) -> str:
-    return some([f"{shortened(name)} ({write(amount)})" for name, amount in ranked(amounts)])
+    short = told_apart(amounts)
+    return some([f"{short[name]} ({write(amount)})" for name, amount in ranked(amounts)])

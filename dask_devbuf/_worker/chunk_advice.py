@@ -19,14 +19,15 @@ FEWEST = 100
 WASTEFUL_FROM = 10
 #: With no card, Dask's own default is advised, and a CPU works on a sixteenth of that for about as
 #: long as Dask does on its task.
-HOST_CHUNK_BYTES = 128 * 2**20
-HOST_LARGE_FROM = HOST_CHUNK_BYTES // 16
+DASKS_CHUNK_BYTES = 128 * 2**20
+HOST_LARGE_FROM = DASKS_CHUNK_BYTES // 16
 
 
 def advised_chunk(backend: str, pool_limit: int) -> int:
-    """In bytes, of which it is a whole number of MiB."""
-    best = CARD_CHUNK_BYTES if backend == "cuda" else HOST_CHUNK_BYTES
-    return min(best, pool_limit // CHUNKS_PER_POOL) >> 20 << 20
+    """In bytes: a whole number of MiB or, for a very small pool, of KiB."""
+    best = CARD_CHUNK_BYTES if backend == "cuda" else DASKS_CHUNK_BYTES
+    size = min(best, pool_limit // CHUNKS_PER_POOL)
+    return size >> 20 << 20 or max(1, size >> 10) << 10
 
 
 class SmallTasks:

@@ -25,11 +25,6 @@ FLAGS = [
     "--remote-debugging-pipe",
     *["--no-sandbox"] * (os.geteuid() == 0),
 ]
-#: Bokeh draws into shadow trees, which a query of the document does not enter.
-ELEMENTS = """(function all(root) {
-    const inside = e => e.shadowRoot ? all(e.shadowRoot) : []
-    return [...root.querySelectorAll("*")].flatMap(e => [e, ...inside(e)])
-})(document)"""
 
 
 class Browser:
@@ -78,7 +73,7 @@ class Browser:
 
     def each(self, selector, function):
         """What a JavaScript *function* gives for each element that matches."""
-        found = f"{ELEMENTS}.filter(e => e.matches({json.dumps(selector)}))"
+        found = f"[...document.querySelectorAll({json.dumps(selector)})]"
         return self.evaluate(f"{found}.map({function})") or []
 
     def texts(self, selector):
@@ -86,6 +81,32 @@ class Browser:
 
     def boxes(self, selector):
         return self.each(selector, "e => e.getBoundingClientRect().toJSON()")
+
+    def drag(self, selector, start, end):
+        """Select from *start* to *end* in the last text of an element, with the mouse."""
+        (points,) = self.each(
+            selector,
+            f"""e => [{start}, {end}].map(offset => {{
+                const range = new Range(), text = e.lastChild
+                range.setStart(text, offset < 0 ? text.length + offset + 1 : offset)
+                const box = range.getClientRects()[0]
+                return {{x: box.x, y: box.y + box.height / 2}}
+            }})""",
+        )
+        events = (
+            ("mousePressed", points[0]),
+            ("mouseMoved", points[1]),
+            ("mouseReleased", points[1]),
+        )
+        for kind, point in events:
+            self.call("Input.dispatchMouseEvent", type=kind, button="left", clickCount=1, **point)
+
+    def copy(self):
+        """Press Ctrl+C, and give what that pastes."""
+        self.call("Input.dispatchKeyEvent", type="keyDown", commands=["copy"])
+        self.evaluate("document.onpaste = e => pasted = e.clipboardData.getData('text')")
+        self.call("Input.dispatchKeyEvent", type="keyDown", commands=["paste"])
+        return self.evaluate("pasted")
 
 
 @contextmanager

@@ -42,10 +42,13 @@ def worker(heartbeat, age=0.1, name=None, status=Status.running):
     """What a scheduler knows of a worker, which lacks the plugin if *heartbeat* is None."""
     metrics = {"devbuf": heartbeat} if heartbeat else {}
     name = name or heartbeat["name"]
-    return SimpleNamespace(name=name, last_seen=NOW - age, metrics=metrics, status=status)
+    place = {"address": f"tcp://{name}:1", "pid": 4321}
+    return SimpleNamespace(name=name, last_seen=NOW - age, metrics=metrics, status=status, **place)
 
 
-def heard(*workers, stalled=0.0):
+def heard(*workers, stalled=0.0, plugins=()):
     """Each is a `worker`, or the heartbeat of one that has just been heard."""
     states = [worker(each) if isinstance(each, dict) else each for each in workers]
-    return listen(SimpleNamespace(workers=dict(enumerate(states))), NOW, stalled)
+    return listen(
+        SimpleNamespace(workers=dict(enumerate(states)), worker_plugins=plugins), NOW, stalled
+    )

@@ -16,8 +16,8 @@ import dask_devbuf.array as dba
 from dask_devbuf._monitor.report import Report
 from tests.clusters import NO_PROFILER, cluster_client, forking_workers
 from tests.monitor.browser import chromium
-from tests.monitor.recorded import beat, heard, slowed
-from tests.probes import ask, drop_everything, run, status
+from tests.monitor.recorded import beat, heard, slowed, worker
+from tests.probes import address, ask, drop_everything, run, status
 from tests.support import MiB, count_task, eventually, values
 from tests.tasks import hold, make, take
 
@@ -65,6 +65,7 @@ def opened(browser, cluster):
 def page(opened):
     yield opened
     opened.resize(1280, 800)
+    opened.evaluate("getSelection().empty(), scrollTo(0, 0)")
     assert opened.evaluate("[typeof pwned, typeof MathJax]") == ["undefined"] * 2
     assert opened.boxes("img") == opened.errors == []
 
@@ -98,7 +99,7 @@ def test_a_new_workers_first_transfer_is_in_the_traffic(page, client):
     assert run(client, len, sent, on=0).result() == 4 * MiB
     assert eventually(lambda: traffic(page) == 0)
     # A rate is the mean of two seconds, so the peak is half way up the chart.
-    assert page.texts("#traffic .axis")[0] == "32.00 MiB/s"
+    assert page.texts("#traffic .axis")[0] == "0 to 32.00 MiB/s"
     assert page.each("#traffic polygon", "e => Math.min(...[...e.points].map(p => p.y))") == [50]
     assert column(page, "sent") == ["0 B", "0 B", "32.00 MiB"]
     client.cluster.worker_spec.pop("late")
@@ -161,6 +162,7 @@ def test_a_stuck_job_gets_the_reports_verdict_and_its_holder_is_named(page, clie
 
 def test_a_stopped_worker_is_marked_and_its_traffic_ends(page, client):
     pid, sent = ask(client, os.getpid), run(client, make, 0, 16, on=0)
+    at = address(client, 0)
 
     def is_sending():
         client.gather(sent, direct=True)
@@ -171,6 +173,7 @@ def test_a_stopped_worker_is_marked_and_its_traffic_ends(page, client):
     try:
         assert eventually(lambda: re.fullmatch(r"0 is silent for \d+ s", page.texts(".name")[0]))
         assert traffic(page) == 0
+        assert f"({at}, pid {pid})" in page.texts(".alert")[0]
     finally:
         os.kill(pid, signal.SIGCONT)
     assert eventually(lambda: page.texts(".name")[0] == "0")
@@ -184,11 +187,58 @@ def test_open_page_follows_kernels_and_keeps_a_reason_as_text(page, client):
     assert "2 kernels compiled in 1.00 s" in page.texts(".facts li")
 
 
+def test_a_selected_remedy_is_copied_whatever_the_page_does_meanwhile(page, showing):
+    showing(slowed("a", "spilling", 15.0))
+    page.drag("[role=status]", 1, -1)
+    remedy = page.copy()
+    assert remedy.startswith("The results do not fit") and remedy.endswith("raise pool_limit.")
+
+    showing(worker(beat("a"), age=41), slowed("b", "spilling", 24.0))
+    assert page.texts("[role=status] strong")[0].startswith("Spilling took 80%")
+    assert (page.copy(), page.boxes(".held")) == (remedy, [])
+
+    showing(slowed("c", "waiting", 24.0))
+    assert [text.split()[0] for text in page.texts("[role=status]")] == ["Waiting", "Spilling"]
+    assert page.copy() == remedy and page.boxes(".held")
+
+    page.evaluate("getSelection().empty()")
+    assert eventually(lambda: len(page.texts("[role=status]")) == 1 and not page.boxes(".held"))
+
+
+def test_a_selected_figure_stays_while_its_row_moves_and_the_others_change(page, showing):
+    def sized(names, mib):
+        return [beat(n, outside_pool=mib * MiB, process_memory=mib * MiB) for n in names]
+
+    showing(*sized("be", 1))
+    page.drag('[data-key="worker b"] [data-label="process"]', 0, -1)
+    showing(*sized("abd", 2))
+    assert page.texts(".name") == list("abd")
+    assert column(page, "process") == ["2.00 MiB", "1.00 MiB", "2.00 MiB"]
+    assert column(page, "outside pool") == ["2.00 MiB"] * 3
+    assert page.copy() == "1.00 MiB"
+
+
+def test_a_refresh_keeps_the_scroll_position_and_the_element_under_the_pointer(page, showing):
+    page.resize(600, 400)
+    showing(*troubled(8))
+    page.evaluate("scrollTo(0, 300), pointed = document.querySelector('.name')")
+    showing(*troubled(9))
+    assert page.evaluate("[scrollY, pointed.isConnected]") == [300, True]
+
+
+def test_equal_flows_do_not_hide_each_other(page, showing):
+    showing(beat("both", rates__spill=MiB, rates__restore=MiB))
+    out, back = page.boxes("#spilling svg")
+    assert out["bottom"] <= back["top"]
+
+
 def troubled(count):
     full = {"pool__in_use": 60 * MiB, "sent__direct": 999 * MiB, "spilled_now__disk": 999 * MiB}
     full |= {
         "rates__spill": 999 * MiB,
         "process_memory": 900 * MiB,
+        "outside_pool": 900 * MiB,
+        "spilled_now__pinned": 900 * MiB,
         "memory__zero_copy": 900 * MiB,
         "kernels__unfused": {"x" * 100: 1},
     }

@@ -44,6 +44,7 @@ def expected(status):
         ("longest_wait_seconds",): 0,
         ("longest_task_seconds",): 0,
         ("pool_workers",): 1,
+        ("outside_pool_bytes",): status["outside_pool"],
         ("fallbacks_total",): status["fallbacks"],
         **{("reruns_total", prefix): n for prefix, n in status["reruns"].items()},
         ("kernel_tasks_total",): kernels["tasks"],

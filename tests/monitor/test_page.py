@@ -9,6 +9,8 @@ from distributed.core import Status
 from dask_devbuf._monitor.history import History
 from dask_devbuf._monitor.overview import Overview
 from dask_devbuf._monitor.report import Report
+from dask_devbuf._monitor.silence import REMEDY
+from dask_devbuf._monitor.words import told_apart
 from tests.monitor.recorded import beat, heard, slowed, worker
 from tests.support import MiB
 
@@ -42,6 +44,35 @@ def test_no_workers_is_not_taken_for_no_plugin():
     assert words(bare, beat(0))["summary"].endswith("1 without the plugin")
     starting = worker(None, age=60, name="new", status=Status.init)
     assert words(starting)["summary"] == "1 worker starting"
+    assert words(bare, plugins=["devbuf"])["summary"] == "1 worker starting"
+    failed = worker(None, name="failed", status=Status.paused)
+    assert "No worker has" in words(failed, plugins=["devbuf"])["summary"]
+
+
+def test_what_was_sent_is_added_up_by_route():
+    beats = beat(0, sent__direct=MiB, sent__staged=MiB), beat(1, sent__direct=2 * MiB)
+    for text in (words(*beats)["summary"], report(*beats)):
+        assert "3.00 MiB direct, 1.00 MiB staged" in text
+
+
+def test_the_parts_of_what_is_spilled_add_up_to_it():
+    places = {"pinned": MiB, "host": 2 * MiB, "disk": 4 * MiB}
+    assert "7.00 MiB 1.00 MiB 2.00 MiB 4.00 MiB" in words(beat(0, spilled_now=places))["workers"]
+
+
+def test_long_names_keep_the_part_in_which_they_differ():
+    names = [f"{'cluster-' * 4}{zone}{'-worker' * 6}" for zone in ("east", "west")]
+    beats = [beat(name, paused=True, reruns={name: 1}) for name in names]
+    shown = words(*beats)
+    lines = report(*beats).splitlines()
+    for text in (shown["workers"], shown["summary"], "".join(lines[1:3]), lines[3], lines[5]):
+        assert "east" in text and "west" in text and names[0] not in text
+
+
+def test_no_two_names_are_shortened_alike():
+    names = [f"{'x' * 20}{a}{'x' * 40}{b}{'x' * 40}" for a in "ab" for b in "ab"]
+    names += ["y" * 60, "y" * 61, "short"]
+    assert len(set(told_apart(names).values())) == len(names)
 
 
 @pytest.mark.parametrize("count", [12, 100])
@@ -60,7 +91,8 @@ def test_a_silent_worker_keeps_its_levels_with_their_age_and_loses_the_rest():
     assert "staged 9.00 MiB/s" in words(stuck)["charts"]
     shown = words(worker(stuck, age=41), beat("well"))
     assert "frozen is silent for 41 s 1.00 MiB of 64.00 MiB" in shown["workers"]
-    assert "Silent: worker frozen for 41 s" in shown["verdict"]
+    assert "Silent: worker frozen (tcp://frozen:1, pid 4321) for 41 s" in shown["verdict"]
+    assert REMEDY in shown["verdict"]
     assert "MiB/s" not in shown["charts"]
     assert "fit" not in shown["summary"] and "Waiting" not in shown["verdict"]
 
@@ -98,7 +130,7 @@ def test_a_heartbeat_of_the_first_release_is_shown_with_what_it_has():
     ]
     older = {key: beat(0)[key] for key in keys} | {"in_use": MiB, "spilled": 9 * MiB}
     shown = words(worker(older, name="old"), slowed("new", "spilling", 20.0))
-    assert "old 1.00 MiB of 64.00 MiB - 0 B - - - - - 0 B" in shown["workers"]
+    assert "old 1.00 MiB of 64.00 MiB - 0 B - - - - - - - 0 B" in shown["workers"]
     assert "1 on an older release" in shown["summary"]
     assert shown["verdict"].startswith("Spilling took 67%")
 
@@ -110,7 +142,7 @@ def test_of_512_workers_the_worst_are_named_and_the_others_summed():
     shown = words(*beats, worker(beat("gone"), age=90))["workers"]
     assert re.findall("gone|slow|spiller", shown) == ["gone", "slow", "spiller"]
     assert shown.endswith(
-        "502 others 502.00 MiB of 31.38 GiB 0 B 0 B 0 B 0 B 0 B 0 B/s 0 502.00 MiB"
+        "502 others 502.00 MiB of 31.38 GiB 0 B 0 B 0 B 0 B 0 B 0 B 0 B 0 B/s 0 502.00 MiB"
     )
     lines = report(*beats).splitlines()
     assert len(lines) < 40
@@ -177,7 +209,18 @@ def test_a_fetch_from_a_silent_worker_is_not_blamed_on_its_route():
         ("unfused", "dtype float16", {}, "astype('float32')"),
         ("unfused", "dtype >f8", {}, "byte order"),
         ("unfused", "elementwise: dtype datetime64", {}, "page on kernels"),
-        ("unfused", "stencil: a branch", {}, "numpy.where"),
+        ("unfused", "stencil: branching on the data", {}, "numpy.where"),
+        ("unfused", "stencil: it draws random numbers", {}, "Draw them beforehand"),
+        ("unfused", "elementwise: np.seterr", {}, "leave them as warnings"),
+        ("unfused", "elementwise: failed to compile: KeyError", {}, "logs"),
+        ("unfused", "a product of floats", {}, "library's own speed"),
+        ("waiting", "", {"pool_is_automatic": True}, "memory_limit"),
+        ("spilling", "", {"pool_is_automatic": True, "backend": "cuda"}, "more GPU memory"),
+        ("staged", "route", {"route_reason": "route='staged' was asked for"}, "Leave that option"),
+        ("staged", "route", {}, "Start the cluster with that protocol"),
+        ("staged", "route", {"route_reason": "a test transfer failed"}, "doctor"),
+        ("small_chunks", "", {"pool__limit": 8 * MiB}, 'chunks="512 KiB"'),
+        ("small_chunks", "", {"pool__limit": 2**36}, 'chunks="auto"'),
         ("unfused", "", {}, "too many reasons"),
         ("small_chunks", "", {"backend": "cuda", "pool__limit": 2**36}, '"1024 MiB"'),
     ],

@@ -10,7 +10,7 @@ from distributed.protocol.pickle import dumps
 
 import dask_devbuf as db
 from dask_devbuf._monitor.report import Report
-from dask_devbuf._monitor.silence import WHY_SILENT
+from dask_devbuf._monitor.silence import REMEDY, WHY_SILENT
 from dask_devbuf._worker import agent
 from tests.clusters import IN_PROCESS, cluster_client, on_clusters
 from tests.support import MiB
@@ -125,7 +125,7 @@ def test_notes_name_fallbacks_and_absent_workers(status):
     answers = {"a": status | {"fallbacks": 3}, "b": None, "c": OSError(), "d": ImportError()}
     assert list(Report(answers).to_dict()) == ["a"]
     assert str(Report(answers)).splitlines()[2:] == [
-        f"c did not answer. {WHY_SILENT}",
+        f"c did not answer. {WHY_SILENT} {REMEDY}",
         f"staged: {status['route_reason']}",
         "3 direct transfers fell back to the staged route",
         "b does not have the plugin",

@@ -139,12 +139,13 @@ def test_a_call_that_the_device_refuses_is_a_step_on_the_host(client):
 
 class Model:
     def __call__(self, chunk, block_id=None):
-        time.sleep(0.1)
+        for _ in range(30):
+            chunk = np.sin(chunk) + 1
         return chunk
 
 
 def quick(chunk):
-    return chunk
+    return chunk + 1
 
 
 def test_the_slowest_step_that_is_not_compiled_is_named_and_not_the_commonest(client):
@@ -161,7 +162,7 @@ def test_the_slowest_step_that_is_not_compiled_is_named_and_not_the_commonest(cl
 @pytest.mark.parametrize(
     ("collection", "advice"),
     [
-        (lambda: da.ones((600, 100), chunks=(1, 100)) * 2, '"array.chunk-size": "16 MiB"'),
+        (lambda: da.ones((600, 100), chunks=(1, 100)) * 2, 'chunks="16 MiB"'),
         (lambda: dask.bag.range(600, npartitions=600), "repartition"),
     ],
     ids=["array", "bag"],
@@ -190,8 +191,16 @@ def untraceable(chunk):
         lambda client, x: da.store(x.map_blocks(quick), SlowStore(), lock=False),
         lambda client, x: da.store(dba.elementwise(untraceable, x), SlowStore(), lock=False),
         lambda client, x: wait(client.map(Model(), futures_of(x), pure=False)),
+        lambda client, x: x.map_blocks(lambda b: np.sort(b) * 2).max().compute(),
     ],
-    ids=["compiled", "BLAS and FFT", "a slow write", "a slow write of tiles", "submitted by hand"],
+    ids=[
+        "compiled",
+        "BLAS and FFT",
+        "a slow write",
+        "a slow write of tiles",
+        "submitted by hand",
+        "a sort inside a function",
+    ],
 )
 def test_a_healthy_job_gets_no_verdict(client, job):
     start(client, "host")

@@ -1,6 +1,7 @@
 import pytest
 
 from dask_devbuf._monitor.report import Report
+from dask_devbuf._monitor.verdict import set_chunks
 from dask_devbuf._worker.chunk_advice import ChunkAdvisor, SmallTasks
 from tests.clusters import on_clusters
 from tests.probes import status
@@ -61,6 +62,17 @@ def test_the_advised_chunks_fit_the_pool():
 )
 def test_there_is_none_where_larger_chunks_would_not_help(runs, options):
     assert advice(*runs, **options) is None
+
+
+@pytest.mark.parametrize("mib", [1, 16, 128])
+def test_dasks_setting_is_not_offered_where_its_default_is_large_enough(mib):
+    assert "dask.config.set" not in set_chunks(mib * MiB)
+    assert "128" not in set_chunks(mib * MiB)
+
+
+def test_tiny_chunks_in_a_tiny_pool_are_charged():
+    tasks = SmallTasks("host")
+    assert [tasks.judge(0.0005, 800, 8 * MiB) for _ in range(100)][-1]
 
 
 @on_clusters("simulated", n_workers=1)
