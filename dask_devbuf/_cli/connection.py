@@ -15,6 +15,7 @@ from distributed import Client, Worker
 from distributed.versions import VersionMismatchWarning
 
 from dask_devbuf._cli.terminal import cause, failure
+from dask_devbuf._cli.watch import WatchedClient
 from dask_devbuf._compat.ucxx import SCHEMES
 from dask_devbuf._monitor.report import report
 from dask_devbuf._options import configured
@@ -43,7 +44,7 @@ def quiet() -> Iterator[None]:
         logging.disable(level)
 
 
-class _TidyClient(Client):
+class _TidyClient(WatchedClient):
     """Dask leaves a client half open after some failures, such as missing TLS settings.
 
     Collected while another client starts, it would hold that one up for ten seconds.
@@ -57,17 +58,17 @@ class _TidyClient(Client):
             raise
 
 
-def connect(address: str) -> Client:
+def connect(address: str) -> WatchedClient:
     """A client with the credentials of Dask's config, or an error within seconds."""
     if not address.strip():
         # Client would start a cluster of its own.
         raise ValueError("the address is empty")
     seconds = UCX_CONNECT_SECONDS if address.partition("://")[0] in SCHEMES else CONNECT_SECONDS
-    outcome: Future[Client] = Future()
+    outcome: Future[WatchedClient] = Future()
 
     def attempt() -> None:
         try:
-            kind: type[Client] = _TidyClient
+            kind: type[WatchedClient] = _TidyClient
             outcome.set_result(kind(address, timeout=seconds, set_as_default=False))
         except Exception as error:
             outcome.set_exception(error)

@@ -9,7 +9,7 @@ from pathlib import Path
 import dask.array as da
 import numpy as np
 from dask.utils import format_bytes
-from distributed import Client, as_completed, futures_of
+from distributed import Client, futures_of, wait
 
 import dask_devbuf.array as dba
 from dask_devbuf._cli.connection import quiet
@@ -89,8 +89,9 @@ def _chunk_count(client: Client, figures: Report, shape: tuple[int, ...]) -> int
 def _step(label: str, x: da.Array) -> da.Array:
     x = x.persist()
     futures = futures_of(x)
-    with closing(progress(label, as_completed(futures), len(futures))) as finished:
-        for future in finished:
+    with closing(progress(label, futures, len(futures))) as chunks:
+        for future in chunks:
+            wait(future)
             if future.status != "finished":
                 future.result()
     return x

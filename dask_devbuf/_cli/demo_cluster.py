@@ -8,14 +8,15 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import click
-from dask.utils import format_bytes
 from distributed import Client, Scheduler
 
 from dask_devbuf._backends.discovery import resolve_backend
 from dask_devbuf._cli.connection import connect, plugin_on_workers
 from dask_devbuf._cli.terminal import explained, say
+from dask_devbuf._cli.watch import WatchedClient
 from dask_devbuf._deploy.local import local_cluster
 from dask_devbuf._monitor.report import Report
+from dask_devbuf._monitor.words import by_route
 from dask_devbuf._options import Options
 from dask_devbuf.array._placement import Placement
 
@@ -33,11 +34,14 @@ def open_cluster(
         if address is None:
             with explained("cannot start a local cluster"):
                 cluster = stack.enter_context(local_cluster(**_local_options(protocol, options)))
-                client = stack.enter_context(Client(cluster))
+                kind: type[WatchedClient] = WatchedClient
+                client = stack.enter_context(kind(cluster))
+            client.needs_all_workers = True
         else:
             with explained(f"cannot connect to {address}"):
                 client = stack.enter_context(connect(address))
                 stack.enter_context(client.as_current())
+            client.needs_all_workers = True
             with explained(f"no worker has joined {address}"):
                 client.wait_for_workers(1, timeout=WAIT_FOR_WORKERS_SECONDS)
             with explained("the workers cannot run dask-devbuf"):
@@ -88,8 +92,8 @@ def room_for_a_chunk(client: Client, figures: Report) -> float:
 
 def say_traffic(before: Report, after: Report) -> None:
     """Print the bytes that were sent between two reports, and then the later report."""
-    direct, staged = (_sent(after, r) - _sent(before, r) for r in ("direct", "staged"))
-    say("Moved", f"{format_bytes(direct)} direct, {format_bytes(staged)} staged")
+    sent = {route: _sent(after, route) - _sent(before, route) for route in ("direct", "staged")}
+    say("Moved", by_route(sent))
     click.echo(f"\n{after}")
 
 

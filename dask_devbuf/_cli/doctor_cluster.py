@@ -23,8 +23,9 @@ from dask_devbuf._cli.finding import Finding, error, ok, warning
 from dask_devbuf._cli.terminal import cause
 from dask_devbuf._compat.ucxx import SCHEMES
 from dask_devbuf._monitor.overview import Overview
-from dask_devbuf._monitor.silence import Answer, ask_workers
-from dask_devbuf._monitor.words import duration, name_order, shortened, some
+from dask_devbuf._monitor.silence import REMEDY, Answer, ask_workers
+from dask_devbuf._monitor.status import status_of
+from dask_devbuf._monitor.words import duration, name_order, some, told_apart
 from dask_devbuf._worker.agent import Agent, agents
 from dask_devbuf._worker.plugin import DevbufPlugin
 
@@ -71,17 +72,18 @@ def check_cluster(address: str) -> Iterator[Finding]:
 
 def _check_connected(client: Client, address: str) -> Iterator[Finding]:
     scheduler_versions, answers = client.sync(_survey, client)
-    names = {worker: answer.name for worker, answer in answers.items()}
+    names = {worker: answer.worker.name for worker, answer in answers.items()}
     if not names:
         fix = f"dask worker {address} --preload dask_devbuf.preload"
         yield error("scheduler", f"{address} has no workers", fix, workers=0)
         return
     count = f"{len(names)} worker{'s' * (len(names) != 1)}"
     yield ok("scheduler", f"{address}, {count}", workers=len(names))
+    short = told_apart(names.values())
     for worker, answer in answers.items():
-        for finding in check_worker(answer.value, answer.silent_seconds):
-            data = {"address": worker, "name": answer.name, **finding.data}
-            yield replace(finding, detail=f"{shortened(answer.name)}: {finding.detail}", data=data)
+        for finding in check_worker(answer):
+            data = {"address": worker, "name": names[worker], **finding.data}
+            yield replace(finding, detail=f"{short[names[worker]]}: {finding.detail}", data=data)
 
     facts = {worker: a.value for worker, a in answers.items() if isinstance(a.value, Facts)}
     by_name = {names[worker]: each for worker, each in facts.items()}
@@ -108,12 +110,12 @@ async def _survey(client: Client) -> tuple[dict[str, str], dict[str, Answer]]:
     # The workers' own wait ends first, so this one is for a scheduler that stops meanwhile.
     async with asyncio.timeout(2 * ANSWER_SECONDS):
         answers = await ask_workers(client, _facts, ANSWER_SECONDS)
-    return versions, dict(sorted(answers.items(), key=lambda item: name_order(item[1].name)))
+    return versions, dict(sorted(answers.items(), key=lambda item: name_order(item[1].worker.name)))
 
 
 async def _facts(dask_worker: Worker) -> Facts:
     agent = agents.get(dask_worker.address)
-    status = agent.status() if agent else None
+    status = status_of(agent) if agent else None
     registered = any(isinstance(plugin, DevbufPlugin) for plugin in dask_worker.plugins.values())
     identity = agent.device.backend.identity() if agent else None
     uses_ucx = dask_worker.address.partition("://")[0] in SCHEMES
@@ -166,17 +168,21 @@ def _locate(identity: str) -> tuple[tuple[str, ...], int | None]:
     return (machine, identity), first.total if first else None
 
 
-def check_worker(facts: object, silent_seconds: float | None = None) -> Iterator[Finding]:
-    """*facts* is a worker's answer, or the error that came in its place."""
+def check_worker(answer: Answer) -> Iterator[Finding]:
+    facts = answer.value
+    starting = warning("worker", "is still starting", "run the doctor again in a moment")
     if not isinstance(facts, Facts):
         if isinstance(facts, ImportError):
             fix = "install this version of dask-devbuf in the worker's environment"
             yield error("worker", f"cannot import the package: {facts}", fix)
+        elif answer.is_starting and isinstance(facts, OSError):
+            yield starting
         else:
             why = f"in {ANSWER_SECONDS} s" if isinstance(facts, TimeoutError) else f"({facts!r})"
-            if silent_seconds:
-                why += f", and no heartbeat for {duration(silent_seconds)}"
-            yield error("worker", f"no answer {why}", "read its log, and restart it")
+            if answer.silent_seconds:
+                why += f", and no heartbeat for {duration(answer.silent_seconds)}"
+            fix = f"It is at {answer.worker.place}. {REMEDY}"
+            yield error("worker", f"no answer {why}", fix, pid=answer.worker.pid)
         return
     if status := facts.status:
         limit = format_bytes(status["pool"]["limit"])
@@ -193,6 +199,8 @@ def check_worker(facts: object, silent_seconds: float | None = None) -> Iterator
         if facts.paused:
             fix = "free host memory, or raise the worker's memory limit"
             yield warning("worker", "paused, so it starts no tasks", fix)
+    elif facts.registered and not facts.paused:
+        yield starting
     elif facts.registered:
         fix = "its log names the option at fault: correct that, and register the plugin again"
         yield error("worker", "the plugin failed to start, so it takes no tasks", fix)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 
 import click
 import dask.config
@@ -16,15 +17,21 @@ from distributed.security import Security
 
 from dask_devbuf._compat.distributed import run_on_scheduler
 from dask_devbuf._deploy import handover, pod
+from dask_devbuf._monitor.silence import roll_call
+from dask_devbuf._monitor.words import duration, some
 
 # The scheduler may be gone for good, as in an uninstall, and the Pod should not linger for it.
 CONNECT_SECONDS = 5
 
-#: The end of the hook's time is kept for saying what was not handed over.
+#: The end of the hook's time is kept for saying what went wrong.
 LAST_WORD_SECONDS = 2.0
 
 #: Takes the scheduler, the workers' addresses, and the seconds that it has.
 Action = Callable[[rpc, list[str], float], Awaitable[None]]
+
+
+def _before_last_word(seconds: float) -> float:
+    return max(seconds - LAST_WORD_SECONDS, seconds / 2)
 
 
 async def ready(scheduler: rpc, workers: list[str], seconds: float) -> None:
@@ -32,18 +39,26 @@ async def ready(scheduler: rpc, workers: list[str], seconds: float) -> None:
     joined = await scheduler.ncores(workers=workers)
     if missing := [worker for worker in workers if worker not in joined]:
         raise click.ClickException(f"Not registered with the scheduler: {', '.join(missing)}")
-    statuses = await scheduler.broadcast(
-        msg={"op": "devbuf_status"}, workers=workers, on_error="ignore"
-    )
-    # A worker answers an op that it has no handler for with None, not with an error.
-    if missing := [worker for worker in workers if not statuses.get(worker)]:
+
+    async def has_plugin(worker: str) -> bool:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_before_last_word(seconds)):
+                statuses = await scheduler.broadcast(
+                    msg={"op": "devbuf_status"}, workers=[worker], on_error="ignore"
+                )
+                # A worker answers an op that it has no handler for with None, not with an error.
+                return bool(statuses.get(worker))
+        return False
+
+    answers = await asyncio.gather(*map(has_plugin, workers))
+    if missing := [worker for worker, has in zip(workers, answers, strict=True) if not has]:
         raise click.ClickException(f"No answer from the dask-devbuf plugin: {', '.join(missing)}")
 
 
 async def retire(scheduler: rpc, workers: list[str], seconds: float) -> None:
     """Move the data of *workers* to the rest of the cluster and close them, or say what is lost."""
     pod.note_stopping()
-    seconds = max(seconds - LAST_WORD_SECONDS, seconds / 2)
+    seconds = _before_last_word(seconds)
     try:
         async with asyncio.timeout(seconds):
             await run_on_scheduler(scheduler, handover.copy_ahead, workers)
@@ -58,6 +73,10 @@ async def retire(scheduler: rpc, workers: list[str], seconds: float) -> None:
     except TimeoutError:
         problem = f"Gave up waiting for the hand-over after {seconds:g} s"
     loss = await run_on_scheduler(scheduler, handover.announce_loss, workers)
+    with suppress(TimeoutError):
+        roll = await roll_call(scheduler, LAST_WORD_SECONDS / 2)
+        if silent := [f"{who} for {duration(age)}" for who, _, age, _ in roll.values() if age]:
+            problem += f". Silent: {some(silent)}"
     raise click.ClickException(f"{problem}. {loss}")
 
 
