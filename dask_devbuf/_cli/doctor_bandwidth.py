@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from typing import Any
 
 import distributed.worker
@@ -18,8 +17,10 @@ from numpy.typing import NDArray
 from dask_devbuf._backends.protocol import Array
 from dask_devbuf._cli.finding import Finding, error, ok, warning
 from dask_devbuf._cli.terminal import cause
+from dask_devbuf._cli.watch import DEADLINE_SECONDS
 from dask_devbuf._comm.parcel import Parcel
 from dask_devbuf._device.scheduler import current_device
+from dask_devbuf._monitor.silence import REMEDY, roll_call
 from dask_devbuf._worker.agent import agents
 
 MOST_PAIRS = 8
@@ -62,8 +63,17 @@ def check_bandwidth(client: Client, workers: dict[str, dict[str, Any]]) -> Itera
         for sender, _ in pairs
     }
     try:
-        with suppress(TimeoutError):
+        try:
             wait(list(samples.values()), timeout=START_SECONDS)
+        except TimeoutError:
+            # The senders may be busy, or they or the scheduler may have stopped since the survey.
+            roll = client.sync(roll_call, client.scheduler, DEADLINE_SECONDS)
+            silent = {
+                a: each.worker for a, each in roll.items() if a in workers and each.silent_seconds
+            }
+            for worker in silent.values():
+                yield error("worker", f"{worker} has gone silent", REMEDY)
+            pairs = [pair for pair in pairs if silent.keys().isdisjoint(pair)]
         deadline = time.monotonic() + TOTAL_SECONDS
         for done, pair in enumerate(pairs):
             if time.monotonic() > deadline:

@@ -39,11 +39,11 @@ def listen(scheduler: Scheduler, now: float, stalled: float = 0.0) -> Heard:
     is_registered = DevbufPlugin.name in scheduler.worker_plugins
     for worker in scheduler.workers.values():
         age = now - worker.last_seen
-        if is_starting(worker.status.name, worker.metrics, age):
+        if is_silent := age > silent_from and worker.status is not WorkerStatus.init:
+            heard.silent[Identity(str(worker.name), worker.address, worker.pid)] = age
+        if is_starting(worker.status.name, worker.metrics):
             heard.starting += 1
             continue
-        if is_silent := age > silent_from:
-            heard.silent[Identity(str(worker.name), worker.address, worker.pid)] = age
         if not (status := worker.metrics.get(HEARTBEAT)):
             # A worker on which the registered plugin has failed to start is paused.
             if is_registered and worker.status is WorkerStatus.running and not is_silent:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import dask.config
 from dask.utils import parse_timedelta
-from distributed import Client
+from distributed import Client, Scheduler
 
 from dask_devbuf._compat.distributed import heartbeat_seconds, run_on_scheduler
 from dask_devbuf._compat.first_heartbeat import is_from_joining
@@ -19,10 +19,10 @@ from dask_devbuf._worker.agent import HEARTBEAT
 
 #: How often the scheduler is asked who has been heard from, while an answer is missing.
 ROLL_CALL_SECONDS = 1.0
-WHY_SILENT = "Such a worker is stopped, cut off, or held up by a task that keeps the GIL."
+WHY_SILENT = (
+    "Such a worker is stopped, cut off, slow to start, or held up by a task that keeps the GIL."
+)
 REMEDY = "Read its log. If it stays silent, kill its process, and Dask gives its tasks to others."
-#: A worker sends no heartbeat while it sets its plugins up. After so long it is silent even so.
-LONGEST_START_SECONDS = 60
 
 
 class Identity(NamedTuple):
@@ -49,10 +49,9 @@ class Answer(NamedTuple):
     value: object
 
 
-def is_starting(status: str, metrics: Mapping[str, Any], age: float) -> bool:
-    """Takes a worker's *status* in Dask's words, its last *metrics*, and their *age*."""
-    is_setting_up = HEARTBEAT not in metrics and is_from_joining(metrics)
-    return status == "init" or (is_setting_up and age < LONGEST_START_SECONDS)
+def is_starting(status: str, metrics: Mapping[str, Any]) -> bool:
+    """Takes a worker's *status* in Dask's words, and its last *metrics*."""
+    return status == "init" or (HEARTBEAT not in metrics and is_from_joining(metrics))
 
 
 def silent_after(workers: int) -> float:
@@ -102,19 +101,39 @@ async def roll_call(scheduler: Any, seconds: float) -> dict[str, Answer]:
             except ValueError:
                 # Its ``blocked-handlers`` forbid that.
                 now = max((worker["last_seen"] for worker in workers.values()), default=0.0)
+            # A worker sends no heartbeats until it runs.
+            ages = {a: now - w["last_seen"] for a, w in workers.items() if w["status"] != "init"}
+            limit = silent_after(len(workers))
+            silent = {address: age for address, age in ages.items() if age > limit}
+            pids = await _find_pids(scheduler, workers, silent)
     except TimeoutError:
         raise TimeoutError(
             f"the scheduler at {scheduler.address} did not answer in {seconds:g} s"
         ) from None
-    roll, limit = {}, silent_after(len(workers))
+    roll = {}
     for address, worker in workers.items():
-        age, metrics = now - worker["last_seen"], worker["metrics"]
-        who = Identity(str(worker["name"]), address, metrics.get(HEARTBEAT, {}).get("pid"))
-        starts = is_starting(worker["status"], metrics, age)
+        who = Identity(str(worker["name"]), address, pids.get(address))
+        starts = is_starting(worker["status"], worker["metrics"])
         roll[address] = Answer(
-            who, starts, age if age > limit and not starts else None, TimeoutError()
+            who, starts and address not in silent, silent.get(address), TimeoutError()
         )
     return roll
+
+
+async def _find_pids(
+    scheduler: Any, workers: Mapping[str, Any], needed: Iterable[str]
+) -> dict[str, int | None]:
+    """Dask's list of workers has no pids. Our heartbeats have, and so has the scheduler's state."""
+    pids = {a: worker["metrics"].get(HEARTBEAT, {}).get("pid") for a, worker in workers.items()}
+    if not all(map(pids.get, needed)):
+        # The scheduler may lack this package, or refuse to run functions.
+        with suppress(Exception):
+            pids |= await run_on_scheduler(scheduler, _pids)
+    return pids
+
+
+def _pids(dask_scheduler: Scheduler) -> dict[str, int]:
+    return {address: worker.pid for address, worker in dask_scheduler.workers.items()}
 
 
 def _heard(roll: dict[str, Answer]) -> list[str]:

@@ -8,7 +8,7 @@ import click
 import pytest
 
 import dask_devbuf as db
-from dask_devbuf._cli import connection, demo, demo_photo, lifecycle, watch
+from dask_devbuf._cli import connection, demo, demo_photo, doctor_bandwidth, lifecycle, watch
 from tests.support import eventually
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(120)]
@@ -35,6 +35,8 @@ def test_each_command_names_a_worker_that_stops(run, client, stop, monkeypatch):
     monkeypatch.setattr(demo, "standardise", lambda x: stopped.extend(stop()) or standardise(x))
     monkeypatch.setattr(demo_photo, "load_photo", lambda: None)
 
+    statuses = db.report(client).to_dict()
+
     # It stops in the middle of the first job, and so before the second.
     for flags in ((), ("--sample", "photo")):
         result = run("demo", "--scheduler", scheduler, *flags)
@@ -42,6 +44,11 @@ def test_each_command_names_a_worker_that_stops(run, client, stop, monkeypatch):
         assert result.exit_code == 1
         (line,) = result.stderr.splitlines()
         assert f"({address}, pid {pid}) has been silent for" in line
+
+    monkeypatch.setattr(doctor_bandwidth, "START_SECONDS", 0.1)
+    with client.as_current():
+        (finding,) = doctor_bandwidth.check_bandwidth(client, statuses)
+    assert finding.level == "error" and f"({address}, pid {pid})" in finding.detail
 
     workers = list(client.nthreads())
     with pytest.raises(click.ClickException, match=f"No answer from the .* plugin: {address}$"):

@@ -245,7 +245,7 @@ def troubled(count):
     return [slowed(f"tcp://10.0.0.{n}:40123", "small_chunks", 20.0, **full) for n in range(count)]
 
 
-@pytest.mark.parametrize("width", [400, 600, 1200])
+@pytest.mark.parametrize("width", [400, 600, 1200, 1280])
 def test_in_a_pane_the_bars_are_wide_and_nothing_leaves_the_screen(page, showing, width):
     page.resize(width, 700)
     showing(beat("a" * 200), *troubled(4))

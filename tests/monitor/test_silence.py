@@ -38,7 +38,6 @@ def test_stopped_workers_share_one_wait_and_are_not_asked_again_and_again(monkey
     with cluster_client("host", n_workers=4) as client:
         scheduler, live = client.cluster.scheduler, address(client, 0)
         first, pid = address(client, 1), ask(client, os.getpid, on=1)
-        assert eventually(lambda: "devbuf" in scheduler.workers[first].metrics)
         with stopped(client, 1, 2, 3):
             start = time.monotonic()
             found = db.report(client)

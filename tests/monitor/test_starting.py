@@ -1,4 +1,4 @@
-"""A worker whose plugin is still being set up neither lacks it nor is silent."""
+"""A worker whose plugin is still being set up is not said to lack it."""
 
 import asyncio
 import time
@@ -7,7 +7,7 @@ from distributed import Client, Scheduler, Worker
 
 import dask_devbuf as db
 from dask_devbuf._compat.first_heartbeat import is_from_joining
-from dask_devbuf._monitor import report
+from dask_devbuf._monitor import report, silence
 from dask_devbuf._monitor.heartbeats import listen
 from dask_devbuf._worker.agent import Agent
 from tests.clusters import NO_DASHBOARD
@@ -62,6 +62,7 @@ def test_a_worker_is_starting_until_its_plugin_runs(monkeypatch):
                 may_start.set()
                 await worker.close()
 
+    monkeypatch.setattr(silence, "silent_after", lambda workers: 60)
     monkeypatch.setattr(Agent, "start", slow_start)
     monkeypatch.setattr(report, "ANSWER_SECONDS", 0.2)
     asyncio.run(join_and_register_again())
