@@ -65,6 +65,11 @@ def fold(name: str, element: Element, dtype: DType) -> Fold:
     return Fold({"any": "sum", "all": "prod"}.get(kind, kind), parts(converted), dtype)
 
 
+def scaled_product_folds(product: Fold) -> list[Fold]:
+    """A *product* of floats as a rest and a power of two, neither of which overflows."""
+    return [product._replace(kind="rest"), product._replace(kind="exponent")]
+
+
 def position_fold(name: str, value: Node, position: Node) -> Fold:
     """The lowest *position* at which *value* is NaN, or else is its ``min`` or ``max``."""
     return Fold(f"arg{name}", (value, position), INT64)
@@ -196,7 +201,8 @@ class _Product:
     A part of a product can overflow where the whole does not, and then meet a zero.
     """
 
-    STEP = 2.0**700
+    STEP_EXPONENT = 700
+    STEP = 2.0**STEP_EXPONENT
     LARGE = 2.0**300
 
     def __init__(self, part_count: int) -> None:
@@ -227,6 +233,19 @@ class _Product:
         return from_parts(number)
 
 
+class _ProductRest(_Product):
+    def finish(self, state: Nodes) -> Element:
+        return from_parts(list(state[1:]))
+
+
+class _ProductExponent(_Product):
+    def finish(self, state: Nodes) -> Element:
+        return state[0] * self.STEP_EXPONENT
+
+
+_PRODUCTS = {"prod": _Product, "rest": _ProductRest, "exponent": _ProductExponent}
+
+
 def _extremes(dtype: DType) -> tuple[float, float]:
     if dtype.kind in "iu":
         return np.iinfo(dtype).min, np.iinfo(dtype).max
@@ -236,8 +255,8 @@ def _extremes(dtype: DType) -> tuple[float, float]:
 def _state(kind: str, dtypes: Sequence[DType]) -> _State:
     if kind == "squares":
         return _Squares(dtypes[1:])
-    if kind == "prod" and dtypes[0].kind == "f":
-        return _Product(len(dtypes))
+    if kind in _PRODUCTS and dtypes[0].kind == "f":
+        return _PRODUCTS[kind](len(dtypes))
     lowest, highest = _extremes(dtypes[0])
     if kind == "argmin":
         return _Position(operator.lt, highest, dtypes[0])

@@ -391,3 +391,21 @@ def test_the_array_behind_two_transposes_is_not_fused_away(local):
     b, orders = a * 2 + 1, [(1, 0, 2), (2, 1, 0)]
     found = dba.elementwise(np.multiply, *map(x.transpose, orders), reduce="sum")
     assert values(found) == np.multiply(*map(b.transpose, orders)).sum()
+
+
+@pytest.mark.filterwarnings("ignore:elementwise runs")
+@pytest.mark.parametrize("wrap", [lambda func: func, untraceable], ids=["kernel", "tiles"])
+@pytest.mark.parametrize("reduce", ["prod", "nanprod"])
+@pytest.mark.parametrize(
+    ("factors", "expected"),
+    [
+        (np.array([3, 0, 2.0**900, 2.0**900]), 0),
+        (np.array([2.0**-1000, 3, 2.0**900, -(2.0**900)]), -3 * 2.0**800),
+        (np.array([2.0**1000, 5j, 2.0**-700, 2.0**-700]), 5j * 2.0**-400),
+        (np.array([2.0**-120, 3, 2.0**100, 2.0**100], "f4"), 3 * 2.0**80),
+        (np.array([2.0**-900, 2.0**-900, 2, -np.inf]), -np.inf),
+    ],
+)
+def test_a_product_is_right_though_a_chunks_is_out_of_range(local, wrap, reduce, factors, expected):
+    found = values(dba.elementwise(wrap(lambda v: v), dba.asarray(factors, 2), reduce=reduce))
+    assert (found, found.dtype) == (expected, factors.dtype)
