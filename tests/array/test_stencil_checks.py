@@ -287,7 +287,7 @@ def test_a_mask_is_refused_whether_it_is_returned_or_assigned(local, dtype):
 
     rows = GRID.rechunk((5, -1))
     for func in (lambda a: np.ma.masked_less(a, 0.5), lambda a: a * weights, in_place):
-        with pytest.raises(TypeError, match="func.* has masked elements"):
+        with pytest.raises(TypeError, match=r"func.* has masked elements"):
             values(dba.stencil(func, rows, (1, 0), dtype=dtype))
     result = dba.stencil(lambda a: a * weights.filled(0), rows, (1, 0), dtype=dtype)
     np.testing.assert_array_equal(values(result), DATA * weights.filled(0))
@@ -304,7 +304,7 @@ def test_units_are_refused_whether_they_are_returned_or_assigned(local, dtype):
         return a
 
     for func in (lambda a: quantity(a, "km"), lambda a: a * length, assigned):
-        with pytest.raises(TypeError, match="func.* cannot hold a quantity's units"):
+        with pytest.raises(TypeError, match=r"func.* cannot hold a quantity's units"):
             values(dba.stencil(func, GRID, 1, dtype=dtype))
     result = dba.stencil(lambda a: a * length.m_as("m"), GRID, 1, dtype=dtype)
     np.testing.assert_array_equal(values(result), DATA * 2000)
