@@ -15,7 +15,6 @@ from dask_devbuf._device.queue import DeviceQueue, Event
 from dask_devbuf._device.scheduler import DeviceScheduler, get_device_scheduler
 from dask_devbuf._errors import OutOfDeviceMemory
 from dask_devbuf._monitor import metrics as _metrics
-from dask_devbuf._monitor import status as _status
 from dask_devbuf._monitor.report import report
 from dask_devbuf._stretched.buffer import StretchedBuffer
 from dask_devbuf._worker import agent as _agent
@@ -41,7 +40,7 @@ __all__ = [
 # A message names the type of what it carries, so receiving one imports this package.
 _serializers.register()
 _pickle_v1.register()
-_agent.extensions += _status.publish, _metrics.publish, _ucx_peers.guard_peers
+_agent.extensions += _metrics.publish, _ucx_peers.guard_peers
 
 if not _typing.TYPE_CHECKING:
 

@@ -24,7 +24,6 @@ from dask_devbuf._cli.terminal import cause
 from dask_devbuf._compat.ucxx import SCHEMES
 from dask_devbuf._monitor.overview import Overview
 from dask_devbuf._monitor.silence import REMEDY, Answer, ask_workers
-from dask_devbuf._monitor.status import status_of
 from dask_devbuf._monitor.words import duration, name_order, some, told_apart
 from dask_devbuf._worker.agent import Agent, agents
 from dask_devbuf._worker.plugin import DevbufPlugin
@@ -115,7 +114,7 @@ async def _survey(client: Client) -> tuple[dict[str, str], dict[str, Answer]]:
 
 async def _facts(dask_worker: Worker) -> Facts:
     agent = agents.get(dask_worker.address)
-    status = status_of(agent) if agent else None
+    status = agent.status() if agent else None
     registered = any(isinstance(plugin, DevbufPlugin) for plugin in dask_worker.plugins.values())
     identity = agent.device.backend.identity() if agent else None
     uses_ucx = dask_worker.address.partition("://")[0] in SCHEMES

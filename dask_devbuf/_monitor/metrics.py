@@ -7,7 +7,6 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from dask_devbuf._monitor.figures import FIGURES
-from dask_devbuf._monitor.status import status_of
 from dask_devbuf._worker.agent import Agent, agents
 from dask_devbuf._worker.process import RefCounted
 
@@ -25,7 +24,7 @@ class Collector:
         return _families({})
 
     def collect(self) -> Iterator[Metric]:
-        return _families({address: status_of(agent) for address, agent in list(agents.items())})
+        return _families({address: agent.status() for address, agent in list(agents.items())})
 
 
 def _families(workers: dict[str, dict[str, Any]]) -> Iterator[Metric]:

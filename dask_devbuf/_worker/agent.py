@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -27,6 +28,7 @@ from dask_devbuf._timesheet import Timesheet
 from dask_devbuf._worker import hooks
 from dask_devbuf._worker.executor import Executor
 from dask_devbuf._worker.memory import headroom
+from dask_devbuf._worker.memory.outside import bytes_outside_pool
 from dask_devbuf._worker.memory.results import fit_under_limit, manage_results
 from dask_devbuf._worker.memory.spiller import Spiller
 from dask_devbuf._worker.memory.store import ResultStore
@@ -186,7 +188,7 @@ class Agent:
         }
 
     def status(self) -> dict[str, Any]:
-        """This worker's part of the report, in plain types. It does not walk the stored results."""
+        """This worker's part of the report, in plain types. It does not look inside any result."""
         pool, spilled = self.device.pool.stats(), self.store.levels()
         reason = self.route.reason
         ipc: bool | None = False
@@ -199,6 +201,7 @@ class Agent:
         )
         return {
             "name": str(self.worker.name),
+            "pid": os.getpid(),
             "backend": self.device.context.backend,
             "device": self.device_name,
             "route": self.route.name,
@@ -213,6 +216,8 @@ class Agent:
             "pool": pool._asdict(),
             "pool_id": self.process.id,
             "pool_workers": self.process.workers,
+            "pool_is_automatic": self.options.pool_limit is None,
+            "outside_pool": bytes_outside_pool(self.worker, self.store),
             "sent": dict(self.traffic.sent),
             "send_seconds": dict(self.traffic.seconds),
             "fallbacks": self.traffic.fallbacks,
