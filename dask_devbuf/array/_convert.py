@@ -39,7 +39,13 @@ from dask_devbuf.array._meta import device_meta
 from dask_devbuf.array._planned import as_plain, is_dask_array, keeps_kind, map_chunks, numpy_meta
 from dask_devbuf.array._rechunk import exchange
 from dask_devbuf.array._replicas import keep_replicas
-from dask_devbuf.array._sources import NetcdfArray, file_reader, is_netcdf, stored_chunks
+from dask_devbuf.array._sources import (
+    NetcdfArray,
+    file_reader,
+    is_netcdf,
+    source_name,
+    stored_chunks,
+)
 
 
 @keeps_kind
@@ -211,7 +217,9 @@ def _scatter(client: Client, x: Any, chunks: Chunks, dtype: np.dtype[Any]) -> Da
     sent = []
     for turn, (index, box) in enumerate(chunk_boxes(chunks)):
         key, piece = (name, *index), np.array(on_host(_piece(x, box)))
-        (future,) = client.scatter([piece], workers=workers[turn % len(workers)], hash=False)
+        # The scheduler logs the keys of the data that it has lost.
+        label = f"sent-{source_name(x)}-{uuid.uuid4().hex}"
+        future = client.scatter({label: piece}, workers=workers[turn % len(workers)])[label]
         sent.append(future.key)
         tasks[future.key] = future
         tasks[key] = Task(key, _as_declared, TaskRef(future.key), dtype)

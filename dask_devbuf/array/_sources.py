@@ -88,6 +88,7 @@ class NetcdfArray:
     def __init__(self, variable: Any) -> None:
         self._variable = variable
         self.shape: tuple[int, ...] = variable.shape
+        self.filename: str = variable.group().filepath()
         chunks = variable.chunking()
         self.chunks = tuple(chunks) if isinstance(chunks, list) else None
         self.dtype = np.ma.asarray(self._read((slice(1),) * len(self.shape))).dtype
@@ -173,6 +174,13 @@ def stored_chunks(x: Any) -> Any:
         return getattr(x, "shards", None) or getattr(x, "chunks", None)
     except NotImplementedError:
         return x.write_chunk_sizes
+
+
+def source_name(x: Any) -> str:
+    """The name of the file or the folder that *x* reads, or else that of its type."""
+    path = getattr(getattr(x, "file", x), "filename", None)
+    path = path or getattr(getattr(x, "store", None), "root", None)
+    return os.path.basename(str(path)) if path else type(x).__name__
 
 
 def file_reader(x: Any) -> MappedArray | Hdf5Array | ZarrArray | None:

@@ -195,7 +195,7 @@ def test_chunks_that_were_sent_outlive_one_worker_after_another(client, tmp_path
         client.amm.run_once()
         return all(len(holders) == 2 for holders in client.who_has(futures_of(x)).values())
 
-    assert keys
+    assert keys and all("a.npy" in key for key in keys)
     for victim in client.nthreads():
         assert eventually(has_two_copies)
         client.restart_workers([victim])
