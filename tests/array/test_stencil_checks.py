@@ -308,3 +308,13 @@ def test_units_are_refused_whether_they_are_returned_or_assigned(local, dtype):
             values(dba.stencil(func, GRID, 1, dtype=dtype))
     result = dba.stencil(lambda a: a * length.m_as("m"), GRID, 1, dtype=dtype)
     np.testing.assert_array_equal(values(result), DATA * 2000)
+
+
+def test_a_chunk_that_is_its_own_neighbour_is_judged_whole(local):
+    def step(u, k, rate):
+        return {"u": np.roll(u, 1) * k * rate}
+
+    fields = {"u": DATA[0], "k": DATA[1], "rate": 2.0}
+    boundary = {"u": "periodic", "k": "reflect"}
+    found = dba.stencil(untraced(step), fields, 2, boundary=boundary)["u"]
+    np.testing.assert_array_equal(values(found), step(**fields)["u"])

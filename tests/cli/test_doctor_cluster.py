@@ -9,6 +9,7 @@ import dask_devbuf as db
 from dask_devbuf._backends import discovery
 from dask_devbuf._cli import doctor, doctor_bandwidth, doctor_cluster, doctor_gpus
 from dask_devbuf._cli.finding import error
+from dask_devbuf._monitor.silence import Answer, Identity
 from dask_devbuf._worker.agent import agents
 from tests.clusters import cluster_client
 from tests.support import MiB, eventually, total
@@ -168,7 +169,9 @@ def test_second_best_is_a_warning_unless_it_was_asked_for(bare, monkeypatch):
 
 
 def test_worker_without_the_package_is_told_to_install_it():
-    (finding,) = doctor_cluster.check_worker(ModuleNotFoundError("No module named 'dask_devbuf'"))
+    missing = ModuleNotFoundError("No module named 'dask_devbuf'")
+    answer = Answer(Identity("0", "tcp://127.0.0.1:1", 1), False, None, missing)
+    (finding,) = doctor_cluster.check_worker(answer)
     assert finding.level == "error"
     assert "install" in finding.fix
 

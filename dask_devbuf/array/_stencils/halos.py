@@ -77,7 +77,7 @@ def cut_faces(cuts: Sequence[Cut], chunks: Any) -> Halo:
 def surroundings(
     scheme: Scheme, box: Box, steps: int, chunks: Sequence[Array], halos: Sequence[Halo | Deferred]
 ) -> list[list[Placed]]:
-    """For each field, its chunk and then the pieces around it, wrapped round the periodic axes."""
+    """For each field, its chunk and the pieces around it, wrapped round the periodic axes."""
     owns = [field.part(box) for field in scheme.fields]
     regions = [scheme.reach(field, box, steps) for field in scheme.fields]
     known = [

@@ -60,6 +60,11 @@ def check_on_worker(
         )
         for axis, (start, stop) in enumerate(box)
     )
+    # On a periodic axis, a part of the chunk from another lap can come before the chunk itself.
+    arrays = [
+        [x for _, x in sorted(own, key=lambda piece: piece[0] != field.part(box))]
+        for field, own in zip(scheme.fields, pieces, strict=True)
+    ]
     for done in range(steps):
         with _lock:
             findings = _findings.get(key := (scheme.token, dtypes, ends))
@@ -68,7 +73,7 @@ def check_on_worker(
             if scheme.token:
                 with _lock:
                     _findings[key] = findings
-        if not done and not probe.settle(findings, [[x for _, x in own] for own in pieces]):
+        if not done and not probe.settle(findings, arrays):
             return False
         before, dtypes = dtypes, tuple(findings.dtypes.get(i, d) for i, d in enumerate(dtypes))
         if dtypes == before:
