@@ -245,6 +245,9 @@ def test_running_pods_take_up_a_renewed_certificate(tmp_path):
     def name_shown(port):
         context = release.security().get_connection_args("client")["ssl_context"]
         with context.wrap_socket(socket.create_connection(("127.0.0.1", port))) as connection:
+            # Wait for Dask's greeting. Python 3.12 on OpenSSL 3.6 keeps the error of a write to a
+            # peer that has left, and raises it again on another connection (CPython issue 148594).
+            assert connection.recv(4096)
             return connection.getpeercert()["subject"][0][0][1]
 
     async def name_sent(dask_worker):
