@@ -67,6 +67,54 @@ def test_a_function_that_counts_its_calls_is_refused(way):
         dba.stencil(way(lambda a: a + next(calls)), GRID, 1)
 
 
+class Clock:
+    time = 0
+
+    def __call__(self, a):
+        self.time += 1
+        return a + (self.time > 500)
+
+
+def forced_later(kind):
+    count, held, array, series = 0, {"time": 0.0}, np.zeros(1), iter([0] * 500 + [1])
+
+    def by_closure(a):
+        nonlocal count
+        count += 1
+        return a + (count > 500)
+
+    def by_dict(a):
+        held["time"] += 0.01
+        return a + (held["time"] > 5)
+
+    def by_array(a):
+        array[0] += 1
+        return a + (array[0] > 500)
+
+    funcs = {"closure": by_closure, "dict": by_dict, "array": by_array, "object": Clock()}
+    return (funcs | {"method": Clock().__call__, "iterator": lambda a: a + next(series)})[kind]
+
+
+@both_ways
+@pytest.mark.parametrize("dtype", [None, float])
+@pytest.mark.parametrize("kind", ["closure", "dict", "array", "object", "method", "iterator"])
+def test_a_clock_that_shows_only_after_many_steps_is_refused(local, way, kind, dtype):
+    with pytest.raises(ValueError, match="use a scalar field"):
+        values(dba.stencil(way(forced_later(kind)), GRID, 1, steps=2, dtype=dtype))
+
+
+@both_ways
+def test_a_function_may_fill_a_cache_and_keep_a_log(local, way):
+    cache, log = {"factor": 0}, []
+
+    def doubled(a):
+        cache["factor"] = 2
+        log.append(len(log))
+        return a * cache["factor"]
+
+    np.testing.assert_array_equal(values(dba.stencil(way(doubled), GRID, 1)), 2 * DATA)
+
+
 @on_the_host
 @both_ways
 @pytest.mark.parametrize("name", ["mean of rows", "sort", "transform", "ramp", "parity"])
@@ -318,3 +366,16 @@ def test_a_chunk_that_is_its_own_neighbour_is_judged_whole(local):
     boundary = {"u": "periodic", "k": "reflect"}
     found = dba.stencil(untraced(step), fields, 2, boundary=boundary)["u"]
     np.testing.assert_array_equal(values(found), step(**fields)["u"])
+
+
+@pytest.mark.parametrize("dtype", [float, int])
+def test_a_branch_on_a_tiles_maximum_is_refused_if_one_cell_takes_it(local, dtype):
+    def halved(a):
+        return a if a.max() < 500 else a // 2
+
+    a = np.zeros(2000, dtype)
+    a[1500] = 10
+    np.testing.assert_array_equal(values(dba.stencil(halved, dba.asarray(a, 1000), 1)), a)
+    a[5] = 1000
+    with pytest.raises(ValueError, match="all of its tile"):
+        values(dba.stencil(halved, dba.asarray(a, 1000), 1))

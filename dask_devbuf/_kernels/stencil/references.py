@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from types import CodeType, FunctionType, MethodType
 from typing import Any
@@ -20,6 +20,12 @@ def references(func: Any) -> Iterator[Any]:
 
     Each Python function among them is followed by its code objects.
     """
+    for value, _ in contents(func, lambda function: True):
+        yield value
+
+
+def contents(func: Any, enters: Callable[[FunctionType], bool]) -> Iterator[tuple[Any, list[Any]]]:
+    """Each of the `references`, with those that it leads to. *enters* chooses the functions."""
     pending, seen = [(func, frozenset[str]())], {}
     while pending:
         value, names = pending.pop()
@@ -28,13 +34,15 @@ def references(func: Any) -> Iterator[Any]:
         if key in seen:
             continue
         seen[key] = value
-        yield value
+        codes = []
         if isinstance(value, FunctionType):
-            if str(value.__module__).partition(".")[0] in _LIBRARIES:
+            if str(value.__module__).partition(".")[0] in _LIBRARIES or not enters(value):
+                yield value, []
                 continue
-            yield from _codes(value.__code__)
-            names = _names(value.__code__)
-        pending += [(each, names) for each in _reachable(value, names)]
+            codes, names = list(_codes(value.__code__)), _names(value.__code__)
+        yield value, (held := list(_reachable(value, names)))
+        yield from ((code, []) for code in codes)
+        pending += [(each, names) for each in held]
 
 
 def _codes(code: CodeType) -> Iterator[CodeType]:

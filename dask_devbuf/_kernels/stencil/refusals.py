@@ -41,8 +41,8 @@ def past_bare_edge(axis: int) -> ValueError:
 
 def keeps_state() -> ValueError:
     return ValueError(
-        "func gives other values each time that it is called, but it is called for every tile, in "
-        "any order. For a clock or a counter, use a scalar field that func adds to. For random "
-        "numbers, use a generator of numpy.random. If func starts from np.empty_like, set every "
-        "cell that is kept."
+        "func changes from one call to the next, but it is called for every tile, in any order. "
+        "For a clock or a counter, use a scalar field that func adds to. For random numbers, use "
+        "a generator of numpy.random. If func starts from np.empty_like, set every cell that is "
+        "kept."
     )

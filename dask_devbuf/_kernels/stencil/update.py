@@ -29,6 +29,7 @@ from dask_devbuf._kernels.stencil.refusals import (
     too_shallow,
 )
 from dask_devbuf._kernels.stencil.scheme import Field, Scheme
+from dask_devbuf._kernels.stencil.state import require_stateless
 from dask_devbuf._kernels.stencil.terms import (
     Along,
     Given,
@@ -89,6 +90,7 @@ def trace_step(scheme: Scheme, dtypes: Sequence[DType]) -> Update:
     code, found = getattr(scheme.func, "__code__", None), _comparable(first)
     # Unless a variable has changed, the next chunk's trace is the same, and needs no second one.
     if (key := (code, scheme.shape, scheme.depths, scheme.whole, found)) not in _confirmed:
+        require_stateless(scheme.func, tracing.update)
         # A Python loop over the cells would take too long on a large tile.
         rooms = _other_rooms(scheme, 0 if tracing.seams >= _ROOM[0] // 2 else _LONGEST)
         if found != _comparable(_Tracing(scheme, dtypes, rooms).update()):

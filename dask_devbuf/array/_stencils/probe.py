@@ -25,6 +25,7 @@ from dask_devbuf._kernels.stencil.refusals import (
     past_bare_edge,
 )
 from dask_devbuf._kernels.stencil.scheme import Scheme
+from dask_devbuf._kernels.stencil.state import require_stateless
 from dask_devbuf.array._stencils.comparison import NEAR, Rejected, Stepper, gaps_of
 from dask_devbuf.array._stencils.real_samples import bounds_of, clipped, windows
 from dask_devbuf.array._stencils.samples import (
@@ -122,6 +123,7 @@ class Probe:
 
     def _step_twice(self, sample: Sample) -> dict[int, DType]:
         first, second = (self._stepper.step(sample.fields) for _ in range(2))
+        require_stateless(self._scheme.func, lambda: self._stepper.step(sample.fields))
         for i in () if self._scheme.seed else first.keys() & second.keys():
             size = abs(gaps_of(first[i], np.zeros_like(first[i]))).max(initial=0)
             # A sum over several threads may round differently each time.

@@ -140,6 +140,7 @@ class _Sampler:
                     yield noise
         for value in constants:
             yield self._sprinkled(next(cuts), value)
+            yield self._across(next(cuts), value)
             for side, is_hole in enumerate((False, True)):
                 yield self._step(next(cuts), side, is_hole, value)
                 yield self._step(next(cuts), 1 - side, is_hole, value, is_exact=True)
@@ -180,6 +181,15 @@ class _Sampler:
         if is_exact:
             return self._with_value(cut, value, masks)._replace(is_step=True)
         fields = [self._typed(i, self._above(i, value) * mask) for i, mask in enumerate(masks)]
+        return Sample(fields, self._axis, cut, is_step=True)
+
+    def _across(self, cut: int, value: float) -> Sample:
+        """The first tile stays well short of *value* without being zero, and the rest passes it."""
+        edge = cut + self._scheme.depths[self._axis]
+        fields = [
+            self._typed(i, self._above(i, value) * self._by_side(i, edge, 0.5, 1))
+            for i in range(len(self._dtypes))
+        ]
         return Sample(fields, self._axis, cut, is_step=True)
 
     def _sprinkled(self, cut: int, value: float) -> Sample:
