@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,11 +10,14 @@ from typing import Any
 import numpy as np
 from dask.array.blockwise import blockwise
 from dask.array.core import Array as DaskArray
+from dask.layers import ArrayBlockIdDep
 from dask.utils import funcname
 from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.typing import DTypeLike
 
+from dask_devbuf._backends.protocol import Array
 from dask_devbuf._device.layout import device_dtype
+from dask_devbuf._kernels.stencil.chance import draw_seed, reseed
 from dask_devbuf.array._aligning import aligned, as_operands, common_chunks
 from dask_devbuf.array._batches import batched
 from dask_devbuf.array._chunks import Chunks, checked, on_samples
@@ -67,11 +71,10 @@ def elementwise(
         dtype = checked(on_samples(func, FusedPass.merge(scalars, samples)), samples[0].shape).dtype
     dtype = device_dtype(dtype)
     chunks = common_chunks(inputs, shape, axes)
-    inputs = [aligned(x, chunks) for x in inputs]
+    inputs, seed = [aligned(x, chunks) for x in inputs], draw_seed(func)
     if reduce is None:
-        return _blockwise(
-            FusedPass(func, scalars, dtype, None, (), dtype, declared), inputs, chunks
-        )
+        work = FusedPass(func, scalars, dtype, None, (), dtype, declared, seed)
+        return _blockwise(work, inputs, chunks)
 
     count = math.prod(shape[i] for i in axes)
     if reduce.endswith(("min", "max")) and not count:
@@ -81,7 +84,7 @@ def elementwise(
     except TypeError as error:
         raise TypeError(f"func gives {dtype}, of which NumPy takes no {reduce}") from error
     partials = Partials.of(reduce, dtype, final)
-    work = FusedPass(func, scalars, dtype, partials.fold, axes, partials.dtype, declared)
+    work = FusedPass(func, scalars, dtype, partials.fold, axes, partials.dtype, declared, seed)
     result = _merged(work, inputs, chunks, f"elementwise-{reduce}")
     if partials.extra_shape:
         meta = device_meta(result.ndim - 1, final)
@@ -99,13 +102,20 @@ def _label(work: FusedPass) -> str:
     return f"elementwise-{funcname(work.func)}"
 
 
+def _reseeded(work: FusedPass, index: tuple[int, ...], *chunks: Any) -> Array:
+    reseed(work.func, (*work.seed, *index))
+    return work(*chunks)
+
+
 def _blockwise(work: FusedPass, inputs: list[DaskArray], chunks: Chunks) -> DaskArray:
     """The result of *work* for each block."""
     axes = tuple(range(len(chunks)))
     extra = dict(enumerate(work.partials.extra_shape, len(axes)))
+    index = (ArrayBlockIdDep(chunks), axes) if work.seed else ()
     result: DaskArray = blockwise(
-        work,
+        functools.partial(_reseeded, work) if work.seed else work,
         (*axes, *extra),
+        *index,
         *(item for x in inputs for item in (x, axes[len(axes) - x.ndim :])),
         token=_label(work),
         meta=device_meta(len(axes) + len(extra), work.total),
@@ -120,8 +130,8 @@ def _merged(work: FusedPass, inputs: list[DaskArray], chunks: Chunks, name: str)
     """The partial results of *work*, merged over its axes, which are dropped."""
     if not work.axes:
         return _blockwise(work, inputs, chunks)
-    whole, axes = len(work.axes) == len(chunks), work.axes
-    if whole and (partial := batched(_label(work), work, inputs, chunks)) is not None:
+    may_batch, axes = len(work.axes) == len(chunks) and not work.seed, work.axes
+    if may_batch and (partial := batched(_label(work), work, inputs, chunks)) is not None:
         axes = (0,)
     else:
         partial = _blockwise(work, inputs, chunks)

@@ -55,6 +55,8 @@ class FusedPass:
     total: np.dtype[Any]
     #: The dtypes that the arrays declare, if `dtype` was inferred from them.
     declared: tuple[np.dtype[Any], ...] = ()
+    #: A number from each random generator that `func` refers to.
+    seed: tuple[int, ...] = ()
 
     @staticmethod
     def merge(scalars: Mapping[int, Any], arrays: Sequence[Any]) -> list[Any]:
@@ -138,7 +140,7 @@ class FusedPass:
         runner.reduce(folds, inputs[0].shape, self.axes, partials.outputs(out))
 
     def _tiled(self, size: int, inputs: list[Array], out: Array, reason: str) -> None:
-        require_elementwise(self._call, inputs, reason)
+        require_elementwise(self.func, self._call, inputs, reason)
         shape = inputs[0].shape
         tile = _choose_tile([*inputs, *([] if self.fold else [out])], size)
         for box in split(tuple((0, length) for length in shape), tile):

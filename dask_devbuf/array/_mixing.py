@@ -1,13 +1,16 @@
 """Refuses a function for `elementwise` whose result for one element depends on the others.
 
 A function that has been traced cannot mix elements. Any other is run on tiles, so it is first
-tried on a few of the chunk's own elements, in different company.
+tried on a few of the chunk's own elements, in different company. A chunk may lack the elements
+that would change its maximum, so for a function that reduces, some company is made up.
 """
 
 from __future__ import annotations
 
+import dis
 import math
 from collections.abc import Callable, Sequence
+from types import CodeType
 from typing import Any
 
 import numpy as np
@@ -16,15 +19,17 @@ from numpy.typing import NDArray
 from dask_devbuf._backends.discovery import backend_of
 from dask_devbuf._backends.protocol import Array
 from dask_devbuf._device.scheduler import current_device
+from dask_devbuf._kernels.stencil.references import references
 from dask_devbuf.array._chunks import checked, on_host, to_device
 
 #: A tracer that meets one of these has the proof, even if no sample would show their effect.
 #: ``any``, ``min``, ``sum`` and the like are not here, since they often only guard a branch.
-_MIXING = frozenset(
-    prefix + name
-    for prefix in ("", "nan")
-    for name in ("mean", "average", "median", "std", "var", "cumsum", "cumprod", "accumulate")
-)
+_STATISTICS = "mean average median percentile quantile std var cumsum cumprod accumulate"
+_MIXING = frozenset(prefix + name for prefix in ("", "nan") for name in _STATISTICS.split())
+_GUARDS = "all any amax amin count_nonzero max min nanmax nanmin nansum norm ptp sum"
+_REDUCING = _MIXING | set(_GUARDS.split())
+#: Made-up elements lie so many times as far from zero as the sample's largest, plus one.
+FARTHER = 1000
 #: The sample is chosen from about this many elements, spread over the chunk.
 POOL_SIZE = 4096
 SAMPLE_SIZE = 16
@@ -36,12 +41,17 @@ SLACK = 1e-4
 Columns = list[NDArray[Any]]
 
 
-def require_elementwise(func: Callable[..., Any], inputs: Sequence[Array], refusal: str) -> None:
-    """*inputs* have one shape, with elements. *refusal* is why *func* could not be traced."""
+def require_elementwise(
+    func: Any, call: Callable[..., Any], inputs: Sequence[Array], refusal: str
+) -> None:
+    """*call* gives tiles to *func*, and *refusal* is why that could not be traced.
+
+    *inputs* have one shape, with elements.
+    """
     name = refusal.replace(".", " ").rpartition(" ")[2]
     if name in _MIXING and refusal.startswith(("function", "attribute")):
         raise _refusal(f"func calls {name} on its argument")
-    if inputs[0].ndim and _depends_on_company(func, inputs):
+    if inputs[0].ndim and _depends_on_company(call, inputs, _takes_strangers(func)):
         raise _refusal("func gives an element another value when the elements around it differ")
 
 
@@ -53,9 +63,17 @@ def _refusal(finding: str) -> ValueError:
     )
 
 
-def _depends_on_company(func: Callable[..., Any], inputs: Sequence[Array]) -> bool:
+def _takes_strangers(func: Any) -> bool:
+    """Whether it names a reduction, and has no loop there that might never end on odd values."""
+    codes = [x for x in references(func) if isinstance(x, CodeType) and _REDUCING & {*x.co_names}]
+    steps = (step for code in codes for step in dis.get_instructions(code))
+    return bool(codes) and not any("BACKWARD" in step.opname for step in steps)
+
+
+def _depends_on_company(func: Callable[..., Any], inputs: Sequence[Array], strangers: bool) -> bool:
     columns, extremes = _sample(inputs)
     ndim, count = inputs[0].ndim, len(columns[0])
+    columns = [np.concatenate([column, _strangers(column)]) for column in columns]
     is_on_device = backend_of(inputs[0])
 
     def results(positions: NDArray[Any]) -> NDArray[Any] | None:
@@ -79,9 +97,15 @@ def _depends_on_company(func: Callable[..., Any], inputs: Sequence[Array]) -> bo
         return False
     shuffled = np.resize(np.random.default_rng(0).permutation(count), _shape(ndim, 2 * count))
     slack = SLACK * _spread(together)
-    for positions in (shuffled, *(np.full((1,) * ndim, i) for i in range(extremes))):
-        found = results(positions)
-        if found is not None and not _agree(found, together.flat[positions], slack):
+    companies = [shuffled, *(np.full((1,) * ndim, i) for i in range(extremes))]
+    for stranger in (count, count + 1) if strangers else ():
+        among = np.r_[np.full(count, stranger), :count]
+        companies.append(np.resize(among, shuffled.shape))
+    for positions in companies:
+        found, is_real = results(positions), positions < count
+        if found is None:
+            continue
+        if not _agree(found[is_real], together.flat[positions[is_real]], slack):
             return is_repeatable(positions, found) and is_repeatable(everyone, together)
     return False
 
@@ -103,6 +127,17 @@ def _sample(inputs: Sequence[Array]) -> tuple[Columns, int]:
             if column.dtype.kind in "biufc":
                 column[1::2] = ~column[0] if column.dtype == bool else column[1::2] + 1
     return columns, len(extremes)
+
+
+def _strangers(column: NDArray[Any]) -> NDArray[Any]:
+    """Two elements, far below and far above those of *column*, as far as its dtype goes."""
+    if column.dtype.kind not in "iufc":
+        return np.array([False, True]) if column.dtype == bool else column[:2]
+    largest = float(abs(column.astype(complex)).max(initial=0, where=np.isfinite(column)))
+    limits: Any = (np.iinfo if column.dtype.kind in "iu" else np.finfo)(column.dtype)
+    number = int if column.dtype.kind in "iu" else float
+    far = number(min(FARTHER * (largest + 1), number(limits.max)))
+    return np.array([max(-far, number(limits.min)), far], column.dtype)
 
 
 def _shape(ndim: int, size: int) -> tuple[int, ...]:

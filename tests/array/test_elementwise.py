@@ -306,6 +306,9 @@ MIXERS = {
     "hidden mean": after_a_refusal(lambda v: v - v.mean()),
     "hidden scan": after_a_refusal(lambda v: np.cumsum(v, 1)),
     "length": lambda v: v / len(v),
+    "percentile": lambda v: np.minimum(v, np.percentile(v, 99.9)),
+    "branch on a maximum": lambda v: v / 255 if v.max() > 10 else v,
+    "branch on a minimum": lambda v: v + 1 if (v < 0).any() else v,
 }
 REORDERINGS = {
     "sort": lambda v: np.sort(v),
@@ -326,6 +329,13 @@ def test_a_function_that_mixes_elements_is_refused(local, func, options):
 def test_mixing_is_seen_in_chunks_of_one_element(local, func):
     with pytest.raises(ValueError, match="only a tile of the array at a time"):
         values(dba.elementwise(func, dba.asarray(np.array([[1.0, 2], [3, 4]]), 1)))
+
+
+@pytest.mark.parametrize("dtype", ["u1", "i8", "f4"])
+def test_mixing_is_seen_though_each_chunk_has_only_one_value_beside_zero(local, dtype):
+    x = dba.asarray(np.array([0, 0, 2, 0, 8, 0], dtype), 3)
+    with pytest.raises(ValueError, match="only a tile of the array at a time"):
+        values(dba.elementwise(lambda v: v / (v.max() + 1e-9), x))
 
 
 def test_the_advice_for_mixing_works(local):

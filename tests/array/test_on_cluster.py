@@ -227,3 +227,16 @@ def test_lost_parts_are_recomputed(client):
     client.restart_workers([victim])
     np.testing.assert_array_equal(values(x), -np.roll(array, 3, 1))
     assert victim not in db.report(client).to_dict()
+
+
+@pytest.mark.parametrize("make", [np.random.default_rng, np.random.RandomState])
+def test_each_chunk_of_elementwise_draws_numbers_of_its_own(client, make):
+    def draws(**options):
+        generator = make(0)
+        calls = [dba.elementwise(lambda v: v + generator.normal(), x, **options) for _ in range(2)]
+        return np.concatenate([values(each).ravel() for each in calls])
+
+    wait(x := dba.asarray(np.zeros((4, 6)), 2).persist())
+    assert len(set(draws())) == 12
+    np.testing.assert_array_equal(draws(), draws())
+    np.testing.assert_allclose(draws(reduce="sum"), draws().reshape(2, -1).sum(axis=1))
