@@ -23,7 +23,8 @@ def patch_for_graphs() -> None:
     patch_scipy_linalg(lasting)
     if find_spec("xarray"):
         Patch.XARRAY_TO_NUMPY.wrap_everywhere(lasting, _to_numpy)
-    if find_spec("dask_image"):
+    # A user's own module can have that name.
+    if (spec := find_spec("dask_image")) and spec.submodule_search_locations:
         _register_image_filters()
 
 

@@ -14,6 +14,8 @@ from dask_devbuf._backends.discovery import backend_of
 from dask_devbuf._device import tables
 
 _NUMBERS = frozenset([bool, int, float, complex])
+#: NumPy's own fill value for floats is 1e20.
+FILL_MASK = "call .filled(value) or dask.array.ma.filled(x, value) first, as with NaN for floats"
 
 
 def plain(value: Any, what: str) -> Any:
@@ -46,7 +48,7 @@ def why_not_plain(value: Any) -> str | None:
         return next(filter(None, map(why_not_plain, value)), None)
     if isinstance(value, np.ma.MaskedArray):
         if np.ma.flatten_mask(value.mask).any() if value.dtype.names else value.mask.any():
-            return "has masked elements, and a device cannot hold a mask: call .filled() first"
+            return f"has masked elements, and a device cannot hold a mask: {FILL_MASK}"
         return why_not_plain(value.data)
     if package == "dask_devbuf" or backend_of(value):
         return None
@@ -56,7 +58,10 @@ def why_not_plain(value: Any) -> str | None:
         return why_not_plain(value._meta)
     name = f"{package}.{kind.__name__}"
     if hasattr(kind, "todense"):
-        return f"is sparse, a {name}, and a device holds dense arrays: call .todense() first"
+        return (
+            f"is sparse, a {name}, and a device holds dense arrays: call .todense() first, which "
+            "on a Dask array takes map_blocks"
+        )
     if not _redefines_numpy(kind):
         return None
     if hasattr(value, "units") or hasattr(value, "unit"):

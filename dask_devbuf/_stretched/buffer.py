@@ -84,9 +84,12 @@ class StretchedBuffer:
         if given.shape not in ((), (self._size,)):
             raise ValueError(f"expected {self._size} values, got an array of shape {given.shape}")
         vector = np.empty(self._size, self._dtype)
-        np.copyto(vector, values if np.isscalar(values) else given, casting="same_kind")
-        if vector.dtype.kind in "iu" and (vector != given).any():
-            raise OverflowError(f"the values do not fit the buffer's dtype, {vector.dtype}")
+        with np.errstate(over="ignore"):
+            np.copyto(vector, values if np.isscalar(values) else given, casting="same_kind")
+        kind = vector.dtype.kind
+        has_wrapped = kind in "iu" and (vector != given).any()
+        if has_wrapped or (kind in "fc" and (np.isinf(vector) & (abs(given) != np.inf)).any()):
+            raise OverflowError(f"the values do not fit {vector.dtype}: use a wider dtype")
         self._run(replica.call, "set", vector)
 
     def get(self) -> NDArray[Any]:

@@ -24,6 +24,7 @@ from dask_devbuf._backends.discovery import backend_of
 from dask_devbuf._backends.simulated import SimulatedArray
 from dask_devbuf._compat import simulated
 from dask_devbuf._compat.patches import Patch
+from dask_devbuf._device.plain import FILL_MASK
 from dask_devbuf._device.scheduler import current_device
 from dask_devbuf._options import Options
 from dask_devbuf._worker import graphs
@@ -178,7 +179,7 @@ def _to_numpy(stock: Callable[..., Any], x: DaskArray, *args: Any, **kwargs: Any
 def _assign(stock: Callable[..., Any], x: DaskArray, index: Any, value: Any) -> None:
     """Dask would upload the values, and drop their mask."""
     if backend_of(x._meta) and isinstance(_meta_of(value), np.ma.MaskedArray):
-        raise TypeError("device arrays cannot hold a mask: call .filled(), or to_host first")
+        raise TypeError(f"device arrays cannot hold a mask: {FILL_MASK}; or call to_host")
     stock(x, index, value)
 
 

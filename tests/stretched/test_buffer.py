@@ -126,6 +126,11 @@ def test_values_that_the_buffer_cannot_hold_are_refused(client):
         with pytest.raises(OverflowError, match="int8"):
             vector.set([1, 2, 300])
         assert not vector.get().any()
+    with db.StretchedBuffer(2, "f4") as vector:
+        with pytest.raises(OverflowError, match="float32"):
+            vector.set([1, 1e39])
+        vector.set([-np.inf, 0.5])
+        assert vector.get().tolist() == [-np.inf, 0.5]
 
 
 def test_losing_the_client_frees_every_copy(client):
