@@ -209,9 +209,12 @@ class KernelWriter:
             with builder.loop(*chain, carried=state) as vector:
                 start = self._start_of(vector)
                 values = self._body(self._moved(row, start, self._strides), AHEAD)
-                fresh = self._fresh_lanes(vector, start)
-                pairs = zip(call(reduction.add, state, values), state, strict=True)
-                state[:] = [builder.select(fresh, added, before) for added, before in pairs]
+                before, state[:] = list(state), call(reduction.add, state, values)
+                repeated = builder.integer("sub", builder.integer("mul", vector, lanes), start)
+                # This runs once for a vector that has stepped back, and not at all for the others.
+                with builder.loop(0, repeated, lanes, carried=state):
+                    fresh, pairs = self._lanes_from(repeated), zip(state, before, strict=True)
+                    state[:] = [builder.select(fresh, added, old) for added, old in pairs]
             tree.insert(self._scratch, size, state)
             tree.count()
         state = tree.total(self._scratch, size)
@@ -220,11 +223,10 @@ class KernelWriter:
             state = call(reduction.merge, state, [builder.shuffle(v, v, picks) for v in state])
         self._store(outer, call(reduction.finish, state))
 
-    def _fresh_lanes(self, vector: str, start: str) -> Vector:
-        """Those that the vector before this one did not have."""
+    def _lanes_from(self, lane: str) -> Vector:
+        """True in this *lane* and all later ones."""
         builder, lanes = self._builder, self._lanes
-        repeated = builder.integer("sub", builder.integer("mul", vector, lanes), start)
-        first = builder.splat(builder.value(f"trunc i64 {repeated} to i8"), "i8", lanes)
+        first = builder.splat(builder.value(f"trunc i64 {lane} to i8"), "i8", lanes)
         return builder.vector(f"icmp sle {first}, {constant(range(lanes), 'i8').name}", first, "i1")
 
     def _reduce_rows(self, reduction: Reduction, outer: Addresses) -> None:

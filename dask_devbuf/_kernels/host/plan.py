@@ -12,6 +12,7 @@ import struct
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+from dask_devbuf._kernels.host.processor import this_processor
 from dask_devbuf._kernels.nodes import FUNCTIONS, part_dtype
 from dask_devbuf._kernels.program import LONGEST_CHAIN, Program
 from dask_devbuf._kernels.target import Launch, Loop
@@ -136,6 +137,9 @@ def _lanes(program: Program, length: int, *, strided: bool) -> int:
     routines = (program.body, *(program.reduction or ()))
     dtypes = {step.dtype for routine in routines for step in routine.steps}
     lanes: int = VECTOR_BYTES // max(part_dtype(dtype).itemsize for dtype in dtypes)
+    if state_bytes(program, lanes) > this_processor().register_bytes // 2:
+        # A variance's state would leave no registers to work in.
+        lanes //= 2
     if any(step.op in FUNCTIONS for step in program.body.steps):
         # Each step of these waits for the one before, so a second vector fills the gaps.
         lanes *= 2

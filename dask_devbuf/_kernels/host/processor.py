@@ -30,6 +30,11 @@ class Processor(NamedTuple):
         """Whether it multiplies and adds with one rounding."""
         return not self.features.isdisjoint({"fma", "neon"})
 
+    @property
+    def register_bytes(self) -> int:
+        """What all its vector registers hold together, if it has AVX or NEON."""
+        return 2048 if "avx512f" in self.features else 512
+
 
 class Function(NamedTuple):
     """A function of the system's, and how many numbers it takes at once."""
