@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import NamedTuple
 
 from dask_devbuf._kernels.host.builder import (
@@ -211,8 +211,10 @@ class KernelWriter:
                 values = self._body(self._moved(row, start, self._strides), AHEAD)
                 before, state[:] = list(state), call(reduction.add, state, values)
                 repeated = builder.integer("sub", builder.integer("mul", vector, lanes), start)
-                # This runs once for a vector that has stepped back, and not at all for the others.
-                with builder.loop(0, repeated, lanes, carried=state):
+                # This loop runs once for a vector that has stepped back, and never for the others.
+                if_repeated = builder.loop(0, repeated, lanes, carried=state)
+                # Masking every vector of a simple state costs less than that branch.
+                with if_repeated if len(state) > 1 else nullcontext():
                     fresh, pairs = self._lanes_from(repeated), zip(state, before, strict=True)
                     state[:] = [builder.select(fresh, added, old) for added, old in pairs]
             tree.insert(self._scratch, size, state)
