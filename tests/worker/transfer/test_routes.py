@@ -58,6 +58,12 @@ def fresh_plugin(client, backend, route):
     client.register_plugin(plugin(backend))
 
 
+@pytest.fixture(autouse=True)
+def copies_stay(client):
+    """Dask would drop a receiver's copy as a spare, at any moment."""
+    client.amm.stop()
+
+
 @pytest.fixture
 def taken(client, backend, route):
     """The route that data should take."""
@@ -82,10 +88,7 @@ def replace_plugin(client, name, replacement):
 
 @both_routes
 @every_protocol
-def test_bytes_are_counted_on_the_route_that_they_take(client, taken, request):
-    # Dask would drop the receiver's copy as a spare, at any moment.
-    client.amm.stop()
-    request.addfinalizer(client.amm.start)
+def test_bytes_are_counted_on_the_route_that_they_take(client, taken):
     source = run(client, make, 3, 4, on=0)
     assert run(client, matches, source, 3, 4, on=1).result()
     assert sent(client) == {taken: 4 * MiB}
