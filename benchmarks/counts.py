@@ -26,11 +26,11 @@ from dask.task_spec import DataNode, Task
 
 import dask_devbuf.array as dba
 from benchmarks.arrays import STEPS, five_point
+from dask_devbuf._scheduler.placement import ADDRESSED
 from dask_devbuf.array._chunks import shape_of
-from dask_devbuf.array._exchange.plan import plan_exchange
 from dask_devbuf.array._pieces import assemble, pack_pieces
-from dask_devbuf.array._placement import ADDRESSED
-from dask_devbuf.array._stencils.halos import cut_faces
+from dask_devbuf.array._rechunk.plan import plan_exchange
+from dask_devbuf.array._stencil.halos import cut_faces
 
 #: A chunk is about this many cells each way, of float64, which is 128 MB.
 SIDE = 4000

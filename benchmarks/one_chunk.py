@@ -62,7 +62,7 @@ def _fastest(calls: Sequence[Function], chunks: Sequence[Any], answer: Function)
 
 def _ours(func: Function, summed: bool, client: None, settings: Settings) -> Trial:
     # Imported late, so that a stock turn never loads the package.
-    from dask_devbuf.array._fused import FusedPass
+    from dask_devbuf.array._elementwise.fused import FusedPass
 
     float64 = np.dtype("f8")
     fold, axes = ("sum", (0, 1)) if summed else (None, ())

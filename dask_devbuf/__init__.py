@@ -2,7 +2,6 @@
 
 import typing as _typing
 
-from dask_devbuf import _pickle_v1
 from dask_devbuf._accounting import MemAlloc
 from dask_devbuf._comm import serializers as _serializers
 from dask_devbuf._comm.buffer import CommunicationBuffer
@@ -39,7 +38,6 @@ __all__ = [
 
 # A message names the type of what it carries, so receiving one imports this package.
 _serializers.register()
-_pickle_v1.register()
 _agent.extensions += _metrics.publish, _ucx_peers.guard_peers
 
 if not _typing.TYPE_CHECKING:
@@ -48,6 +46,6 @@ if not _typing.TYPE_CHECKING:
         """Dask asks for ``random``, which is not public, when it draws on our backend."""
         if name != "random":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from dask_devbuf.array._random import NAMESPACE
+        from dask_devbuf.array._interop.random import NAMESPACE
 
         return NAMESPACE

@@ -18,8 +18,8 @@ from dask_devbuf._backends.discovery import backend_of
 from dask_devbuf._compat.xarray import held_by
 from dask_devbuf.array._automatic import chunks_for_store
 from dask_devbuf.array._chunks import on_host
-from dask_devbuf.array._labels import common_dims, without_labels
-from dask_devbuf.array._stencil import changed_fields
+from dask_devbuf.array._interop.labels import common_dims, without_labels
+from dask_devbuf.array._stencil.call import changed_fields
 
 __all__: list[str] = []
 

@@ -25,7 +25,7 @@ import pytest
 
 import dask_devbuf as db
 import dask_devbuf.array as dba
-from tests.worker.steps.rig import fusing, make_fuser
+from tests.fusion.rig import fusing, make_fuser
 
 ROOT = Path(__file__).parent.parent
 #: Kernels raise no RuntimeWarning, which these tests wait for.

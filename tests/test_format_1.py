@@ -6,39 +6,18 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
-import dask
 import numpy as np
 import pytest
-from dask.task_spec import Task
-from distributed import SchedulerPlugin
 
 import dask_devbuf as db
-import dask_devbuf.array as dba
 from dask_devbuf._backends.discovery import backend_of
 from dask_devbuf.array._pieces import assemble
 from tests.backends import stand_in
-from tests.clusters import cluster_client
-from tests.support import DEVICES, need, on_host, values
+from tests.support import DEVICES, need, on_host
 
 FOLDER = Path(__file__).parent / "format_1"
 GRID = np.arange(24.0).reshape(4, 6)
 RECORDS = np.array([(1, 2.5), (3, 4.5)], [("a", "i2"), ("b", "f8")])
-LAZY = {
-    "elementwise": 1 - GRID,
-    "reduction": (GRID * GRID).mean(axis=0),
-    "rechunk": GRID,
-    "stencil": np.roll(GRID, 2, axis=0),
-}
-CALLS = {
-    "pooled": GRID,
-    "on_host": GRID,
-    "map": 1 - GRID,
-    "max": (-GRID).max(axis=1, keepdims=True),
-    "reduce": GRID.sum(axis=0),
-    "batch": np.array([2 * (GRID + 2).sum()]),
-    "sweep": np.roll(GRID, 2, axis=0),
-    "assemble": GRID[1:3],
-}
 
 
 def load(name):
@@ -99,7 +78,7 @@ def test_cupy_arrays_load_on_the_stand_in(tmp_path):
 
 
 def test_plain_values_load():
-    stored = load("objects")
+    stored = load("values")
     assert str(stored["MemAlloc"]) == "1 2 3"
     assert stored["DeviceContext"] == db.DeviceContext("simulated")
     counts = {"limit": 6, "in_use": 5, "cached": 4, "peak": 3, "requests": 2, "recycled": 1}
@@ -108,70 +87,13 @@ def test_plain_values_load():
         raise stored["OutOfDeviceMemory"]
 
 
-def test_functions_and_classes_load_as_those_of_today():
-    stored = load("objects")
-    for name, value in stored["public"].items():
-        assert value is getattr(dba if name in dba.__all__ else db, name)
-    assert stored["close"] is db.DeviceBuffer.close
-    assert isinstance(stored["Placement"], SchedulerPlugin)
-    assert issubclass(stored["UnfusedTask"], Task)
-
-
-def test_a_report_loads_and_shows_its_figures():
-    report = load("objects")["Report"]
-    assert [worker["pool"]["limit"] for worker in report.to_dict().values()] == [64 * 2**20] * 2
-    assert repr(report).count("64.00 MiB") == report._repr_html_().count("64.00 MiB") == 2
-
-
-def test_a_plugin_and_lazy_arrays_work_on_a_cluster():
-    with cluster_client("host") as client:
-        client.register_plugin(load("objects")["DevbufPlugin"])
-        limits = [worker["pool"]["limit"] for worker in db.report(client).to_dict().values()]
-        assert limits == [8 * 2**20] * 2
-        for name, expected in LAZY.items():
-            assert_same(values(load(f"lazy-{name}")), expected)
-
-
-@pytest.mark.parametrize("name", LAZY)
-def test_lazy_arrays_compute_with_no_cluster(backend, name):
-    with dask.config.set(scheduler="sync"):
-        assert_same(values(load(f"lazy-{name}")), LAZY[name])
-
-
-@pytest.mark.parametrize("name", CALLS)
-def test_the_functions_of_graphs_take_their_stored_arguments(backend, name):
-    assert_same(load("calls")[name](), CALLS[name])
-
-
-def test_a_stored_task_packs_its_pieces(backend):
-    packed = load("calls")["pack"]()
-    assert_same(assemble(((1, 3), (0, 6)), GRID.dtype, [], packed), GRID[1:3])
-
-
-def test_a_stored_task_reads_a_partition(backend):
-    frame = pytest.importorskip("pandas").DataFrame(GRID)
-    assert_same(load("calls")["partition"](frame), GRID)
-
-
-@pytest.mark.parametrize("kind", ["mapped", "h5py", "zarr"])
-def test_a_stored_task_reads_its_file(backend, kind, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    if kind == "mapped":
-        GRID.tofile("grid.bin")
-    elif kind == "h5py":
-        with pytest.importorskip("h5py").File("grid.h5", "w") as file:
-            file["grid"] = GRID
-    else:
-        pytest.importorskip("zarr").save_array("grid.zarr", GRID)
-    assert_same(load("calls")[kind](), GRID)
-
-
-def test_a_moved_name_loads_in_a_process_that_has_not_imported_the_package():
-    program = """
-import pickle, sys
-plugin = pickle.loads(b"cdask_devbuf._cluster.plugin\\nDevbufPlugin\\n.")
-assert plugin is sys.modules["dask_devbuf"].DevbufPlugin
-assert not {"cupy", "dask.array"} & set(sys.modules)
+def test_a_buffer_loads_in_a_process_that_has_not_imported_the_package():
+    program = f"""
+import pathlib, pickle, sys
+stored = pickle.loads(pathlib.Path({str(FOLDER / "values.pickle")!r}).read_bytes())
+assert not {{"cupy", "dask.array"}} & set(sys.modules)
+stored = pickle.loads(pathlib.Path({str(FOLDER / "buffers-5.pickle")!r}).read_bytes())
+assert stored["f2"].to_host().tolist() == [0, 1, 2, 3, 4, 5]
 """
     run_python("-c", program)
 

@@ -2,7 +2,7 @@ import pytest
 
 from dask_devbuf._timesheet import MOST_NAMES, Cause, Cost, Timesheet
 from dask_devbuf._worker.memory.dasks_disk import DasksDisk
-from dask_devbuf._worker.recent import Recent
+from dask_devbuf._worker.timing.recent import Recent
 
 WAITING, SPILLING, STAGED = Cost(Cause.WAITING), Cost(Cause.SPILLING), Cost(Cause.STAGED)
 

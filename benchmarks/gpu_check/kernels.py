@@ -86,7 +86,7 @@ def _copier(nbytes: int) -> Callable[[], None]:
 
 
 def fused(kernel: Kernel, dtype: str, settings: Settings) -> tuple[float, Any]:
-    fused_pass = importlib.import_module("dask_devbuf.array._fused").FusedPass
+    fused_pass = importlib.import_module("dask_devbuf.array._elementwise.fused").FusedPass
     kind, operands = np.dtype(dtype), _operands(kernel, dtype, settings)
     run = fused_pass(kernel.func, {}, kind, "sum" if kernel.axes else None, kernel.axes, kind)
     seconds = _seconds_each(lambda: run(*operands), _copier(operands[0].nbytes))

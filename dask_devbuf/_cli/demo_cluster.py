@@ -18,7 +18,7 @@ from dask_devbuf._deploy.local import local_cluster
 from dask_devbuf._monitor.report import Report
 from dask_devbuf._monitor.words import by_route
 from dask_devbuf._options import Options
-from dask_devbuf.array._placement import Placement
+from dask_devbuf._scheduler.placement import Placement
 
 #: The share of the smallest pool that the chunks of one worker's running tasks may take,
 #: before their temporaries.

@@ -16,9 +16,10 @@ from distributed.core import rpc
 from distributed.security import Security
 
 from dask_devbuf._compat.distributed import run_on_scheduler
-from dask_devbuf._deploy import handover, pod
+from dask_devbuf._deploy import pod
 from dask_devbuf._monitor.silence import roll_call
 from dask_devbuf._monitor.words import duration, some
+from dask_devbuf._scheduler import handover
 
 # The scheduler may be gone for good, as in an uninstall, and the Pod should not linger for it.
 CONNECT_SECONDS = 5

@@ -42,7 +42,7 @@ def keep_worker(nanny: Nanny) -> None:
     _sign_of_stopping().unlink(missing_ok=True)
     _nannies.append(nanny)
     Patch.NANNY_FAREWELL.wrap(ExitStack(), _end_only_if_stopping, nanny)
-    nanny.loop.add_callback(_take_the_others_along, nanny)
+    nanny.loop.add_callback(_close_other_nannies, nanny)
 
 
 def _end_only_if_stopping(end: Callable[..., None], *args: Any, **kwargs: Any) -> None:
@@ -51,7 +51,7 @@ def _end_only_if_stopping(end: Callable[..., None], *args: Any, **kwargs: Any) -
         end(*args, **kwargs)
 
 
-async def _take_the_others_along(nanny: Nanny) -> None:
+async def _close_other_nannies(nanny: Nanny) -> None:
     """If a nanny ends all the same, as when its worker cannot start, the container starts anew."""
     await nanny.finished()
     if not _sign_of_stopping().exists():

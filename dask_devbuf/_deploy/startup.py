@@ -9,8 +9,9 @@ from distributed import Nanny, Scheduler, Worker
 
 from dask_devbuf._compat.distributed import add_startup_plugin
 from dask_devbuf._compat.shuffle_disk import SharedDisk
-from dask_devbuf._deploy import pod, scaling
+from dask_devbuf._deploy import pod
 from dask_devbuf._deploy.certificates import CertificateWatch
+from dask_devbuf._scheduler import scaling
 from dask_devbuf._worker.plugin import DevbufPlugin
 
 

@@ -26,7 +26,7 @@ from dask_devbuf._device.layout import (
     repeated_like,
     without_repeats,
 )
-from dask_devbuf._device.pool import BlockPool, Source
+from dask_devbuf._device.pool import BlockPool, Upstream
 from dask_devbuf._device.queue import Mark, Queue
 from dask_devbuf._device.slabs import Slabs
 
@@ -52,12 +52,13 @@ class Device(ABC):
         self.backend = backend
         name = f"{backend.name}:{backend.device_id}"
         self.pool = BlockPool(
-            Source(name, backend.allocate, backend.free, backend.foreign_bytes, backend.poison), 0
+            Upstream(name, backend.allocate, backend.free, backend.foreign_bytes, backend.poison), 0
         )
         # Pinning takes longer than the copy that it serves, so the driver is seldom asked.
         self.slabs = slabs = Slabs(backend.allocate_pinned, backend.free_pinned)
         self.staging = BlockPool(
-            Source("pinned", slabs.allocate, slabs.free, poison=backend.poison, trim=slabs.trim), 0
+            Upstream("pinned", slabs.allocate, slabs.free, poison=backend.poison, trim=slabs.trim),
+            0,
         )
         self._queues: weakref.WeakValueDictionary[int, Queue] = weakref.WeakValueDictionary()
         self._first_queue = self.current_queue()

@@ -69,7 +69,7 @@ NOTHING_TO_SPILL = Obstacle("nothing is left to spill", "Use smaller chunks")
 TOO_LARGE = Obstacle("it can never fit", "Use smaller chunks")
 
 
-class Source(NamedTuple):
+class Upstream(NamedTuple):
     """Where a pool gets its blocks."""
 
     name: str
@@ -82,7 +82,8 @@ class Source(NamedTuple):
 
 
 class Payer(Protocol):
-    account: Account
+    @property
+    def account(self) -> Account: ...
 
 
 #: Whom a pool with an arbiter charges for the blocks that are allocated in this context.
@@ -124,7 +125,7 @@ class RecyclingPool(ABC):
 class BlockPool(RecyclingPool):
     """Users see it as a `RecyclingPool`."""
 
-    def __init__(self, source: Source, limit: int) -> None:
+    def __init__(self, source: Upstream, limit: int) -> None:
         self.source = source
         self.arbiter: Arbiter | None = None
         self.returns = Returns()

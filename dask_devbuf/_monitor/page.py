@@ -20,7 +20,7 @@ from dask_devbuf._monitor.overview import Overview
 from dask_devbuf._monitor.silence import REMEDY, WHY_SILENT
 from dask_devbuf._monitor.verdict import TITLES
 from dask_devbuf._monitor.words import MOST_LISTED, by_route, counted, told_apart
-from dask_devbuf._worker.pace import RECENT_SECONDS
+from dask_devbuf._worker.timing.pace import RECENT_SECONDS
 
 #: Each has a macro of its name in the template, and is sent to the browser when it has changed.
 PARTS = ("verdict", "summary", "workers", "charts")

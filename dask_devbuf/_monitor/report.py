@@ -26,7 +26,7 @@ from dask_devbuf._monitor.words import (
     told_apart,
 )
 from dask_devbuf._timesheet import Cause
-from dask_devbuf._worker.pace import RECENT_SECONDS
+from dask_devbuf._worker.timing.pace import RECENT_SECONDS
 
 ANSWER_SECONDS = 7
 MOST_REASONS_SHOWN = 10

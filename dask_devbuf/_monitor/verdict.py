@@ -11,8 +11,8 @@ from dask.utils import format_bytes
 from dask_devbuf._monitor.figures import Status
 from dask_devbuf._monitor.words import counted, ranked
 from dask_devbuf._timesheet import AS_SENT, BY_DASK, OWN_ROUTE, PARTITIONS, Cause
-from dask_devbuf._worker.chunk_advice import DASKS_CHUNK_BYTES, QUICK_SECONDS, advised_chunk
-from dask_devbuf._worker.pace import RECENT_SECONDS
+from dask_devbuf._worker.timing.chunk_advice import DASKS_CHUNK_BYTES, QUICK_SECONDS, advised_chunk
+from dask_devbuf._worker.timing.pace import RECENT_SECONDS
 
 #: A cause is named from this share of the workers' busy time, once it has cost one of them so long.
 LEAST_SHARE = 0.25

@@ -22,6 +22,8 @@ from dask_devbuf._device.device import Device
 from dask_devbuf._device.limits import choose_limits
 from dask_devbuf._device.scheduler import worker_schedulers
 from dask_devbuf._device.thread import this_thread
+from dask_devbuf._fusion.fuser import Fuser, start_fuser
+from dask_devbuf._fusion.results import HostResults
 from dask_devbuf._kernels.launch import Runner
 from dask_devbuf._options import Options
 from dask_devbuf._timesheet import Timesheet
@@ -32,13 +34,11 @@ from dask_devbuf._worker.memory.outside import bytes_outside_pool
 from dask_devbuf._worker.memory.results import fit_under_limit, manage_results
 from dask_devbuf._worker.memory.spiller import Spiller
 from dask_devbuf._worker.memory.store import ResultStore
-from dask_devbuf._worker.pace import Pace
 from dask_devbuf._worker.process import Process, off_loop, process_for
 from dask_devbuf._worker.sharing import count_sharers
-from dask_devbuf._worker.steps.fuser import Fuser, start_fuser
-from dask_devbuf._worker.steps.results import HostResults
-from dask_devbuf._worker.task_watch import TaskWatch
 from dask_devbuf._worker.threads import TaskThreads
+from dask_devbuf._worker.timing.pace import Pace
+from dask_devbuf._worker.timing.task_watch import TaskWatch
 from dask_devbuf._worker.transfer import messages
 from dask_devbuf._worker.transfer.links import Link, link_for
 from dask_devbuf._worker.transfer.proof import Proofs

@@ -13,7 +13,7 @@ from dask_devbuf._comm.find import GLANCE, block_behind, find_parts
 from dask_devbuf._device.device import submitted
 from dask_devbuf._device.queue import Queue, wait_for_all
 from dask_devbuf._timesheet import begin_step
-from dask_devbuf._worker.failures import causes, drop_locals
+from dask_devbuf._tracebacks import causes, drop_locals
 from dask_devbuf._worker.gpu_tasks import run_async_task
 from dask_devbuf._worker.memory.footprint import Footprint
 from dask_devbuf._worker.memory.holders import Holder
@@ -54,7 +54,7 @@ class Attempt:
 
     def take_inputs(self) -> Data | None:
         """Give them to the first thread that asks: the task's, or one that recalls the task."""
-        self._holder.recall = None
+        self._holder.admission.recall = None
         try:
             return self._inputs.pop()
         except IndexError:
@@ -63,7 +63,7 @@ class Attempt:
     def _begin(self, data: Data) -> None:
         withheld.set(())
         if (inputs := self.take_inputs()) is None:
-            self._holder.gave_up = True
+            self._holder.rerun.gave_up = True
             raise Reschedule
         data.update(inputs)
 
@@ -76,22 +76,22 @@ class Attempt:
             data.clear()
             raise fault
         watch = InputWatch(self.spec, data, self._process.device, now=self._checksum)
-        holder.check_rerun, holder.started = watch.obstacle, True
+        holder.rerun.find_obstacle, holder.rerun.started = watch.obstacle, True
         try:
             result = self._threads.on_queue(queue, self._call, self.spec, data)
         except BaseException as error:
             # The task's own clean-up has run since it gave up, and may have changed an input.
             was_refused = any(isinstance(cause, MemoryError) for cause in causes(error))
-            holder.gave_up = holder.gave_up and was_refused and watch.obstacle() is None
+            holder.rerun.gave_up = holder.rerun.gave_up and was_refused and watch.obstacle() is None
             drop_locals(error)
             data.clear()
             if (fault := find_fault()) and str(fault) != str(error):
-                holder.gave_up = False
+                holder.rerun.gave_up = False
                 raise fault from error
-            if not holder.gave_up:
+            if not holder.rerun.gave_up:
                 raise
         else:
-            holder.gave_up = False
+            holder.rerun.gave_up = False
             self._finish(result, queue)
             return result
         finally:
@@ -104,7 +104,7 @@ class Attempt:
         """Wait for work on *result* that is on other queues, and note what it holds."""
         device, holder = self._process.device, self._holder
         pool = device.pool
-        if holder.account.held or holder.inputs or pool.foreign or pool.unowned.held:
+        if holder.account.held or holder.admission.inputs or pool.foreign or pool.unowned.held:
             parts = find_parts(result, device)
         else:
             parts = find_parts(result, device, GLANCE)
@@ -127,7 +127,7 @@ class AsyncAttempt(Attempt):
     async def __call__(self, data: Data) -> Any:
         self._begin(data)
         # What it awaits from a client is loaded in its name, on a thread that does wait.
-        self._holder.no_rerun, self._holder.started = "it is async", True
+        self._holder.rerun.obstacle, self._holder.rerun.started = "it is async", True
         submitted.set({})
         gpu = self._process.gpu
         try:

@@ -21,20 +21,26 @@ from dask_devbuf._compat.distributed import runs_in_a_thread
 from dask_devbuf._compat.patches import Patch
 from dask_devbuf._device.block import Account
 from dask_devbuf._device.pool import current_payer
+from dask_devbuf._fusion.fuser import Fuser
 from dask_devbuf._timesheet import Cause, Spending
+from dask_devbuf._tracebacks import drop_locals
 from dask_devbuf._worker import gpu_tasks
 from dask_devbuf._worker.attempt import AsyncAttempt, Attempt
-from dask_devbuf._worker.failures import drop_locals
 from dask_devbuf._worker.faults import SUSPECT
 from dask_devbuf._worker.memory import policy
 from dask_devbuf._worker.memory.demand import Demand, Demands
-from dask_devbuf._worker.memory.holders import Holder, current_holder
+from dask_devbuf._worker.memory.holders import (
+    Admission,
+    HeldMemory,
+    Holder,
+    RerunState,
+    current_holder,
+)
+from dask_devbuf._worker.memory.lazy_inputs import Deferred, can_load_lazily
 from dask_devbuf._worker.memory.store import ResultStore, withheld
-from dask_devbuf._worker.memory.turns import Deferred, can_read_in_turn
 from dask_devbuf._worker.process import Process, off_loop
-from dask_devbuf._worker.steps.fuser import Fuser
-from dask_devbuf._worker.task_watch import TaskWatch
 from dask_devbuf._worker.threads import TaskThreads
+from dask_devbuf._worker.timing.task_watch import TaskWatch
 from dask_devbuf._worker.transfer.messages import UnloadedTask
 
 logger = logging.getLogger(__name__)
@@ -105,12 +111,20 @@ class Executor:
         inputs = self._store.device_bytes(dep.key for dep in task.dependencies)
         all_bytes = sum(dep.nbytes or 0 for dep in task.dependencies)
         demand = self._demands.of(key, task.run_spec, all_bytes)
-        holder = Holder(key, is_task=True, inputs=inputs, always_ends=type(key) is tuple)
-        holder.no_rerun, holder.is_suspect = None, SUSPECT in (task.annotations or {})
+        admission = Admission(
+            inputs,
+            always_ends=type(key) is tuple,
+            ran_during_fault=SUSPECT in (task.annotations or {}),
+        )
+        holder = Holder(key, is_task=True, admission=admission, rerun=RerunState(obstacle=None))
         limit = self._arbiter.pool.limit
-        if inputs and all_bytes > limit * policy.IN_TURN_FROM and can_read_in_turn(task.run_spec):
-            holder.inputs, holder.deferred = {}, tuple(inputs)
-            holder.expected = int(limit * policy.IN_TURN_FROM) + 1
+        if (
+            inputs
+            and all_bytes > limit * policy.LAZY_INPUTS_FROM
+            and can_load_lazily(task.run_spec)
+        ):
+            holder.admission.inputs, holder.admission.deferred = {}, tuple(inputs)
+            holder.admission.expected = int(limit * policy.LAZY_INPUTS_FROM) + 1
         while True:
             self._holders[key] = holder
             try:
@@ -118,12 +132,12 @@ class Executor:
                 await self._conclude(holder, event)
             finally:
                 del self._holders[key]
-            if not holder.gave_up:
+            if not holder.rerun.gave_up:
                 return holder, event
-            if holder.started:
+            if holder.rerun.started:
                 self.reruns[key_split(key)] += 1
                 logger.warning("Task %r gave up its device memory to others, and runs again.", key)
-            if holder.fragmented:
+            if holder.rerun.fragmented:
                 await off_loop(self._arbiter.clear_device)
             holder = holder.next_run()
 
@@ -144,17 +158,17 @@ class Executor:
         if not await self._admit(task, holder, demand):
             return RescheduleEvent(key=task.key, stimulus_id=stimulus_id)
         current_payer.set(holder)
-        self._store.pin(holder.inputs)
-        if holder.inputs:
-            holder.recount = partial(self._store.recount, holder.inputs)
+        self._store.pin(holder.admission.inputs)
+        if holder.admission.inputs:
+            holder.memory.recount = partial(self._store.recount, holder.admission.inputs)
         try:
             needs_checksum = partial(self._needs_checksum, holder, demand, all_bytes)
             return await self._attempt(execute, task, holder, needs_checksum, stimulus_id)
         finally:
-            if holder.started:
-                demand.record(max(holder.account.peak, holder.needed))
-            demand.has_deadlocked |= holder.needed > 0
-            if holder.gave_up or not (holder.account.held or holder.inputs):
+            if holder.rerun.started:
+                demand.record(max(holder.account.peak, holder.rerun.needed))
+            demand.has_deadlocked |= holder.rerun.needed > 0
+            if holder.rerun.gave_up or not (holder.account.held or holder.admission.inputs):
                 self._release(holder)
             else:
                 # Dask's own callback comes first, and stores the result, which can then spill.
@@ -165,12 +179,12 @@ class Executor:
     def _release(self, holder: Holder) -> None:
         # A task that was recalled has been released already.
         if self._arbiter.is_holding(holder):
-            self._store.unpin(holder.inputs)
+            self._store.unpin(holder.admission.inputs)
             self._arbiter.remove(holder)
 
     async def _admit(self, task: TaskState, holder: Holder, demand: Demand) -> bool:
         """Wait until the task is likely to fit. False if it is cancelled before that."""
-        loop, least, changed = asyncio.get_running_loop(), holder.expected, None
+        loop, least, changed = asyncio.get_running_loop(), holder.admission.expected, None
 
         def wake() -> None:
             if changed and not loop.is_closed():
@@ -179,10 +193,16 @@ class Executor:
         try:
             while task.state != "cancelled":
                 if (peak := demand.peak) is None:
-                    peak = policy.FIRST_GUESS * sum(holder.inputs.values())
-                holder.expected, holder.cautious = max(peak, least), demand.has_deadlocked
-                if holder.is_suspect:
-                    holder.expected, holder.cautious = self._arbiter.pool.limit, True
+                    peak = policy.FIRST_GUESS * sum(holder.admission.inputs.values())
+                holder.admission.expected, holder.admission.cautious = (
+                    max(peak, least),
+                    demand.has_deadlocked,
+                )
+                if holder.admission.ran_during_fault:
+                    holder.admission.expected, holder.admission.cautious = (
+                        self._arbiter.pool.limit,
+                        True,
+                    )
                 if (wait := self._arbiter.try_start(holder, wake)) is None:
                     return True
                 if changed is None:
@@ -205,13 +225,15 @@ class Executor:
             return False
         has_company = threads > 1 or arbiter.has_holders_beside(holder)
         # The name of a task that was submitted by hand says little of what it will allocate.
-        is_uncertain = peak is None or (bool(holder.inputs) and not holder.always_ends)
+        is_uncertain = peak is None or (
+            bool(holder.admission.inputs) and not holder.admission.always_ends
+        )
         is_cheap = all_bytes <= policy.CHEAP_CHECKSUM
         if is_uncertain and is_cheap and (has_company or arbiter.excess_of_views(holder) > 0):
             return True
         if peak is None:
-            peak = policy.FIRST_GUESS * all_bytes if has_company or holder.inputs else 0
-        needed = threads * (peak + sum(holder.inputs.values()))
+            peak = policy.FIRST_GUESS * all_bytes if has_company or holder.admission.inputs else 0
+        needed = threads * (peak + sum(holder.admission.inputs.values()))
         return peak > 0 and needed > arbiter.pool.limit * policy.PRESSURE_SHARE
 
     async def _attempt(
@@ -224,7 +246,7 @@ class Executor:
     ) -> Any:
         worker, spec = self._worker, Patch.RUN_SPEC.get(task)
         try:
-            if holder.inputs:
+            if holder.admission.inputs:
                 await self._bring_back(holder)
             loaded = await self._threads.call(spec.load) if type(spec) is UnloadedTask else spec
             # The task may have been cancelled while it waited, and its inputs dropped.
@@ -234,13 +256,15 @@ class Executor:
             attempt = self._prepare(task, loaded, holder, needs_checksum())
         except Exception as error:
             drop_locals(error)
-            holder.gave_up &= isinstance(error, MemoryError)
+            holder.rerun.gave_up &= isinstance(error, MemoryError)
             return ExecuteFailureEvent.from_exception(
                 error, key=task.key, run_id=task.run_id, stimulus_id=stimulus_id
             )
         if attempt:
             loaded = attempt
-        token = withheld.set({*holder.inputs, *holder.deferred} if attempt else ())
+        token = withheld.set(
+            {*holder.admission.inputs, *holder.admission.deferred} if attempt else ()
+        )
         Patch.RUN_SPEC.set(loaded, task)
         try:
             return await execute(task.key, stimulus_id=stimulus_id)
@@ -257,17 +281,19 @@ class Executor:
     ) -> Attempt | None:
         """None if the task's executor may send it to another process."""
         if not self._rerun:
-            holder.no_rerun = "rerun is off"
+            holder.rerun.obstacle = "rerun is off"
         executor = self._worker.executors.get((task.annotations or {}).get("executor", "default"))
         if not (spec.is_coro or runs_in_a_thread(executor)):
             return None
         kind = AsyncAttempt if spec.is_coro else Attempt
         parts = holder, self._process, self._run_task, self._threads
         attempt = kind(spec, *parts, checksum=checksum)
-        deferred = {key: Deferred(self._store, key) for key in holder.deferred}
-        attempt.keep({key: self._store[key] for key in holder.inputs} | deferred)
-        if holder.inputs:
-            holder.recall = partial(self._recall, attempt, holder, asyncio.get_running_loop())
+        deferred = {key: Deferred(self._store, key) for key in holder.admission.deferred}
+        attempt.keep({key: self._store[key] for key in holder.admission.inputs} | deferred)
+        if holder.admission.inputs:
+            holder.admission.recall = partial(
+                self._recall, attempt, holder, asyncio.get_running_loop()
+            )
             self._arbiter.ring()
         return attempt
 
@@ -279,11 +305,11 @@ class Executor:
     async def _bring_back(self, holder: Holder) -> None:
         """Put the task's inputs on the device, one at a time, so that they never fill the host."""
         store = self._store
-        for key in sorted(holder.inputs, key=store.is_spilled):
+        for key in sorted(holder.admission.inputs, key=store.is_spilled):
             if store.is_spilled(key):
                 await self._restore(key, holder)
             elif entry := store.entries.get(key):
-                holder.blocks.append(entry.footprint.blocks)
+                holder.memory.blocks.append(entry.footprint.blocks)
 
     async def _restore(self, key: Key, holder: Holder) -> None:
         store = self._store
@@ -294,20 +320,20 @@ class Executor:
                 await restoring
         except MemoryError:
             # If another task has brought it back meanwhile, the room was not needed.
-            if holder.gave_up or store.is_spilled(key):
+            if holder.rerun.gave_up or store.is_spilled(key):
                 raise
         if entry := store.entries.get(key):
             # Each running task that reads it keeps it there, even one that waits for another.
             for reader in filter(self._arbiter.is_holding, self._holders.values()):
-                if key in reader.inputs:
-                    reader.blocks.append(entry.footprint.blocks)
+                if key in reader.admission.inputs:
+                    reader.memory.blocks.append(entry.footprint.blocks)
         # What it has just allocated is an input now, which others may share.
-        holder.account = Account()
+        holder.memory.account = Account()
         self._arbiter.ring()
 
     async def _call_actor(self, **message: Any) -> Any:
         name = f"a method of actor {message.get('actor')!r}"
-        with self._process.holding(Holder(name, may_free_anything=True)):
+        with self._process.holding(Holder(name, memory=HeldMemory(may_free_anything=True))):
             answer = await self._worker.actor_execute(**message)
         if answer["status"] == "error":
             drop_locals(answer["exception"].data)
@@ -317,7 +343,7 @@ class Executor:
     def _submit_for_actor(self, submit: Any, func: Any, /, *args: Any, **kwargs: Any) -> Any:
         # A call that is queued behind another frees nothing until that has ended.
         holder = current_holder() or Holder("an actor")
-        holder.may_free_anything = False
+        holder.memory.may_free_anything = False
         self._arbiter.ring()
 
         # The thread's work item can end up in a cycle with an error, and must not keep the actor.
@@ -326,7 +352,7 @@ class Executor:
             slot.append(partial(gpu_tasks.run_method, gpu, slot.pop()))
 
         def call() -> Any:
-            holder.may_free_anything = True
+            holder.memory.may_free_anything = True
             return self._threads.on_own_queue(slot.pop())
 
         return submit(contextvars.copy_context().run, call)

@@ -61,8 +61,10 @@ class FaultWatch:
     def _close_workers(self, fault: Exception) -> None:
         if self._closings:
             return
-        running = [h for tasks in self._tasks.values() for h in tasks.values() if h.started]
-        guilty = running if len(running) == 1 else [h for h in running if h.is_suspect]
+        running = [h for tasks in self._tasks.values() for h in tasks.values() if h.rerun.started]
+        guilty = (
+            running if len(running) == 1 else [h for h in running if h.admission.ran_during_fault]
+        )
         for worker in self._workers:
             hold_paused(ExitStack(), worker)
             own = self._tasks.get(worker, {}).values()

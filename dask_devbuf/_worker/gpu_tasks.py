@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 from dask.task_spec import Alias, DataNode, GraphNode, TaskRef
 
 from dask_devbuf._backends.protocol import Gpu
+from dask_devbuf._fallback.authors import Author, author_of
+from dask_devbuf._steps import known
+from dask_devbuf._steps.calls import contents, name_of
 from dask_devbuf._worker.process import off_loop
-from dask_devbuf._worker.steps import known
-from dask_devbuf._worker.steps.authors import Author, author_of
-from dask_devbuf._worker.steps.calls import contents, name_of
 
 T = TypeVar("T")
 

@@ -10,10 +10,10 @@ from dask.array.core import Array as DaskArray
 
 from dask_devbuf.array._automatic import full_chunks
 from dask_devbuf.array._chunks import Chunks, require_known_chunks
-from dask_devbuf.array._convert import as_dask, upload
-from dask_devbuf.array._labels import without_labels
-from dask_devbuf.array._planned import as_plain
-from dask_devbuf.array._rechunk import exchange
+from dask_devbuf.array._interop.labels import without_labels
+from dask_devbuf.array._interop.planned import as_plain
+from dask_devbuf.array._io.convert import as_dask, upload
+from dask_devbuf.array._rechunk.call import exchange
 
 
 def as_operands(arrays: Sequence[Any], operation: str) -> list[Any]:

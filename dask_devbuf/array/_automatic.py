@@ -12,8 +12,8 @@ from dask.utils import parse_bytes
 
 from dask_devbuf._device.limits import CARD_CHUNK_BYTES, CHUNKS_PER_POOL
 from dask_devbuf._options import Options
+from dask_devbuf._scheduler.snapshot import Cluster, current_client, snapshot
 from dask_devbuf.array._chunks import Chunks
-from dask_devbuf.array._cluster import Cluster, current_client, snapshot
 
 #: Dask's default for ``array.chunk-size``.
 USUAL_BYTES = 2**27

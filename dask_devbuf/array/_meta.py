@@ -14,24 +14,13 @@ from dask_devbuf._device.context import DeviceContext
 from dask_devbuf._device.scheduler import current_device
 from dask_devbuf._device.thread import this_thread
 from dask_devbuf._options import Options
-from dask_devbuf._worker.graphs import HostCopy
-from dask_devbuf.array._adapters import adapt_libraries
-from dask_devbuf.array._cluster import current_client, snapshot
+from dask_devbuf._scheduler.snapshot import current_client, snapshot
+from dask_devbuf.array._interop.adapters import adapt_libraries
 
 #: For this many seconds, the scheduler is not asked again.
 ANSWER_SECONDS = 1.0
 
 _answers: WeakKeyDictionary[Client, tuple[str, float]] = WeakKeyDictionary()
-
-
-class Placeholder(HostCopy):
-    """What the meta in a pickle of format 1 loads as."""
-
-    def __new__(cls) -> Placeholder:
-        return np.empty(0).view(cls).copy()
-
-    def __setstate__(self, state: Any) -> None:
-        super().__setstate__(state[1]["_data"].__reduce__()[2])
 
 
 def device_meta(ndim: int, dtype: np.dtype[Any]) -> Any:

@@ -12,7 +12,7 @@ from dask_devbuf._comm.buffer import CommunicationBuffer, empty_pack, packed_arr
 from dask_devbuf._device.layout import Layout
 from dask_devbuf._device.scheduler import current_device
 from dask_devbuf._kernels.nodes import DType
-from dask_devbuf._worker.memory.turns import read_each, reads_in_turn
+from dask_devbuf._worker.memory.lazy_inputs import loads_inputs_lazily, read_each
 from dask_devbuf.array._chunks import Box, check_dtype, overlap, shape_of, to_device, within
 
 #: A buffer of packed pieces, and where each lies in the whole array.
@@ -26,7 +26,7 @@ class Boxes:
         self.boxes = boxes
 
 
-@reads_in_turn
+@loads_inputs_lazily
 def pack_pieces(dtype: DType, cuts: Sequence[tuple[Box, Box]], *chunks: Any) -> Pack:
     """Pack a piece of each of *chunks*. *cuts* has each chunk's box and that of its piece."""
     buffer = empty_pack([Layout(shape_of(piece), dtype) for _, piece in cuts], current_device())
@@ -39,13 +39,6 @@ def pack_pieces(dtype: DType, cuts: Sequence[tuple[Box, Box]], *chunks: Any) -> 
     return buffer, Boxes([piece for _, piece in cuts])
 
 
-def pack(destination: object, cuts: Sequence[tuple[Box, list[Box]]], *chunks: Any) -> Pack:
-    """`pack_pieces`, as a pickle of format 1 calls it: with any number of pieces of each chunk."""
-    each = [(i, (outer, piece)) for i, (outer, pieces) in enumerate(cuts) for piece in pieces]
-    dtype = np.result_type(*(chunk.dtype for chunk in chunks))
-    return pack_pieces(dtype, [cut for _, cut in each], *(chunks[i] for i, _ in each))
-
-
 def source_chunk(chunk: Any, box: Box) -> Array:
     """An input chunk on the device."""
     if np.shape(chunk) != shape_of(box):
@@ -55,7 +48,7 @@ def source_chunk(chunk: Any, box: Box) -> Array:
     return to_device(chunk, current_device())
 
 
-@reads_in_turn
+@loads_inputs_lazily
 def assemble(box: Box, dtype: DType, boxes: Sequence[Box], *sources: Any) -> Array:
     """The chunk at *box*, from chunks that lie at *boxes* and then from packs."""
     out = current_device().empty(shape_of(box), dtype)

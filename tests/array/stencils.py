@@ -3,7 +3,7 @@
 import numpy as np
 
 import dask_devbuf.array as dba
-from tests.worker.steps.rig import fusing, make_fuser
+from tests.fusion.rig import fusing, make_fuser
 
 _MODES = {"reflect": "symmetric", "periodic": "wrap", "nearest": "edge"}
 

@@ -13,7 +13,7 @@ import dask_devbuf as db
 import dask_devbuf.array as dba
 from dask_devbuf._device.scheduler import current_device
 from dask_devbuf._kernels.tally import Tally
-from dask_devbuf.array._partials import REDUCTIONS
+from dask_devbuf.array._elementwise.partials import REDUCTIONS
 from tests.array.strategies import chunkings, data, shapes
 from tests.support import DEVICES, MiB, on_host, values
 

@@ -7,7 +7,7 @@ from distributed import futures_of, wait
 
 import dask_devbuf as db
 import dask_devbuf.array as dba
-from dask_devbuf.array._cluster import snapshot
+from dask_devbuf._scheduler.snapshot import snapshot
 from dask_devbuf.array._pieces import assemble, pack_pieces
 from tests.clusters import on_clusters
 from tests.probes import sent

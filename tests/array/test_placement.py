@@ -3,7 +3,7 @@ import operator
 import pytest
 from distributed import Client, LocalCluster, wait
 
-from dask_devbuf.array._placement import ADDRESSED, use_placement
+from dask_devbuf._scheduler.placement import ADDRESSED, use_placement
 
 
 @pytest.fixture

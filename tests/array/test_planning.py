@@ -7,9 +7,9 @@ import pytest
 from distributed import futures_of, wait
 
 import dask_devbuf.array as dba
+from dask_devbuf._scheduler.snapshot import Cluster
 from dask_devbuf.array._automatic import chunk_bytes
-from dask_devbuf.array._cluster import Cluster
-from dask_devbuf.array._exchange.plan import plan_exchange
+from dask_devbuf.array._rechunk.plan import plan_exchange
 from tests.array.stencils import with_numpy
 from tests.clusters import IN_PROCESS, cluster_client, on_clusters
 from tests.support import MiB, total, values

@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dask_devbuf.array as dba
-from dask_devbuf.array._exchange import crossing, plan
-from dask_devbuf.array._rechunk import normalized
+from dask_devbuf.array._rechunk import crossing, plan
+from dask_devbuf.array._rechunk.call import normalized
 from tests.array.strategies import chunkings, data, shapes
 from tests.support import values
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import dask_devbuf.array as dba
 from dask_devbuf._device.scheduler import current_device
-from dask_devbuf.array._stencils import rounds, tiles
+from dask_devbuf.array._stencil import rounds, tiles
 from tests.array.strategies import chunkings, data, shapes
 from tests.support import values
 

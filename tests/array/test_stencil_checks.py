@@ -12,7 +12,7 @@ import xarray as xr
 from scipy import ndimage, signal
 
 import dask_devbuf.array as dba
-from dask_devbuf.array._stencils import tiles
+from dask_devbuf.array._stencil import tiles
 from tests.array.stencils import untraced
 from tests.support import values
 

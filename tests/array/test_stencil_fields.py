@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import dask_devbuf.array as dba
 from dask_devbuf._device.scheduler import current_device
-from dask_devbuf.array._stencils import rounds, tiles, tilings
+from dask_devbuf.array._stencil import rounds, tiles, tilings
 from tests.array.stencils import computed, untraced, with_numpy
 from tests.array.strategies import chunkings, shapes
 from tests.support import examples, values

@@ -15,7 +15,7 @@ import dask_devbuf as db
 import dask_devbuf.array as dba
 from benchmarks.arrays import chain, five_point
 from benchmarks.inputs import uniform
-from dask_devbuf._worker import chunk_advice
+from dask_devbuf._worker.timing import chunk_advice
 from tests.backends import stand_in
 from tests.backends.stand_in import calls
 from tests.clusters import on_clusters

@@ -9,7 +9,7 @@ from click.testing import CliRunner
 from distributed import Client, wait
 
 from dask_devbuf._cli import lifecycle
-from dask_devbuf._deploy import handover
+from dask_devbuf._scheduler import handover
 from tests.helm.programs import free_ports, wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore:dask-devbuf. .* will stop before")

@@ -13,8 +13,8 @@ import pytest
 from distributed import Client, Event, get_worker, wait
 
 from dask_devbuf._compat.distributed import workers_in_shuffles
-from dask_devbuf._deploy import demand, handover
-from dask_devbuf._deploy.demand import Group, pods_needed
+from dask_devbuf._scheduler import demand, handover
+from dask_devbuf._scheduler.demand import Group, pods_needed
 from tests.helm.chart import pod_spec
 from tests.helm.programs import wait_until
 from tests.helm.release import Release, workers_of

@@ -2,7 +2,7 @@ import pytest
 
 from dask_devbuf._monitor.report import Report
 from dask_devbuf._monitor.verdict import set_chunks
-from dask_devbuf._worker.chunk_advice import ChunkAdvisor, SmallTasks
+from dask_devbuf._worker.timing.chunk_advice import ChunkAdvisor, SmallTasks
 from tests.clusters import on_clusters
 from tests.probes import status
 from tests.support import MiB

@@ -10,7 +10,7 @@ import numpy as np
 from dask_devbuf._kernels.cuda.form import PACK_BYTES, THREADS, Form
 from dask_devbuf._kernels.cuda.pieces import Copying, source_of_copying, table_of
 from dask_devbuf._kernels.cuda.plan import plan_of
-from dask_devbuf._kernels.cuda.source import Source, source_of
+from dask_devbuf._kernels.cuda.source import CudaCode, source_of
 from dask_devbuf._kernels.target import KernelCache, Launch
 
 #: Queues a kernel on the current stream, given the grid, the block and the arguments.
@@ -22,7 +22,7 @@ _BYTE = np.dtype("u1")
 class Generator:
     """Thread-safe. *build* compiles and loads a kernel, and *address* locates an array."""
 
-    def __init__(self, build: Callable[[Source], Kernel], address: Callable[[Any], int]) -> None:
+    def __init__(self, build: Callable[[CudaCode], Kernel], address: Callable[[Any], int]) -> None:
         self._kernels: KernelCache[Form | Copying, Kernel] = KernelCache(
             lambda form: build(
                 source_of_copying(form) if isinstance(form, Copying) else source_of(form)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from dask_devbuf._kernels.cuda.form import PACK_BYTES, THREADS
 from dask_devbuf._kernels.cuda.geometry import NARROW_LIMIT
-from dask_devbuf._kernels.cuda.source import Source, template
+from dask_devbuf._kernels.cuda.source import CudaCode, template
 from dask_devbuf._kernels.pieces import Stretch, byte_loops
 
 #: The units that each thread copies.
@@ -33,11 +33,11 @@ class Table(NamedTuple):
     rows: NDArray[np.int64]
 
 
-def source_of_copying(form: Copying) -> Source:
+def source_of_copying(form: Copying) -> CudaCode:
     numbers = {"THREADS": THREADS, "DEPTH": DEPTH, "LOOPS": form.loops}
     lines = [f"constexpr int {name} = {number};" for name, number in numbers.items()]
     lines.append(f"using Count = unsigned {'long long' if form.wide else 'int'};")
-    return Source("\n".join([*lines, "", template("pieces"), ""]), ("--std=c++17",))
+    return CudaCode("\n".join([*lines, "", template("pieces"), ""]), ("--std=c++17",))
 
 
 def table_of(pairs: Sequence[tuple[Any, Any]], address: Callable[[Any], int]) -> Table:

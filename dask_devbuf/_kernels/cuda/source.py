@@ -20,7 +20,7 @@ COMPLEX_HEADER = "#include <cupy/complex.cuh>"
 _PART_NAMES = (".real", ".imag")
 
 
-class Source(NamedTuple):
+class CudaCode(NamedTuple):
     """The kernel's parameters are its inputs, outputs, scalars and geometry, in that order."""
 
     text: str
@@ -28,7 +28,7 @@ class Source(NamedTuple):
     options: tuple[str, ...]
 
 
-def source_of(form: Form) -> Source:
+def source_of(form: Form) -> CudaCode:
     program = form.program
     has_complex_function = any(step.op == "complex" for step in program.body.steps)
     items = "tiles" if form.tile_loops else "packs"
@@ -44,7 +44,7 @@ def source_of(form: Form) -> Source:
     pieces.append(_entry(program))
     # The libraries round after every step, so no product may be merged into a sum.
     options = ("--std=c++17", "--fmad=false", f"--ftz={str(form.flushes_denormals).lower()}")
-    return Source("\n\n".join(pieces) + "\n", options)
+    return CudaCode("\n\n".join(pieces) + "\n", options)
 
 
 def header_options(cupy_file: str) -> tuple[str, ...]:

@@ -20,7 +20,6 @@ from dask_devbuf._kernels.layout import Box, Shape
 from dask_devbuf._kernels.library import NUMPY
 from dask_devbuf._kernels.nodes import DType, Node, parts
 from dask_devbuf._kernels.program import Program, routine
-from dask_devbuf._kernels.stencil.chance import may_draw
 from dask_devbuf._kernels.stencil.refusals import (
     DependsOnTile,
     OverAxis,
@@ -41,6 +40,7 @@ from dask_devbuf._kernels.stencil.terms import (
     identity,
 )
 from dask_devbuf._kernels.stencil.tile import Tile
+from dask_devbuf._kernels.stencil.uses_random import may_draw
 from dask_devbuf._kernels.tracer import Trace, Value
 
 #: The cells of the first traced tile beyond four halos, and the fewest of the second.

@@ -154,7 +154,7 @@ class Arbiter:
 
     def excess_of_views(self, task: Holder) -> int:
         """The bytes that its inputs hold beyond their own size, being views of larger blocks."""
-        own_size = sum(map(self.pool.size_of, task.inputs.values()))
+        own_size = sum(map(self.pool.size_of, task.admission.inputs.values()))
         return max(0, held_by([task]) - task.account.held - own_size)
 
     # Events
@@ -199,7 +199,9 @@ class Arbiter:
     def try_start(self, task: Holder, wake: Callable[[], object]) -> Wait | None:
         """Add *task*, and give None; or else call *wake*, from any thread, when it may fit."""
         with self._lock:
-            if not (task.inputs or task.expected) or not (rivals := self._rivals_of(task)):
+            if not (task.admission.inputs or task.admission.expected) or not (
+                rivals := self._rivals_of(task)
+            ):
                 return self._admit(task)
             start = self._starts.setdefault(task, _Start(wake, self._clock()))
             self._listen()
@@ -209,7 +211,7 @@ class Arbiter:
         return self._wait(start, seconds, f"{label(task)} has waited to start", rivals)
 
     def _admit(self, holder: Holder) -> Wait | None:
-        holder.unowned_before = self.pool.unowned_requests
+        holder.memory.unowned_before = self.pool.unowned_requests
         self._holders[holder] = None
         self._starts.pop(holder, None)
         return None
@@ -218,7 +220,9 @@ class Arbiter:
         """Those who keep *task* from starting now."""
         if self.is_outranked(task.serial) and not self._only_seceded_tasks_hold():
             return list(self._holders)
-        if task.inputs and not self._may_pass(self._line, task, sum(task.inputs.values())):
+        if task.admission.inputs and not self._may_pass(
+            self._line, task, sum(task.admission.inputs.values())
+        ):
             return list(self._holders)
         earlier = [other for other in self._starts if other.serial < task.serial]
         rivals = [
@@ -226,7 +230,7 @@ class Arbiter:
             for other in (*self._holders, *earlier)
             if other.is_task
             and not other.seceded
-            and (other.always_ends or task.cautious)
+            and (other.admission.always_ends or task.admission.cautious)
             and reserved_by([other])
         ]
         return rivals if reserved_by([task, *rivals]) > self.pool.limit else []
@@ -257,10 +261,14 @@ class Arbiter:
     def in_line(
         self, holder: Holder, nbytes: int, attempt: Callable[[], T | None]
     ) -> Iterator[Request[T]]:
-        holder.gave_up = False
+        holder.rerun.gave_up = False
         self.pool.stats()  # Brings the accounts up to date.
-        holder.recount()
-        holds = held_by([holder]) > 0 or holder.may_free_anything or self._is_suspect(holder)
+        holder.memory.recount()
+        holds = (
+            held_by([holder]) > 0
+            or holder.memory.may_free_anything
+            or self._may_hold_untracked_memory(holder)
+        )
         request = Request(holder, nbytes, attempt, self._clock(), holds)
         with self._lock:
             self._line = tuple(sorted((*self._line, request), key=lambda each: not each.holds))
@@ -325,8 +333,8 @@ class Arbiter:
     def _judge(self, request: Request[Any]) -> Obstacle | None:
         """Why *request* is to end, or None if it should wait."""
         stats, holders = self.pool.stats(), self._holders
-        suspects = set(filter(self._is_suspect, holders))
-        standoff = Standoff(stats, holders, self._line, suspects=suspects)
+        untracked = set(filter(self._may_hold_untracked_memory, holders))
+        standoff = Standoff(stats, holders, self._line, untracked=untracked)
         # A bell puts a verdict off but does not lift it, or a busy worker would never reach one.
         if request.failed and standoff.is_hopeless(request):
             return self._judge_hopeless(request, standoff) if request.is_stuck else None
@@ -341,26 +349,26 @@ class Arbiter:
         request.doomed_since = None
         return None
 
-    def _is_suspect(self, holder: Holder) -> bool:
+    def _may_hold_untracked_memory(self, holder: Holder) -> bool:
         """Whether it is a task that may hold memory for which it is not charged."""
         pool = self.pool
-        has_helpers = pool.unowned.held > 0 and pool.unowned_requests > holder.unowned_before
-        return holder.is_task and (pool.foreign > 0 or has_helpers or holder.has_borrowed)
+        has_helpers = pool.unowned.held > 0 and pool.unowned_requests > holder.memory.unowned_before
+        return holder.is_task and (pool.foreign > 0 or has_helpers or holder.memory.has_borrowed)
 
     def _judge_hopeless(self, request: Request[Any], standoff: Standoff) -> Obstacle:
         """It fails, unless it would fit once its inputs had been spilled and brought back."""
         holder, obstacle = request.holder, self._spill_obstacle()
         excess = self.excess_of_views(holder)
-        may_try = holder.no_rerun is None and not holder.had_empty_device
-        holder.fragmented = (
+        may_try = holder.rerun.obstacle is None and not holder.rerun.had_empty_device
+        holder.rerun.fragmented = (
             may_try and obstacle is NOTHING_TO_SPILL and standoff.fits_without(request, excess)
         )
-        return GIVING_UP if holder.fragmented else obstacle
+        return GIVING_UP if holder.rerun.fragmented else obstacle
 
     def _recall_for(self, request: Request[Any], standoff: Standoff) -> None:
         """Take their inputs from tasks that wait for a thread, which *request* may be on."""
-        queued = {holder: recall for holder in self._holders if (recall := holder.recall)}
-        is_due = queued and request.holder.started and request.is_stuck
+        queued = {holder: recall for holder in self._holders if (recall := holder.admission.recall)}
+        is_due = queued and request.holder.rerun.started and request.is_stuck
         if is_due and standoff.is_kept_waiting_by(request, queued):
             for holder, recall in queued.items():
                 request.outranks.add(holder.serial)
@@ -373,31 +381,31 @@ class Arbiter:
         for other in contenders:
             other.outranks.add(request.holder.serial)
             holder = other.holder
-            holder.needed = max(holder.needed, holder.account.held + other.nbytes)
-            holder.expected = max(holder.expected, holder.needed)
+            holder.rerun.needed = max(holder.rerun.needed, holder.account.held + other.nbytes)
+            holder.admission.expected = max(holder.admission.expected, holder.rerun.needed)
         holder = request.holder
-        holder.fragmented = is_fragmented and len(contenders) == 1
-        if holder.fragmented and holder.had_empty_device:
-            holder.no_rerun = "it has run on an empty device already"
-        if holder.no_rerun is None:
+        holder.rerun.fragmented = is_fragmented and len(contenders) == 1
+        if holder.rerun.fragmented and holder.rerun.had_empty_device:
+            holder.rerun.obstacle = "it has run on an empty device already"
+        if holder.rerun.obstacle is None:
             return GIVING_UP
         others = describe(other.holder for other in contenders if other is not request)
         cause = f"its holders wait for each other: {others}"
         if len(contenders) == 1:
             cause = "the rest is not in one piece"
         return Obstacle(
-            f"{cause}. This one cannot run again, because {holder.no_rerun}",
+            f"{cause}. This one cannot run again, because {holder.rerun.obstacle}",
             "Use fewer threads or smaller chunks",
         )
 
     def _give_up(self, request: Request[T]) -> T | Wait:
         holder, request.failed = request.holder, False
-        holder.no_rerun = holder.check_rerun()
-        if holder.no_rerun is not None:
+        holder.rerun.obstacle = holder.rerun.find_obstacle()
+        if holder.rerun.obstacle is not None:
             return Wait(0)
         if (found := request.attempt()) is not None:
             return found
-        holder.gave_up = True
+        holder.rerun.gave_up = True
         raise self.pool.exhausted(request.nbytes, GIVING_UP)
 
     def _fail_after_last_chance(self, request: Request[Any], obstacle: Obstacle) -> Wait:

@@ -16,11 +16,12 @@ from dask.task_spec import Task
 from dask.typing import Key
 
 from dask_devbuf._compat.patches import unpatched
+from dask_devbuf._fallback import effects
+from dask_devbuf._fallback.authors import inside, is_data
+from dask_devbuf._fallback.origins import is_function, library_module
+from dask_devbuf._steps import known
+from dask_devbuf._steps.calls import flatten
 from dask_devbuf._worker.memory import mentions
-from dask_devbuf._worker.steps import effects, known
-from dask_devbuf._worker.steps.authors import inside, is_data
-from dask_devbuf._worker.steps.calls import flatten
-from dask_devbuf._worker.steps.origins import is_function, library_module
 
 #: An object of one of these packages is a handle, unless `_REPEATABLE` has its class.
 _PACKAGES = """_asyncio _multiprocessing _queue _socket _ssl _thread asyncio concurrent dbm mmap

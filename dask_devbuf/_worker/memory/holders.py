@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from dask.typing import Key
 from dask.utils import format_bytes
@@ -20,71 +20,91 @@ MOST_NAMED = 8
 _serials = itertools.count()
 
 
-@dataclass(eq=False, slots=True)
-class Holder:
-    #: A task's key, or words for what else it is.
-    name: Key
-    is_task: bool = False
-    #: The device bytes of each input, wherever that is now.
-    inputs: Mapping[Key, int] = field(default_factory=dict)
-    #: The inputs that it takes in turn instead, and so does not keep in the pool.
-    deferred: tuple[Key, ...] = ()
-    #: What it is expected to allocate at most, beside its inputs.
-    expected: int = 0
-    #: It cannot be waiting for another task, so others may be kept from starting until it ends.
-    always_ends: bool = False
-    #: It is kept from starting beside any task that it may not fit beside.
-    cautious: bool = False
-    #: It was running at an earlier fault of a device.
-    is_suspect: bool = False
-    seceded: bool = False
-    #: It may free memory that it did not allocate, as an actor's method may.
-    may_free_anything: bool = False
-    #: It has gathered stored results, and nobody knows for how long it keeps them.
-    has_borrowed: bool = False
+@dataclass(slots=True)
+class Admission:
+    """What the arbiter needs to decide when a task may start."""
 
-    #: What it has allocated.
+    #: The device bytes of each input, wherever that input is now.
+    inputs: Mapping[Key, int] = field(default_factory=dict)
+    #: The inputs that the task loads one at a time, and so does not keep in the pool.
+    deferred: tuple[Key, ...] = ()
+    #: The most bytes that the task is expected to allocate, beside its inputs.
+    expected: int = 0
+    #: The task never waits for another task, so others may be held back until it ends.
+    always_ends: bool = False
+    #: The task must not start beside any task with which it might not fit.
+    cautious: bool = False
+    #: The task was running when a device had a fault, so it now runs alone.
+    ran_during_fault: bool = False
+    #: Releases a queued task's inputs and requeues it. Set only while it waits for a thread.
+    recall: Callable[[], None] | None = None
+
+
+@dataclass(slots=True)
+class HeldMemory:
+    """The device memory that cannot be freed until the holder ends."""
+
+    #: The blocks that the holder has allocated.
     account: Account = field(default_factory=Account)
     #: The blocks that it keeps alive and did not allocate.
     blocks: list[Blocks] = field(default_factory=list)
-    #: Takes out of those the blocks of inputs that it has closed. For its own thread only.
+    #: Removes from `blocks` the inputs that it has closed. Call it on the holder's own thread.
     recount: Callable[[], None] = lambda: None
-    #: The pool's count of unowned blocks when it was admitted. Its helper threads add to that.
+    #: The pool's count of unowned blocks at admission. A task's helper threads add to that count.
     unowned_before: int = 0
-    #: Set while it waits for a thread. Has it let go of its inputs, to be admitted again later.
-    recall: Callable[[], None] | None = None
+    #: The holder may free memory that it did not allocate, as an actor's method may.
+    may_free_anything: bool = False
+    #: It has gathered stored results, and nobody knows how long it will keep them.
+    has_borrowed: bool = False
 
-    #: Finds out why it cannot run again; None if it can. Slow, and for its own thread only.
-    check_rerun: Callable[[], str | None] = lambda: None
+
+@dataclass(slots=True)
+class RerunState:
+    """Whether a task may give up its memory in a deadlock and run again, and whether it has."""
+
+    #: Returns why the task cannot run again, or None. It is slow, and for the task's own thread.
+    find_obstacle: Callable[[], str | None] = lambda: None
     #: That reason, once it is known.
-    no_rerun: str | None = "it is not a task"
-    #: Whether user code has run, so that running again costs something.
+    obstacle: str | None = "it is not a task"
+    #: User code has run, so running again costs something.
     started: bool = False
-    #: Its last request was refused so that it would run again.
+    #: The task's last request was refused so that it would run again.
     gave_up: bool = False
     #: It gave up with no rival: the free bytes were not in one piece, or its inputs were views.
     fragmented: bool = False
-    #: The most that it has held and asked for together in a deadlock.
+    #: The most bytes that it has held and asked for together in a deadlock.
     needed: int = 0
-    #: Lower is older. A task keeps it when it runs again.
-    serial: int = field(default_factory=_serials.__next__)
-    #: Whether it has been given an empty device to run on, which a second time would not help.
+    #: It has already been given an empty device to run on, so a second one would not help.
     had_empty_device: bool = False
+
+
+@dataclass(eq=False, slots=True)
+class Holder:
+    #: A task's key, or a description of a transfer or of an actor's call.
+    name: Key
+    is_task: bool = False
+    seceded: bool = False
+    #: Lower is older. A task keeps its number when it runs again.
+    serial: int = field(default_factory=_serials.__next__)
+    admission: Admission = field(default_factory=Admission)
+    memory: HeldMemory = field(default_factory=HeldMemory)
+    rerun: RerunState = field(default_factory=RerunState)
+
+    @property
+    def account(self) -> Account:
+        """Where the pool charges this holder's allocations."""
+        return self.memory.account
 
     def next_run(self) -> Holder:
         """The holder of this task's next run, after it has given up."""
-        return Holder(
-            self.name,
-            is_task=True,
-            inputs=self.inputs,
-            deferred=self.deferred,
-            expected=self.needed,
-            always_ends=self.always_ends,
-            is_suspect=self.is_suspect,
-            seceded=self.seceded,
-            no_rerun=None,
-            serial=self.serial,
-            had_empty_device=self.had_empty_device or self.fragmented,
+        last = self.rerun
+        return replace(
+            self,
+            admission=replace(self.admission, expected=last.needed, cautious=False, recall=None),
+            memory=HeldMemory(),
+            rerun=RerunState(
+                obstacle=None, had_empty_device=last.had_empty_device or last.fragmented
+            ),
         )
 
 
@@ -99,7 +119,7 @@ def held_by(holders: Iterable[Holder]) -> int:
     own = 0
     for holder in holders:
         own += holder.account.held
-        for blocks in tuple(holder.blocks):
+        for blocks in tuple(holder.memory.blocks):
             shared.update(blocks)
     return own + sum(shared.values())
 
@@ -109,15 +129,15 @@ def reserved_by(holders: Iterable[Holder]) -> int:
     inputs: dict[Key, int] = {}
     own = 0
     for holder in holders:
-        own += max(holder.account.held, holder.expected)
-        inputs.update(holder.inputs)
+        own += max(holder.account.held, holder.admission.expected)
+        inputs.update(holder.admission.inputs)
     return own + sum(inputs.values())
 
 
 def describe(holders: Iterable[Holder]) -> str:
     """Who holds how much, the largest first."""
     sizes = [(held_by([holder]), holder) for holder in holders]
-    sizes = [(size, holder) for size, holder in sizes if size or holder.may_free_anything]
+    sizes = [(size, holder) for size, holder in sizes if size or holder.memory.may_free_anything]
     sizes.sort(key=lambda pair: -pair[0])
     names = [f"{label(holder)} ({format_bytes(size)})" for size, holder in sizes[:MOST_NAMED]]
     if len(sizes) > MOST_NAMED:

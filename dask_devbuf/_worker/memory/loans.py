@@ -26,7 +26,7 @@ class Loans:
                 return False
             self._found[key] = self._store[key]
             if key in self._store.entries and (holder := current_holder()):
-                holder.has_borrowed = True
+                holder.memory.has_borrowed = True
         return True
 
     def __getitem__(self, key: Key) -> object:

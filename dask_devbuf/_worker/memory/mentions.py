@@ -10,7 +10,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from dask_devbuf._backends.array_proxy import leaves
-from dask_devbuf._worker.steps.origins import codes_in
+from dask_devbuf._fallback.origins import codes_in
 
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
 _COLLECTIONS = (MutableSequence, MutableSet, dict)

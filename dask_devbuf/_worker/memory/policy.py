@@ -27,4 +27,4 @@ LAST_CHANCE = 0.5
 FOREIGN_POLL = 0.05
 #: A task that can takes its inputs in turn, if together they are above this share of the pool.
 #: It is then expected to need as much, so that no two such tasks run together.
-IN_TURN_FROM = 0.5
+LAZY_INPUTS_FROM = 0.5

@@ -24,11 +24,11 @@ from dask_devbuf._device.layout import flat_bytes, without_repeats
 from dask_devbuf._device.scheduler import current_device
 from dask_devbuf._device.storage import BufferBase, storage_of
 from dask_devbuf._device.thread import Effort, thread_state
+from dask_devbuf._fallback.authors import inside
+from dask_devbuf._fallback.origins import is_copy
+from dask_devbuf._steps import known
+from dask_devbuf._steps.calls import contents, name_of
 from dask_devbuf._worker.memory.handles import find_handle
-from dask_devbuf._worker.steps import known
-from dask_devbuf._worker.steps.authors import inside
-from dask_devbuf._worker.steps.calls import contents, name_of
-from dask_devbuf._worker.steps.origins import is_copy
 
 CHANGED = "it has changed an input"
 UNKNOWN = "it is not known whether it has changed an input"

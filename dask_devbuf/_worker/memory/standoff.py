@@ -18,7 +18,7 @@ W = TypeVar("W", bound=Waiter)
 
 
 class Standoff:
-    """A snapshot. The *suspects* are tasks that may hold more than they are charged for."""
+    """A snapshot. The *untracked* are tasks that may hold more than they are charged for."""
 
     def __init__(
         self,
@@ -26,12 +26,12 @@ class Standoff:
         holders: Collection[Holder],
         waiters: Sequence[Waiter],
         *,
-        suspects: Collection[Holder],
+        untracked: Collection[Holder],
     ) -> None:
         self._stats = stats
         self._holders = holders
         self._waiting = {waiter.holder for waiter in waiters}
-        self._suspects = suspects
+        self._untracked = untracked
         self._held = min(held_by(holders), stats.in_use)
         #: The most that could be free if every holder let go.
         self._at_best = stats.limit - (stats.in_use - self._held)
@@ -62,10 +62,10 @@ class Standoff:
         That is certain only if each has failed to get or spill memory since the last change.
         """
         running = [holder for holder in self._holders if holder not in self._waiting]
-        if not contenders or any(holder in self._suspects for holder in running):
+        if not contenders or any(holder in self._untracked for holder in running):
             return False
         # An actor's method may free what its actor keeps, but it may also never end.
-        has_actor = any(holder.may_free_anything for holder in running)
+        has_actor = any(holder.memory.may_free_anything for holder in running)
         if has_actor and not self._a_rerun_settles(contenders):
             return False
         stuck_bytes = min(held_by(self._waiting), self._held)
@@ -82,27 +82,34 @@ class Standoff:
 
     def loser(self, contenders: Sequence[W]) -> W:
         """The one whose giving up would free something, at the least cost."""
-        staying = {holder for holder in self._waiting if holder.no_rerun is not None}
+        staying = {holder for holder in self._waiting if holder.rerun.obstacle is not None}
 
         def adds_to(holder: Holder, others: set[Holder]) -> bool:
             adds = held_by(others | {holder}) > held_by(others - {holder})
-            return adds or holder in self._suspects
+            return adds or holder in self._untracked
 
         def merit(waiter: Waiter) -> tuple[int, ...]:
             holder = waiter.holder
             # Tasks that share an input free it only once they have all given up.
             helps, frees = adds_to(holder, staying), adds_to(holder, self._waiting)
-            can_rerun = holder.no_rerun is None
-            return helps, can_rerun, frees, not holder.started, not holder.seceded, holder.serial
+            can_rerun = holder.rerun.obstacle is None
+            return (
+                helps,
+                can_rerun,
+                frees,
+                not holder.rerun.started,
+                not holder.seceded,
+                holder.serial,
+            )
 
         return max(contenders, key=merit)
 
     def _a_rerun_settles(self, contenders: Sequence[Waiter]) -> bool:
         each_fits = all(self.fits_without(waiter, 0) for waiter in contenders)
-        return each_fits and self.loser(contenders).holder.no_rerun is None
+        return each_fits and self.loser(contenders).holder.rerun.obstacle is None
 
     def _needed(self, waiter: Waiter) -> int:
         return min(held_by([waiter.holder]), self._held) + waiter.nbytes
 
     def _may_free_more(self, holder: Holder) -> bool:
-        return holder.may_free_anything or holder in self._suspects
+        return holder.memory.may_free_anything or holder in self._untracked

@@ -28,7 +28,7 @@ from dask_devbuf._timesheet import (
     begin_step,
     current_clock,
 )
-from dask_devbuf._worker.failures import clean_up_after_transfer
+from dask_devbuf._tracebacks import clean_up_after_transfer
 from dask_devbuf._worker.memory.footprint import Footprint
 from dask_devbuf._worker.memory.holders import Holder
 from dask_devbuf._worker.memory.store import ResultStore

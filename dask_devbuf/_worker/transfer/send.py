@@ -20,10 +20,10 @@ from dask_devbuf._comm.parcel import MOST_SMALL_FRAMES, Parcel
 from dask_devbuf._comm.serializers import serialized, values_are_complete
 from dask_devbuf._device.layout import gapless_layout
 from dask_devbuf._device.thread import Effort
-from dask_devbuf._worker.failures import clean_up_after_transfer, collect_soon, drop_locals
+from dask_devbuf._tracebacks import clean_up_after_transfer, collect_soon, drop_locals
 from dask_devbuf._worker.memory.disk import SpillFile
 from dask_devbuf._worker.memory.footprint import Footprint
-from dask_devbuf._worker.memory.holders import Holder
+from dask_devbuf._worker.memory.holders import Holder, RerunState
 from dask_devbuf._worker.memory.store import ResultStore, serving
 from dask_devbuf._worker.process import Process, off_loop
 from dask_devbuf._worker.transfer import proof, wire
@@ -74,7 +74,10 @@ class Sender:
         else:
             serializers = self._link.families_for_others(serializers)
         # A user's serializer may allocate. It can run again, but more room would not help it.
-        holder = Holder(f"a transfer to {who or 'a client'}", no_rerun=None, had_empty_device=True)
+        holder = Holder(
+            f"a transfer to {who or 'a client'}",
+            rerun=RerunState(obstacle=None, had_empty_device=True),
+        )
         reply: Any = Reply(comm, self._link, self._store, holder, wanted)
         was_serving, were_complete = serving.set(True), values_are_complete.set(True)
         try:
@@ -132,7 +135,7 @@ class Reply:
         for key in values:
             if entry := self._store.entries.get(key):
                 self._footprints[key] = entry.footprint
-                self._holder.blocks.append(entry.footprint.blocks)
+                self._holder.memory.blocks.append(entry.footprint.blocks)
         for key, value in values.items():
             if type(value) is SpillFile:
                 values[key] = await off_loop(value.read)
@@ -170,7 +173,7 @@ class Reply:
             yield
         except Exception as error:
             drop_locals(error)
-            if self._holder.gave_up:
+            if self._holder.rerun.gave_up:
                 raise _GaveUp from None
             if self._device.backend.fault():
                 raise

@@ -8,7 +8,7 @@ import weakref
 import numpy as np
 import pytest
 
-from dask_devbuf._kernels.cuda.source import Source
+from dask_devbuf._kernels.cuda.source import CudaCode
 from dask_devbuf._kernels.errors import CannotFuse
 from dask_devbuf._kernels.launch import Runner
 from tests.backends.helpers import stand_in_only
@@ -47,7 +47,7 @@ def test_a_sample_has_the_dtype_and_no_elements(target):
 
 
 def test_a_kernel_that_does_not_compile_is_refused(target, monkeypatch):
-    broken = Source('extern "C" __global__ void devbuf_kernel() { nonsense; }', ())
+    broken = CudaCode('extern "C" __global__ void devbuf_kernel() { nonsense; }', ())
     monkeypatch.setattr("dask_devbuf._kernels.cuda.generator.source_of", lambda form: broken)
     with pytest.raises(CannotFuse, match="failed to compile"):
         Case(np.negative, (np.ones(3),)).run(Runner(target, cupy.empty), cupy.asarray)

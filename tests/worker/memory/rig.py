@@ -4,9 +4,9 @@ import itertools
 from contextlib import ExitStack
 
 from dask_devbuf import OutOfDeviceMemory
-from dask_devbuf._device.pool import BlockPool, Source, current_payer
+from dask_devbuf._device.pool import BlockPool, Upstream, current_payer
 from dask_devbuf._worker.memory.arbiter import Arbiter, Wait
-from dask_devbuf._worker.memory.holders import Holder
+from dask_devbuf._worker.memory.holders import HeldMemory, Holder
 from tests.support import MiB
 
 #: Like every size that the rig takes, in MiB.
@@ -101,7 +101,7 @@ class Rig:
     def __init__(self, span=None):
         self.now = 0.0
         self.memory = memory = Memory(span)
-        source = Source("fake", memory.allocate, memory.free, lambda: memory.foreign * MiB)
+        source = Upstream("fake", memory.allocate, memory.free, lambda: memory.foreign * MiB)
         self.pool = BlockPool(source, LIMIT * MiB)
         self.pool.arbiter = self.arbiter = Arbiter(self.pool, lambda: self.now)
         self.blocks = {None: []}
@@ -110,13 +110,21 @@ class Rig:
 
     def new_task(self, name=None, **fields):
         """One that has not started."""
-        return Holder(name or next(self._names), is_task=True, **{"no_rerun": None, **fields})
+        holder = Holder(name or next(self._names), is_task=True)
+        for field, value in {"obstacle": None, **fields}.items():
+            parts = holder, holder.admission, holder.memory, holder.rerun
+            (part,) = (part for part in parts if hasattr(part, field))
+            setattr(part, field, value)
+        return holder
 
     def task(self, name=None, holding=0, **fields):
         return self.add(self.new_task(name, **{"started": True, **fields}), holding)
 
     def actor_call(self, holding=0):
-        return self.add(Holder("a method of actor 'counter'", may_free_anything=True), holding)
+        return self.add(
+            Holder("a method of actor 'counter'", memory=HeldMemory(may_free_anything=True)),
+            holding,
+        )
 
     def add(self, holder, holding=0):
         self.arbiter.add(holder)
@@ -147,7 +155,7 @@ class Rig:
         """Give *holders* one input, which goes with the last of them."""
         block = self.allocate(None, size)
         for holder in holders:
-            holder.blocks.append({block.ptr: block.size})
+            holder.memory.blocks.append({block.ptr: block.size})
             self.blocks[holder].append(block)
 
     def ask(self, holder, size):

@@ -10,13 +10,13 @@ def losers(rig, size, *holders):
     """Those who give up when each of *holders* asks for *size*."""
     for holder in holders:
         rig.ask(holder, size)
-    return [holder for holder in holders if holder.gave_up]
+    return [holder for holder in holders if holder.rerun.gave_up]
 
 
 def test_the_younger_of_two_gives_up_at_once_and_the_older_goes_on(rig):
     older, younger = rig.task(holding=4), rig.task(holding=4)
     loser, winner = rig.ask(younger, 4), rig.ask(older, 4)
-    assert younger.gave_up
+    assert younger.rerun.gave_up
     assert "to run again later" in loser.error
     rig.end(younger)
     assert winner.is_served
@@ -53,7 +53,7 @@ def test_a_deadlock_is_found_when_the_last_to_look_has_lost_its_turn(rig):
     for waiter in (*waiters, newcomer):
         waiter.step()
     rig.settle()
-    assert younger.gave_up
+    assert younger.rerun.gave_up
 
 
 def test_a_request_that_has_just_been_served_is_not_taken_for_a_waiter(rig):
@@ -62,7 +62,7 @@ def test_a_request_that_has_just_been_served_is_not_taken_for_a_waiter(rig):
     newcomer.meanwhile = lambda: Waiter(rig, holder, 4).step()
     newcomer.step()
     assert newcomer.is_served
-    assert not holder.gave_up
+    assert not holder.rerun.gave_up
 
 
 def test_a_waiter_that_has_just_woken_is_not_taken_for_stuck(rig):
@@ -72,7 +72,7 @@ def test_a_waiter_that_has_just_woken_is_not_taken_for_stuck(rig):
     while not woken.request.bell.empty():
         woken.request.bell.get()
     other.step()
-    assert not younger.gave_up
+    assert not younger.rerun.gave_up
 
 
 # The loser
@@ -89,13 +89,13 @@ def test_a_seceded_task_gives_up_last(rig):
 
 
 def test_a_task_that_can_run_again_gives_up_for_one_that_cannot(rig):
-    older, younger = rig.task(holding=4), rig.task(holding=4, no_rerun="rerun is off")
+    older, younger = rig.task(holding=4), rig.task(holding=4, obstacle="rerun is off")
     assert losers(rig, 4, older, younger) == [older]
 
 
 def test_another_gives_up_when_the_loser_turns_out_to_have_changed_an_input(rig):
     older = rig.task(holding=4)
-    younger = rig.task(holding=4, check_rerun=lambda: "it has changed an input")
+    younger = rig.task(holding=4, find_obstacle=lambda: "it has changed an input")
     assert losers(rig, 4, older, younger) == [older]
 
 
@@ -106,12 +106,12 @@ def test_a_task_that_would_free_nothing_does_not_give_up(rig):
 
 
 def test_tasks_that_share_an_input_give_up_in_turn_for_one_that_cannot(rig):
-    fixed, older, younger = rig.task(holding=3, no_rerun="rerun is off"), rig.task(), rig.task()
+    fixed, older, younger = rig.task(holding=3, obstacle="rerun is off"), rig.task(), rig.task()
     rig.share(5, older, younger)
     waiters = [Waiter(rig, holder, 4) for holder in (fixed, older, younger)]
     rig.settle()
     for holder in (younger, older):
-        assert holder.gave_up
+        assert holder.rerun.gave_up
         rig.end(holder)
     assert waiters[0].is_served
 
@@ -120,8 +120,8 @@ def test_the_next_run_keeps_its_age_and_expects_what_was_needed(rig):
     older, younger = rig.task(holding=4), rig.task(holding=3)
     losers(rig, 5, older, younger)
     again = younger.next_run()
-    assert (again.serial, again.expected) == (younger.serial, 8 * MiB)
-    assert older.expected == 9 * MiB
+    assert (again.serial, again.admission.expected) == (younger.serial, 8 * MiB)
+    assert older.admission.expected == 9 * MiB
 
 
 def test_the_loser_starts_again_only_when_the_winner_has_left_the_line(rig):
@@ -151,18 +151,18 @@ def test_the_loser_starts_again_if_the_winner_waits_for_a_seceded_task(rig):
 
 
 def test_the_error_names_the_other_holders_and_why_there_is_no_rerun(rig):
-    older, younger = (rig.task(name, holding=4, no_rerun="rerun is off") for name in "ab")
+    older, younger = (rig.task(name, holding=4, obstacle="rerun is off") for name in "ab")
     winner, loser = rig.ask(older, 4), rig.ask(younger, 4)
     rig.wait(LAST_CHANCE)
     assert "wait for each other: task 'a' (4.00 MiB)" in loser.error
     assert "cannot run again, because rerun is off" in loser.error
-    assert not younger.gave_up
+    assert not younger.rerun.gave_up
     rig.end(younger)
     assert winner.is_served
 
 
 def test_unrelated_work_does_not_put_off_the_error(rig):
-    older, younger = (rig.task(holding=4, no_rerun="rerun is off") for _ in range(2))
+    older, younger = (rig.task(holding=4, obstacle="rerun is off") for _ in range(2))
     rig.ask(older, 4)
     loser = rig.ask(younger, 4)
     for _ in range(4):
@@ -188,7 +188,7 @@ def test_a_running_actor_call_does_not_put_off_a_rerun(rig):
 def test_a_running_actor_call_puts_off_a_failure(rig):
     call, tasks = rig.actor_call(), [rig.task(holding=4), rig.task(holding=4)]
     for task in tasks:
-        task.no_rerun = "rerun is off"
+        task.rerun.obstacle = "rerun is off"
     older, younger = (rig.ask(task, 4) for task in tasks)
     rig.wait(LAST_CHANCE)
     assert (older.is_waiting, younger.is_waiting) == (True, True)
@@ -232,8 +232,8 @@ def test_a_task_that_splits_the_free_space_itself_runs_again_only_once():
     rig = Rig(span=10)
     task = split(rig, rig.new_task())
     rig.ask(task, 6)
-    assert task.gave_up
-    assert task.fragmented
+    assert task.rerun.gave_up
+    assert task.rerun.fragmented
     rig.end(task)
     rig.arbiter.clear_device()
     waiter = rig.ask(split(rig, task.next_run()), 6)

@@ -22,7 +22,7 @@ def run(rig, holder, program):
         yield lambda: bool(woken)
         woken.clear()
     blocks = rig.blocks[holder] = []
-    holder.started = True
+    holder.rerun.started = True
     for size in program:
         while sum(block.size for block in blocks) + size * MiB > LIMIT * MiB:
             del blocks[0]
@@ -35,11 +35,11 @@ def run(rig, holder, program):
             yield lambda waiter=waiter: waiter.is_due
             waiter.step()
         if waiter.error:
-            assert holder.gave_up, waiter.error
+            assert holder.rerun.gave_up, waiter.error
             break
     yield lambda: True
     # Its last block is its result.
-    if blocks and not holder.gave_up:
+    if blocks and not holder.rerun.gave_up:
         rig.arbiter.spillers[0].blocks.append(blocks.pop())
         rig.arbiter.ring()
     blocks.clear()
@@ -52,7 +52,7 @@ def thread(rig, tasks, finished):
         program, always_ends = tasks.popleft()
         holder = rig.new_task(always_ends=always_ends)
         yield from run(rig, holder, program)
-        while holder.gave_up:
+        while holder.rerun.gave_up:
             holder = holder.next_run()
             yield from run(rig, holder, program)
         finished.append(program)

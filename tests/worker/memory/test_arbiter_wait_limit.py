@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from dask_devbuf._worker.memory.holders import MOST_NAMED, Holder, describe
+from dask_devbuf._worker.memory.holders import MOST_NAMED, HeldMemory, Holder, describe
 from dask_devbuf._worker.memory.policy import LONG_WAIT
 from tests.support import MiB
 
@@ -30,7 +30,9 @@ def test_a_long_wait_is_logged_once_with_the_holders(rig, waiter, caplog):
 
 
 def test_only_the_largest_holders_are_named():
-    holders = [Holder(f"h{n}", blocks=[{n: n * MiB}]) for n in range(MOST_NAMED + 3)]
+    holders = [
+        Holder(f"h{n}", memory=HeldMemory(blocks=[{n: n * MiB}])) for n in range(MOST_NAMED + 3)
+    ]
     text = describe(holders)
     assert text.startswith(f"h{MOST_NAMED + 2} ")
     assert text.endswith("h3 (3.00 MiB), 2 more")
@@ -42,7 +44,7 @@ def test_wait_limit_ends_a_wait_and_names_the_holders(rig, waiter):
     rig.wait(1)
     assert "nothing has been freed for 60.00 s" in waiter.error
     assert "task 'blocked' (7.00 MiB)" in waiter.error
-    assert not waiter.holder.gave_up
+    assert not waiter.holder.rerun.gave_up
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,1 @@
+"""Runs the known steps of a task as compiled kernels."""

@@ -1,0 +1,1 @@
+"""Replacements for functions that flox and SciPy call from inside a step."""

@@ -1,1 +1,0 @@
-"""Runs the steps of a task that are known as compiled kernels, and the others as they are."""

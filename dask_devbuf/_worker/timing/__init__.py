@@ -1,0 +1,1 @@
+"""Measures where a worker's time goes, for the report."""

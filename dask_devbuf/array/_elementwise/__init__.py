@@ -1,0 +1,1 @@
+"""`elementwise`: its graph, the task for one chunk, and its reductions."""

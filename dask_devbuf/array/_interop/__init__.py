@@ -1,0 +1,1 @@
+"""Makes device arrays work with Dask's backends, dataframes, xarray and dask-image."""

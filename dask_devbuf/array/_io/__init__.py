@@ -1,0 +1,1 @@
+"""`asarray` and `to_host`: arrays, files and frames to the device and back."""

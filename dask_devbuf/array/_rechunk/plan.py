@@ -1,0 +1,101 @@
+"""Chooses how often the data crosses the network, and the regions of each crossing.
+
+Once is best. But then each chunk may be cut into a piece for every worker, and on a large cluster
+the graph would grow with chunks times workers. There the data goes by way of other grids.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from typing import NamedTuple
+
+import numpy as np
+from dask.array.core import Array as DaskArray
+from dask.base import tokenize
+from dask.task_spec import Task
+
+from dask_devbuf._device.layout import device_dtype
+from dask_devbuf.array._chunks import Box, Chunks, chunk_boxes, edges, make_array, shape_of
+from dask_devbuf.array._pieces import assemble
+from dask_devbuf.array._rechunk import grids
+from dask_devbuf.array._rechunk.crossing import FAN_IN, Crossing, Places, Setting
+from dask_devbuf.array._rechunk.grids import Grid
+
+#: The share of a worker's pool that a task's sources should stay under, and their bytes where
+#: the pool's size is not known. A task whose sources do not fit still runs, but reads them slowly.
+TASK_SHARE = 0.25
+TASK_BYTES = 2**30
+#: Regions for each worker. One region's packs are freed while the next is built, so more
+#: regions need less memory. They also need more tasks, unless the inputs' places are known
+#: and one task can pack from several.
+PLACED_REGIONS, LAZY_REGIONS = 4, 2
+#: A worker has fewer regions, if they would have fewer bytes than this.
+SMALLEST_REGION = 2**23
+#: A crossing has at most this many packs for each chunk.
+PACKS_PER_CHUNK = 16
+#: A piece in a pack costs much less than a task, so this many are allowed in any case.
+CHEAP_PIECES = 2**20
+
+
+class Leg(NamedTuple):
+    old: Grid
+    new: Grid
+    #: None if chunks go whole to wherever Dask runs their readers.
+    regions: list[Box] | None
+
+
+def plan_exchange(
+    x: DaskArray, chunks: Chunks, workers: int, pool_limit: int | None, places: Places
+) -> DaskArray:
+    """*x* in *chunks*. *places* has the slots of the workers that hold each chunk of *x*."""
+    dtype = device_dtype(x.dtype)
+    token = tokenize(x, chunks, workers, pool_limit, str(sorted(places.items())))
+    name = f"rechunk-{token}"
+    tasks = {
+        (name, *index): Task((name, *index), assemble, box, dtype, ())
+        for index, box in chunk_boxes(chunks)
+        if 0 in shape_of(box)
+    }
+    if x.size:
+        budget = int(pool_limit * TASK_SHARE) if pool_limit else TASK_BYTES
+        largest = max(math.prod(map(max, each)) for each in (x.chunks, chunks)) * dtype.itemsize
+        setting, source = Setting(dtype, workers, budget, largest), x.name
+        old, new = list(map(edges, x.chunks)), list(map(edges, chunks))
+        legs = _legs(old, new, setting, is_placed=bool(places))
+        for number, leg in enumerate(legs, 1):
+            target = name if number == len(legs) else f"rechunk-leg-{tokenize(token, number)}"
+            crossing = Crossing(setting, (source, leg.old), (target, leg.new), places)
+            crossing.build(leg.regions)
+            tasks |= crossing.tasks
+            source, places = target, crossing.new_places
+    return make_array(name, tasks, chunks, dtype, [x] if x.size else [])
+
+
+def _legs(old: Grid, new: Grid, setting: Setting, *, is_placed: bool) -> list[Leg]:
+    whole = grids.extent(old)
+    dense = grids.clipped(old, whole), grids.clipped(new, whole)
+    most_steps = max(1, math.ceil(math.log2(grids.fan_in(*dense))))
+    for steps in range(1, most_steps + 1):
+        pairs = itertools.pairwise([old, *grids.between(*dense, steps), new])
+        found = [_leg(*pair, setting, is_placed or i > 0) for i, pair in enumerate(pairs)]
+        if all(is_small for _, is_small in found):
+            break
+    return [leg for leg, _ in found]
+
+
+def _leg(old: Grid, new: Grid, setting: Setting, is_placed: bool) -> tuple[Leg, bool]:
+    """With as many regions as are of use and keep its graph small, and whether they do."""
+    workers, whole = setting.workers, grids.extent(old)
+    # If no input chunk is divided, each goes to one place in any case.
+    if workers == 1 or all(np.isin(b, a).all() for a, b in zip(old, new, strict=True)):
+        return Leg(old, new, None), True
+    most = PACKS_PER_CHUNK * max(grids.count_cells(grid, whole) for grid in (old, new))
+    worth = setting.bytes_of(whole) // (workers * SMALLEST_REGION)
+    for each in range(max(1, min(PLACED_REGIONS if is_placed else LAZY_REGIONS, worth)), 0, -1):
+        regions = grids.regions(old, new, whole, each * workers)
+        pieces = sum(grids.count_cells(old, region) for region in regions)
+        shared_packs = workers * len(regions) + pieces // FAN_IN
+        if pieces <= most or (is_placed and pieces <= CHEAP_PIECES and shared_packs <= most):
+            return Leg(old, new, regions), True
+    return Leg(old, new, regions), False

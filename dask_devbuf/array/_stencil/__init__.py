@@ -1,0 +1,1 @@
+"""`stencil`: its arguments, its graph, and the task that sweeps one chunk."""

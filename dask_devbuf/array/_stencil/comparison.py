@@ -1,0 +1,143 @@
+"""Steps a sample whole and as two tiles, and says where the results differ."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dask_devbuf._device.layout import device_dtype
+from dask_devbuf._errors import OutOfDeviceMemory
+from dask_devbuf._kernels.stencil.scheme import Scheme
+from dask_devbuf.array._chunks import checked, on_host
+from dask_devbuf.array._stencil.samples import Sample, Values
+
+#: A cell is near the cut, or near an end, if fewer cells than this lie between them.
+NEAR = 16
+
+
+class Rejected(Exception):
+    """The function has raised on a sample, which shows nothing about real data."""
+
+
+class Difference(NamedTuple):
+    """Between the whole sample and its tiles. The arrays have an entry for each kept cell."""
+
+    #: Zero where either value is not finite, since a running sum carries a NaN along.
+    gaps: Values
+    #: The size of the numbers in the cell's field, which its rounding errors follow.
+    scale: Values
+    #: The same, but within its own tile.
+    tile_scale: Values
+    #: How many cells lie between it and the cut, and between it and an end of the sample.
+    from_cut: Values
+    from_end: Values
+    #: That of the coarsest float that is involved.
+    epsilon: float
+
+    @property
+    def is_far(self) -> Values:
+        return (self.from_cut >= NEAR) & (self.from_end >= NEAR)
+
+    def noise(self) -> float:
+        """The largest gap in the middle of a tile, as a share of the values."""
+        shares = abs(self.gaps) / self.scale
+        return float(shares.max(initial=0, where=self.is_far & (self.scale > 0)))
+
+    def beyond(self, noise: float) -> Values:
+        """The cells whose gap is more than rounding, in a function that has shown this *noise*."""
+        # A function may compute in float32 whatever it is given, and sums add their errors up.
+        most = min(max(1e-5, 2**14 * self.epsilon), 0.02)
+        share = min(100 * noise, most) + self.epsilon
+        rounding = min(64 * self.epsilon, most) * self.tile_scale
+        return np.asarray(abs(self.gaps) > share * self.scale + rounding)
+
+
+class Stepper:
+    def __init__(self, scheme: Scheme, upload: Callable[[Values], Any]) -> None:
+        """*upload* copies a NumPy array to one of the type that the function is to be given."""
+        self._scheme, self._upload = scheme, upload
+
+    def step(self, fields: Sequence[Values]) -> dict[int, Values]:
+        """The fields that change, with all the axes and without the cells that are discarded."""
+        scheme, found = self._scheme, {}
+        tiles = [f.as_given(self._upload(x)) for f, x in zip(scheme.fields, fields, strict=True)]
+        try:
+            for i, result in scheme.by_position(scheme.call(tiles)).items():
+                values = on_host(checked(result, tiles[i].shape)).reshape(fields[i].shape)
+                cast = scheme.fields[i].cast
+                found[i] = values[self._kept(i, values)].astype(
+                    device_dtype(values.dtype) if cast is None else cast
+                )
+        except OutOfDeviceMemory:
+            raise
+        except Exception as error:
+            raise Rejected from error
+        return found
+
+    def _kept(self, field: int, values: Values) -> tuple[Any, ...]:
+        scheme, index = self._scheme, []
+        for axis, length in enumerate(values.shape):
+            depth = scheme.depths[axis] * scheme.fields[field].spans[axis]
+            low, high = (depth * (not scheme.is_bare(axis, side)) for side in (0, 1))
+            index.append(slice(low, length - high))
+        return (*index, ...)
+
+    def compare(self, sample: Sample) -> Difference:
+        whole = self.step(sample.fields)
+        rows = [row for side in (0, 1) for row in self._compare_tile(sample, whole, side)]
+        if not rows:
+            raise Rejected
+        columns = zip(*(map(np.ravel, np.broadcast_arrays(*row)) for row in rows), strict=True)
+        gaps, scale, tile_scale, from_cut, from_end = map(np.concatenate, columns)
+        floats = (x.dtype for x in (*sample.fields, *whole.values()) if x.dtype.kind in "fc")
+        epsilon = max((float(np.finfo(dtype).eps) for dtype in floats), default=2.0**-52)
+        return Difference(gaps, scale, tile_scale, from_cut, from_end, epsilon)
+
+    def _compare_tile(
+        self, sample: Sample, whole: dict[int, Values], side: int
+    ) -> Iterator[tuple[Any, ...]]:
+        """For each field that changes, what a `Difference` holds of the tile on one *side*."""
+        scheme, (fields, axis, cut, *_) = self._scheme, sample
+        depth, length = scheme.depths[axis], max(x.shape[axis] for x in fields)
+        first, trimmed = (depth * (not scheme.is_bare(axis, end)) for end in (0, 1))
+        start, stop = (cut, length - trimmed) if side else (first, cut)
+        low = max(start - depth, 0)
+        given = [
+            _cells(x, axis, low, stop + depth) if field.spans[axis] else x
+            for field, x in zip(scheme.fields, fields, strict=True)
+        ]
+        cells = np.arange(start, stop).reshape(-1, *[1] * (len(scheme.shape) - axis - 1))
+        from_cut = np.maximum(cut - 1 - cells, cells - cut)
+        from_end = np.minimum(cells - first, length - trimmed - 1 - cells)
+        for i, found in self.step(given).items():
+            if (expected := whole.get(i)) is None:
+                continue
+            scale = max(_largest(expected), _largest(fields[i]) / 64)
+            if scheme.fields[i].spans[axis]:
+                found = _cells(found, axis, start - first - low, stop - first - low)
+                expected = _cells(expected, axis, start - first, stop - first)
+            distances = (from_cut, from_end) if scheme.fields[i].spans[axis] else (NEAR, NEAR)
+            yield gaps_of(expected, found), scale, _largest(given[i], found), *distances
+
+
+def _cells(values: Values, axis: int, start: int, stop: int) -> Values:
+    return values[(*[slice(None)] * axis, slice(start, stop))]
+
+
+def _as_numbers(values: Values) -> Values:
+    return np.asarray(values, complex if values.dtype.kind == "c" else float)
+
+
+def gaps_of(expected: Values, found: Values) -> Values:
+    """Real numbers, which keep a sign so that a lasting gap can be told from a random one."""
+    if expected.dtype.kind not in "biufc":
+        return np.asarray((expected != found) & (expected == expected), float)
+    gaps = _as_numbers(expected) - _as_numbers(found)
+    return np.asarray(np.nan_to_num(gaps.real + np.pi * gaps.imag, posinf=0, neginf=0))
+
+
+def _largest(*arrays: Values) -> float:
+    sizes = (abs(_as_numbers(x)) for x in arrays if x.dtype.kind in "biufc")
+    return max((float(x.max(initial=0, where=np.isfinite(x))) for x in sizes), default=0)

@@ -1,0 +1,129 @@
+"""Says for all the tiles of a chunk at once which cells each step writes and reads.
+
+`Blocks` do not depend on each other, so the cells between two of them are computed twice. In three
+dimensions that is much of the work. A `Wavefront` avoids it on one axis: its tiles are single
+planes, each step runs one depth behind the step before it, and the scratch memory is a ring.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from dask_devbuf._kernels.layout import Box, Shape
+from dask_devbuf._kernels.stencil.scheme import Scheme
+from dask_devbuf.array._chunks import shape_of, split
+from dask_devbuf.array._stencil.schedule import Boxes, Positions, clipped
+from dask_devbuf.array._stencil.tiles import Room, tile_shape
+
+#: A wavefront needs a halo on this many axes, and this many cells in a plane of the chunk.
+#: With less, listing its calls takes longer than it saves.
+FEWEST_AXES = 3
+SMALLEST_PLANE = 4096
+
+
+class Blocks:
+    #: The axis on which scratch memory is a ring.
+    ring: int | None = None
+
+    def __init__(self, scheme: Scheme, box: Box, steps: int, tiles: Boxes) -> None:
+        self._scheme, self._box, self._steps, self._tiles = scheme, box, steps, tiles
+        self._depths = np.array(scheme.depths, np.int64)
+        #: How far the first cell of a tile lies further on, for each step that is to come.
+        self._lead = -self._depths
+        self._reaches: dict[tuple[int, int], Boxes] = {}
+
+    def reach(self, field: int, steps: int) -> Boxes:
+        """The cells of *field* that each tile makes, with so many *steps* still to come."""
+        if (field, steps) not in self._reaches:
+            own, (low, high) = self._scheme.fields[field], self._tiles
+            low = (low + self._lead * steps) * own.spans
+            high = np.where(own.spans, high + self._depths * steps, 1)
+            limits = self._scheme.reach(own, self._box, steps)
+            self._reaches[field, steps] = clipped(Boxes(low, high), limits)
+        return self._reaches[field, steps]
+
+    def read_for(self, field: int, left: int) -> Boxes:
+        """The cells whose boundary a step needs written, with *left* more steps to come."""
+        low, high = self.reach(field, left)
+        cells = self._depths * self._scheme.fields[field].spans
+        return Boxes(low - cells, high + cells)
+
+    def scratch(self, spans: Sequence[bool]) -> tuple[Positions, Positions]:
+        """The shape of memory for any field with these *spans*, and where it lies for each tile."""
+        (low, high), cells = self._tiles, self._depths * self._steps * spans
+        low, high = low - cells, high + cells
+        for axis, (length, depth) in enumerate(zip(self._scheme.shape, self._depths, strict=True)):
+            if not any(field.wraps(axis) for field in self._scheme.fields):
+                # Nothing lies further out than the boundary.
+                low[:, axis] = np.maximum(low[:, axis], -depth)
+                high[:, axis] = np.minimum(high[:, axis], length + depth)
+        return np.where(spans, (high - low).max(0), 1), low * spans
+
+
+class Wavefront(Blocks):
+    ring: int
+
+    def __init__(self, scheme: Scheme, box: Box, steps: int, columns: Boxes, axis: int) -> None:
+        """The *columns* run through the whole chunk on *axis*."""
+        start, stop = box[axis]
+        planes = np.arange(start - 2 * scheme.depths[axis] * steps, stop)
+        low, high = (np.repeat(corner, len(planes), axis=0) for corner in columns)
+        low[:, axis] = np.tile(planes, len(columns.low))
+        high[:, axis] = low[:, axis] + 1
+        super().__init__(scheme, box, steps, Boxes(low, high))
+        self.ring = axis
+        self._lead[axis] = scheme.depths[axis]
+
+    def read_for(self, field: int, left: int) -> Boxes:
+        own, axis, depth = self._scheme.fields[field], self.ring, self._depths[self.ring]
+        made, (low, high) = self.reach(field, left), super().read_for(field, left)
+        if own.spans[axis]:
+            # After its first plane, a step meets only one new plane at a time.
+            first, _ = self._scheme.reach(own, self._box, left)[axis]
+            low[made.low[:, axis] > first, axis] += 2 * depth
+            is_idle = made.low[:, axis] >= made.high[:, axis]
+            high[is_idle, axis] = low[is_idle, axis]
+        return Boxes(low, high)
+
+    def scratch(self, spans: Sequence[bool]) -> tuple[Positions, Positions]:
+        shape, origins = super().scratch(spans)
+        # From the plane that is being gathered to the earliest that the last step reads.
+        shape[self.ring] = self._depths[self.ring] * (self._steps + 1) * spans[self.ring] + 1
+        origins[:, self.ring] = 0
+        return shape, origins
+
+
+def tiling(
+    scheme: Scheme,
+    box: Box,
+    steps: int,
+    whole: Sequence[bool],
+    room: Room,
+    *,
+    calls_are_cheap: bool,
+) -> Blocks:
+    """Tiles of which each field's scratch memory has this *room*."""
+    shape, halos = shape_of(box), [depth * steps for depth in scheme.depths]
+    axes = [axis for axis, depth in enumerate(scheme.depths) if depth]
+    if calls_are_cheap and len(axes) >= FEWEST_AXES and _suits_a_wavefront(scheme, shape, axes[0]):
+        axis = axes[0]
+        planes, halos[axis] = halos[axis] + scheme.depths[axis] + 1, 0
+        tile = tile_shape((*shape[:axis], 1, *shape[axis + 1 :]), halos, whole, room.shared(planes))
+        tile[axis] = shape[axis]
+        return Wavefront(scheme, box, steps, _boxes(box, tile), axis)
+    return Blocks(scheme, box, steps, _boxes(box, tile_shape(shape, halos, whole, room)))
+
+
+def _suits_a_wavefront(scheme: Scheme, shape: Shape, axis: int) -> bool:
+    # A boundary is never made of planes that have left the ring, or have yet to come.
+    is_long = scheme.shape[axis] > 2 * scheme.depths[axis]
+    return is_long and math.prod(shape[axis + 1 :]) >= SMALLEST_PLANE
+
+
+def _boxes(box: Box, tile: Sequence[int]) -> Boxes:
+    tiles = list(split(box, tile))
+    bounds = np.array(tiles, np.int64).reshape(len(tiles), len(box), 2)
+    return Boxes(bounds[..., 0], bounds[..., 1])

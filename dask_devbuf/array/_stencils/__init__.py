@@ -1,1 +1,0 @@
-"""The parts of `stencil`: its arguments, its graph, and the task that sweeps one chunk."""
