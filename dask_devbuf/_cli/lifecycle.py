@@ -9,12 +9,14 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from typing import Any
 
 import click
 import dask.config
 from distributed.core import rpc
 from distributed.security import Security
 
+from dask_devbuf._cli.terminal import cause
 from dask_devbuf._compat.distributed import run_on_scheduler
 from dask_devbuf._deploy import pod
 from dask_devbuf._monitor.silence import roll_call
@@ -62,7 +64,9 @@ async def retire(scheduler: rpc, workers: list[str], seconds: float) -> None:
     seconds = _before_last_word(seconds)
     try:
         async with asyncio.timeout(seconds):
-            await run_on_scheduler(scheduler, handover.copy_ahead, workers)
+            # If the scheduler is gone, this raises, and no later call waits for it again.
+            await scheduler.ncores(workers=workers)
+            await _try_on_scheduler(scheduler, handover.copy_ahead, workers)
             # One call for them all, or each could hand its data to a neighbour that stops too.
             await scheduler.retire_workers(workers=workers, close_workers=True)
         if not (remaining := await scheduler.ncores(workers=workers)):
@@ -73,12 +77,25 @@ async def retire(scheduler: rpc, workers: list[str], seconds: float) -> None:
         )
     except TimeoutError:
         problem = f"Gave up waiting for the hand-over after {seconds:g} s"
-    loss = await run_on_scheduler(scheduler, handover.announce_loss, workers)
+    loss = await _try_on_scheduler(scheduler, handover.announce_loss, workers)
     with suppress(TimeoutError):
         roll = await roll_call(scheduler, LAST_WORD_SECONDS / 2)
         if silent := [f"{who} for {duration(age)}" for who, _, age, _ in roll.values() if age]:
             problem += f". Silent: {some(silent)}"
-    raise click.ClickException(f"{problem}. {loss}")
+    raise click.ClickException(f"{problem}. {loss or 'The scheduler cannot say what is lost.'}")
+
+
+async def _try_on_scheduler(scheduler: rpc, func: Callable[..., Any], workers: list[str]) -> Any:
+    """Run *func* on the scheduler. If that fails, print why and return None.
+
+    The scheduler imports *func* by name, and may run another release, lack this package or refuse
+    to run functions. Dask's own retirement works all the same, so the hook must go on.
+    """
+    try:
+        return await run_on_scheduler(scheduler, func, workers)
+    except Exception as error:
+        click.echo(f"The scheduler could not run {func.__name__}: {cause(error)}", err=True)
+        return None
 
 
 ACTIONS: dict[str, Action] = {"ready": ready, "retire": retire}
