@@ -22,6 +22,7 @@ from dask_devbuf._cli.doctor_bandwidth import check_bandwidth
 from dask_devbuf._cli.finding import Finding, error, ok, warning
 from dask_devbuf._cli.terminal import cause
 from dask_devbuf._compat.ucxx import SCHEMES
+from dask_devbuf._monitor.figures import is_status
 from dask_devbuf._monitor.overview import Overview
 from dask_devbuf._monitor.silence import REMEDY, Answer, ask_workers
 from dask_devbuf._monitor.words import duration, name_order, some, told_apart
@@ -109,6 +110,13 @@ async def _survey(client: Client) -> tuple[dict[str, str], dict[str, Answer]]:
     # The workers' own wait ends first, so this one is for a scheduler that stops meanwhile.
     async with asyncio.timeout(2 * ANSWER_SECONDS):
         answers = await ask_workers(client, _facts, ANSWER_SECONDS)
+    for address, answer in answers.items():
+        if (
+            isinstance(facts := answer.value, Facts)
+            and facts.status
+            and not is_status(facts.status)
+        ):
+            answers[address] = answer._replace(value=facts._replace(status=None, registered=False))
     return versions, dict(sorted(answers.items(), key=lambda item: name_order(item[1].worker.name)))
 
 
@@ -185,7 +193,7 @@ def check_worker(answer: Answer) -> Iterator[Finding]:
         return
     if status := facts.status:
         limit = format_bytes(status["pool"]["limit"])
-        if (sharers := status.get("pool_workers", 1)) > 1:
+        if (sharers := status["pool_workers"]) > 1:
             limit += f" for the {sharers} workers of its process together"
         detail = f"{status['backend']} backend on {status['device']}, pool_limit {limit}, "
         yield ok("worker", f"{detail}{status['route']} ({status['route_reason']})", **status)

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 from dask_devbuf._timesheet import Cause
 
-#: A worker's part of the report, or several of them added up. A worker on an older release lacks
-#: some figures.
+#: One worker's part of the report, as `Agent.status` gives it, or the sum of several.
 Status = Mapping[str, Any]
 
 
@@ -93,12 +92,22 @@ FIGURES = (
 )
 #: These describe a moment that has passed, if the worker has gone silent.
 FLEETING = ("waiting", "recent", "rates", "paused", "longest_task")
+_NOT_FIGURES = "name backend device route route_reason pool_id pool_is_automatic chunk_advice"
+_KEYS = {*_NOT_FIGURES.split(), *(figure.path[0] for figure in FIGURES)}
+
+
+def is_status(answer: object) -> TypeGuard[dict[str, Any]]:
+    """Whether a worker's *answer* or heartbeat has every key that this release reads.
+
+    A worker on an older release lacks some, and is treated as a worker without the plugin.
+    """
+    return isinstance(answer, dict) and answer.keys() >= _KEYS
 
 
 def _one_for_each_pool(statuses: Iterable[Status]) -> list[Status]:
-    pools: dict[object, Status] = {}
+    pools: dict[str, Status] = {}
     for status in statuses:
-        pool = status.get("pool_id", id(status))
+        pool = status["pool_id"]
         # The others' heartbeats may be from before its wait, and so name no holders.
         if pool not in pools or status.get("waiting", {}).get("tasks"):
             pools[pool] = status

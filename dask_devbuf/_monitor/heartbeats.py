@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 from distributed import Scheduler
 from distributed.core import Status as WorkerStatus
 
 from dask_devbuf._compat.distributed import heartbeat_seconds
-from dask_devbuf._monitor.figures import FLEETING, Status
+from dask_devbuf._monitor.figures import FLEETING, Status, is_status
 from dask_devbuf._monitor.silence import Identity, is_starting, silent_after
 from dask_devbuf._worker.agent import HEARTBEAT
 from dask_devbuf._worker.plugin import DevbufPlugin
@@ -44,15 +42,14 @@ def listen(scheduler: Scheduler, now: float, stalled: float = 0.0) -> Heard:
         if is_starting(worker.status.name, worker.metrics):
             heard.starting += 1
             continue
-        if not (status := worker.metrics.get(HEARTBEAT)):
+        if not is_status(status := worker.metrics.get(HEARTBEAT)):
             # A worker on which the registered plugin has failed to start is paused.
-            if is_registered and worker.status is WorkerStatus.running and not is_silent:
+            is_running = worker.status is WorkerStatus.running and not is_silent
+            if is_registered and is_running and not status:
                 heard.starting += 1
             else:
                 heard.without_plugin += 1
             continue
-        if "pool" not in status:
-            status = _from_first_release(str(worker.name), status)
         if is_silent:
             status = {key: value for key, value in status.items() if key not in FLEETING}
             status["silent_seconds"] = age
@@ -60,14 +57,3 @@ def listen(scheduler: Scheduler, now: float, stalled: float = 0.0) -> Heard:
             status = {**status, "rates": {}}
         heard.statuses.append(status)
     return heard
-
-
-def _from_first_release(name: str, beat: Mapping[str, Any]) -> Status:
-    return {
-        **beat,
-        "name": name,
-        "memory": {"zero_copy": beat["pinned"]},
-        "pool": {key: beat[key] for key in ("limit", "in_use", "cached")},
-        "sent": {route: beat[route] for route in ("direct", "staged")},
-        "spill": {"to_host": beat["spilled"]},
-    }

@@ -20,8 +20,7 @@ class KernelCounts:
 
     @classmethod
     def total(cls, workers: Iterable[Mapping[str, Any]]) -> KernelCounts:
-        """Add up statuses. Those of a release without kernels count as zero."""
-        found = [worker["kernels"] for worker in workers if "kernels" in worker]
+        found = [worker["kernels"] for worker in workers]
         return cls(
             tasks=sum(figures["tasks"] for figures in found),
             compiled=sum(figures["compiled"] for figures in found),

@@ -76,8 +76,8 @@ class Overview:
         )
 
 
-def spilled_now(status: Status) -> int | None:
-    return sum(status["spilled_now"].values()) if status.get("spilled_now") else None
+def spilled_now(status: Status) -> int:
+    return sum(status["spilled_now"].values())
 
 
 def spill_rate(status: Status) -> int | None:
@@ -99,7 +99,7 @@ def _trouble(status: Status) -> tuple[float, ...]:
         status["waiting"]["longest_seconds"] // 1 if "waiting" in status else 0,
         # In whole seconds, or the rows of a healthy cluster would change at every look.
         sum(costs) // 1,
-        spilled_now(status) or 0,
+        spilled_now(status),
         status["pool"]["in_use"] / max(status["pool"]["limit"], 1),
     )
 
@@ -111,15 +111,14 @@ def _rows(statuses: Sequence[Status]) -> list[Row]:
         named = heapq.nlargest(WORST, statuses, key=_trouble)
     rows, pools = [], dict[str, str]()
     for status in named:
-        rows.append(Row(status["name"], status, pools.get(status.get("pool_id", ""))))
-        if "pool_id" in status:
-            pools.setdefault(status["pool_id"], status["name"])
+        rows.append(Row(status["name"], status, pools.get(status["pool_id"])))
+        pools.setdefault(status["pool_id"], status["name"])
     has_row = set(map(id, named))
     if rest := [status for status in statuses if id(status) not in has_row]:
         total = add_up(rest, beside=named)
         for key in ("device", "route"):
             kinds = {status[key] for status in rest}
             total[key] = kinds.pop() if len(kinds) == 1 else "several"
-        pool_of = None if total["pool"]["limit"] else pools.get(rest[0].get("pool_id", ""))
+        pool_of = None if total["pool"]["limit"] else pools.get(rest[0]["pool_id"])
         rows.append(Row(f"{len(rest):,} others", total, pool_of, is_sum=True))
     return rows

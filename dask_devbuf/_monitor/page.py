@@ -113,15 +113,9 @@ def _figures(view: Overview) -> Iterator[tuple[str, str]]:
     yield "pool", f"{format_bytes(pool['in_use'])} of {format_bytes(pool['limit'])} in use"
     yield "pinned", f"{format_bytes(total['memory']['zero_copy'])} pinned"
     yield "outside", f"{format_bytes(total['outside_pool'])} outside the pools"
-    if (spilled := overview.spilled_now(total)) is not None:
-        yield "spilled", f"{format_bytes(spilled)} spilled now"
+    yield "spilled", f"{format_bytes(overview.spilled_now(total))} spilled now"
     yield "sent", f"sent {by_route(total['sent'])}"
     compiled = counted(kernels["compiled"], "kernel")
     yield "kernels", f"{compiled} compiled in {kernels['compile_seconds']:.2f} s"
     if longest := view.longest_task():
         yield "oldest", longest
-    if older := sum("spilled_now" not in status for status in statuses):
-        yield (
-            "older",
-            f"{older:,} on an older release, which gives no spilled levels, rates or times",
-        )

@@ -10,6 +10,7 @@ from dask.utils import format_bytes
 from distributed import Client, Worker
 
 from dask_devbuf._kernels.tally import LONGEST_REASON
+from dask_devbuf._monitor.figures import is_status
 from dask_devbuf._monitor.kernel_counts import KernelCounts
 from dask_devbuf._monitor.overview import Overview, Row, spill_rate, spilled_now, waiting_tasks
 from dask_devbuf._monitor.silence import REMEDY, WHY_SILENT, Answer, ask_workers
@@ -70,8 +71,7 @@ class Report:
     """A snapshot of the workers. Print it, show it in a notebook, or call `to_dict`."""
 
     def __init__(self, answers: Mapping[str, object], roll: Mapping[str, Answer] = {}) -> None:
-        # Stored reports have these two attributes, and no other.
-        workers = {address: got for address, got in answers.items() if isinstance(got, dict)}
+        workers = {address: got for address, got in answers.items() if is_status(got)}
         self._workers = dict(sorted(workers.items(), key=lambda item: name_order(item[1]["name"])))
         names = told_apart(answer.worker.name for answer in roll.values())
         self._absent = {
@@ -136,11 +136,6 @@ def _why_absent(got: object, answer: Answer | None, names: Mapping[str, str]) ->
     return who if age is None else f"{who}, which has been silent for {duration(age)}"
 
 
-def _cell(value: Any, write: Callable[[Any], str] = format_bytes) -> str:
-    """A dash stands for a figure that a worker on an older release does not give."""
-    return "-" if value is None else write(value)
-
-
 def _main_cells(row: Row) -> tuple[str, ...]:
     status = row.status
     pool = status["pool"]
@@ -154,20 +149,19 @@ def _main_cells(row: Row) -> tuple[str, ...]:
         status["device"],
         status["route"],
         *(of_pool if row.pool_of is None else ["shared"] * len(of_pool)),
-        *(format_bytes(status["sent"].get(route, 0)) for route in ("direct", "staged")),
-        _cell(spilled_now(status)),
-        _cell(status.get("outside_pool")),
+        *(format_bytes(status["sent"][route]) for route in ("direct", "staged")),
+        format_bytes(spilled_now(status)),
+        format_bytes(status["outside_pool"]),
     )
 
 
 def _spill_cells(row: Row) -> tuple[str, ...]:
-    levels = row.status.get("spilled_now", {})
     return (
         row.name,
-        _cell(row.status.get("process_memory")) if row.pool_of is None else "shared",
-        *(_cell(levels.get(place)) for place in ("pinned", "host", "disk")),
-        _cell(spill_rate(row.status), per_second),
-        _cell(waiting_tasks(row.status), str),
+        format_bytes(row.status["process_memory"]) if row.pool_of is None else "shared",
+        *(format_bytes(row.status["spilled_now"][place]) for place in ("pinned", "host", "disk")),
+        per_second(spill_rate(row.status) or 0),
+        str(waiting_tasks(row.status)),
     )
 
 
@@ -177,7 +171,7 @@ def _notes(overview: Overview) -> Iterator[str]:
         yield longest
     if len(overview.rows) < len(statuses):
         yield f"these are the worst of {len(statuses):,} workers, and the sum of the others"
-    if sharers := sum(status.get("pool_workers", 1) > 1 for status in statuses):
+    if sharers := sum(status["pool_workers"] > 1 for status in statuses):
         yield f"{sharers:,} workers share a pool with others of their process; it is shown once"
     if len(statuses) > 1 and any(total["sent"].values()):
         yield f"sent in all: {by_route(total['sent'])}"
@@ -191,7 +185,7 @@ def _notes(overview: Overview) -> Iterator[str]:
         if total[field]:
             more = ": see to_dict()" if len(total[field]) > MOST_LISTED else ""
             yield f"{meaning}: {ranking(total[field])}{more}"
-    advice = [status["chunk_advice"] for status in statuses if status.get("chunk_advice")]
+    advice = [status["chunk_advice"] for status in statuses if status["chunk_advice"]]
     if advice and not (overview.verdict and overview.verdict.cause is Cause.SMALL_CHUNKS):
         yield _advise(**min(advice, key=lambda each: each["advised_bytes"]))
 
@@ -220,8 +214,9 @@ def _kernel_tables(overview: Overview) -> Iterator[Table]:
     rows = []
     for row in overview.rows:
         own = KernelCounts.total([row.status])
-        cells = f"{own.tasks:,}", f"{own.compiled:,}", f"{own.compile_seconds:.2f} s"
-        rows.append((row.name, *(cells if "kernels" in row.status else ("-", "-", "-"))))
+        rows.append(
+            (row.name, f"{own.tasks:,}", f"{own.compiled:,}", f"{own.compile_seconds:.2f} s")
+        )
     yield Table(_KERNEL_HEADINGS, rows)
     if reasons := [(reason, f"{tasks:,}") for reason, tasks in total.reasons()]:
         hidden = len(reasons) - MOST_REASONS_SHOWN
@@ -230,7 +225,10 @@ def _kernel_tables(overview: Overview) -> Iterator[Table]:
 
 
 def _make_question() -> Callable[[Worker], Any]:
-    """An inner function is pickled by value, so a worker can have any release, or none."""
+    """Make the function that each worker runs for `report`.
+
+    An inner function is pickled by value, so even a worker without this package can run it.
+    """
 
     def status(dask_worker: Worker) -> Any:
         if handler := dask_worker.handlers.get("devbuf_status"):
@@ -243,17 +241,13 @@ def _make_question() -> Callable[[Worker], Any]:
     return status
 
 
-#: A client on the first release asks for this by name.
-_status = _make_question()
-
-
 def report(client: Client) -> Report:
     """Ask every worker for its figures. With an asynchronous client, await the result."""
     if not isinstance(client, Client):
         raise TypeError(f"report takes a distributed.Client, got {type(client).__name__}")
 
     async def collect() -> Report:
-        roll = await ask_workers(client, _status, ANSWER_SECONDS)
+        roll = await ask_workers(client, _make_question(), ANSWER_SECONDS)
         answers = {address: answer.value for address, answer in roll.items()}
         for answer in answers.values():
             # A worker may have just died.

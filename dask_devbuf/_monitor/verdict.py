@@ -75,7 +75,7 @@ def judge(
 
 def _enlarge_pool(case: _Case) -> str:
     """An automatic pool already has about all the memory that it safely can."""
-    if not case.worst.get("pool_is_automatic"):
+    if not case.worst["pool_is_automatic"]:
         return "raise pool_limit"
     if case.worst["backend"] == "cuda":
         return "give each worker more GPU memory"
@@ -104,7 +104,7 @@ def _for_staged(case: _Case) -> str:
     staged = [status for status in case.statuses if status["route"] == "staged"]
     if staged and case.name in (OWN_ROUTE, AS_SENT):
         example = case.worst if case.worst["route"] == "staged" else staged[0]
-        reason = example.get("route_reason", "the report says why")
+        reason = example["route_reason"]
         if "route='staged'" in reason:
             fix = "Leave that option out, so that the route is direct wherever it can be."
         elif "protocol='ucx' can" in reason:

@@ -62,7 +62,7 @@ def per_second(nbytes: int) -> str:
 
 
 def by_route(sent: Mapping[str, int]) -> str:
-    return ", ".join(f"{format_bytes(sent.get(r, 0))} {r}" for r in ("direct", "staged"))
+    return ", ".join(f"{format_bytes(sent[r])} {r}" for r in ("direct", "staged"))
 
 
 def duration(seconds: float) -> str:

@@ -32,13 +32,15 @@ def current_client() -> Client | None:
 
 def snapshot(client: Client) -> Cluster:
     workers = list_workers(client)
-    beats = [worker["metrics"].get(HEARTBEAT) for worker in workers.values()]
-    pools = list(filter(None, [client.get_metadata(ANNOUNCED, None), *beats]))
+    beats = (worker["metrics"].get(HEARTBEAT, {}) for worker in workers.values())
+    pools = [(beat["pool"]["limit"], beat["backend"]) for beat in beats if "pool" in beat]
+    if announced := client.get_metadata(ANNOUNCED, None):
+        pools.append((announced["limit"], announced["backend"]))
     return Cluster(
         tuple(sorted(workers)),
-        min((pool["limit"] for pool in pools), default=None),
+        min((limit for limit, _ in pools), default=None),
         max((worker["nthreads"] for worker in workers.values()), default=1),
-        frozenset(pool["backend"] for pool in pools),
+        frozenset(backend for _, backend in pools),
     )
 
 

@@ -12,6 +12,7 @@ from dask_devbuf._cli.finding import error
 from dask_devbuf._monitor.silence import Answer, Identity
 from dask_devbuf._worker.agent import agents
 from tests.clusters import cluster_client
+from tests.monitor.recorded import as_first_release
 from tests.support import MiB, eventually, total
 
 GiB = 2**30
@@ -120,6 +121,17 @@ def test_missing_plugin_failed_plugin_and_no_workers_are_errors(bare, examine):
     bare.cluster.scale(0)
     assert eventually(lambda: not bare.nthreads())
     assert "has no workers" in examine(address, ok=False)[0]["detail"]
+
+
+def test_worker_on_an_older_release_counts_as_one_without_the_plugin(local, examine, monkeypatch):
+    agent = agents[local.cluster.workers[0].address]
+    older = as_first_release(agent.status())
+    monkeypatch.setattr(agent, "status", lambda: older)
+    findings = examine(local.scheduler.address, ok=False)
+    assert [f["detail"] for f in only(findings, "worker", "error")] == [
+        "0: does not have the plugin"
+    ]
+    assert [f["data"]["name"] for f in only(findings, "worker")] == ["1"]
 
 
 def test_frozen_worker_does_not_hide_the_other(local, examine, monkeypatch):

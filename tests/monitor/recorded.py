@@ -11,6 +11,10 @@ from tests.clusters import IN_PROCESS, cluster_client
 from tests.support import MiB
 
 NOW = 1000.0
+#: The heartbeat of a worker on the first release, and the keys of its status.
+OLD_BEAT = {"time": 1.0, "backend": "host", "device": "host", "route": "direct", "limit": MiB}
+OLD_BEAT |= dict.fromkeys(["in_use", "cached", "pinned", "spilled", "direct", "staged"], 0)
+OLD_KEYS = "name backend device route route_reason memory pool sent send_seconds fallbacks spill"
 
 
 @functools.cache
@@ -31,6 +35,10 @@ def beat(name, **changes):
         *parents, key = path.split("__")
         functools.reduce(dict.__getitem__, parents, found)[key] = value
     return found
+
+
+def as_first_release(status):
+    return {key: status[key] for key in OLD_KEYS.split()}
 
 
 def slowed(name, cause, seconds, busy=30.0, **changes):

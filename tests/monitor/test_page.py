@@ -11,7 +11,7 @@ from dask_devbuf._monitor.overview import Overview
 from dask_devbuf._monitor.report import Report
 from dask_devbuf._monitor.silence import REMEDY
 from dask_devbuf._monitor.words import told_apart
-from tests.monitor.recorded import beat, heard, slowed, worker
+from tests.monitor.recorded import OLD_BEAT, beat, heard, slowed, worker
 from tests.support import MiB
 
 page = pytest.importorskip("dask_devbuf._monitor.page", exc_type=ImportError)
@@ -114,25 +114,21 @@ def test_a_route_that_carried_nothing_gets_no_colour():
     assert drawn == ["direct", "direct"]
 
 
-def test_a_heartbeat_of_the_first_release_is_shown_with_what_it_has():
-    keys = [
-        "time",
-        "backend",
-        "device",
-        "route",
-        "limit",
-        "in_use",
-        "cached",
-        "pinned",
-        "spilled",
-        "direct",
-        "staged",
-    ]
-    older = {key: beat(0)[key] for key in keys} | {"in_use": MiB, "spilled": 9 * MiB}
-    shown = words(worker(older, name="old"), slowed("new", "spilling", 20.0))
-    assert "old 1.00 MiB of 64.00 MiB - 0 B - - - - - - - 0 B" in shown["workers"]
-    assert "1 on an older release" in shown["summary"]
+@pytest.mark.parametrize("plugins", [[], ["devbuf"]], ids=["preloaded", "registered"])
+def test_a_worker_on_an_older_release_counts_as_one_without_the_plugin(plugins):
+    old = worker(OLD_BEAT, name="old")
+    assert words(old, plugins=plugins)["summary"] == "No worker has the dask-devbuf plugin."
+    shown = words(old, slowed("new", "spilling", 20.0), plugins=plugins)
+    assert shown["summary"].endswith("1 without the plugin") and "old" not in shown["workers"]
     assert shown["verdict"].startswith("Spilling took 67%")
+
+
+def test_a_status_that_lacks_any_one_key_breaks_neither_the_page_nor_the_report():
+    whole = slowed("a", "spilling", 20.0, spill__to_host=MiB, kernels__tasks=1)
+    for missing in whole:
+        status = {key: value for key, value in whole.items() if key != missing}
+        is_shown = "Spilling took" in words(worker(status, name="a"))["verdict"]
+        assert is_shown == ("does not have the plugin" not in report(status)), missing
 
 
 def test_of_512_workers_the_worst_are_named_and_the_others_summed():

@@ -1,6 +1,5 @@
 import asyncio
 import json
-import pickle
 import subprocess
 import sys
 
@@ -9,10 +8,11 @@ from distributed import Client, LocalCluster
 from distributed.protocol.pickle import dumps
 
 import dask_devbuf as db
-from dask_devbuf._monitor.report import Report
+from dask_devbuf._monitor.report import Report, _make_question
 from dask_devbuf._monitor.silence import REMEDY, WHY_SILENT
 from dask_devbuf._worker import agent
 from tests.clusters import IN_PROCESS, cluster_client, on_clusters
+from tests.monitor.recorded import as_first_release
 from tests.support import MiB
 
 pytestmark = on_clusters("simulated", n_workers=1, pool_limit="32 MiB")
@@ -84,18 +84,15 @@ def with_kernels(status, name, tasks=0, compiled=0, seconds=0.0, unfused=()):
 
 
 def test_kernels_are_listed_by_worker_and_reasons_for_the_cluster(status):
-    older = {key: value for key, value in status.items() if key != "kernels"}
     answers = {
         "a": with_kernels(status, "a", 1200, 3, 0.25, {"small chunks": 4, "dtype float16": 5}),
         "b": with_kernels(status, "b", unfused={"small chunks": 2}),
-        "c": older | {"name": "c"},
     }
     _, kernels, reasons = str(Report(answers)).split("\n\n")
     assert kernels.splitlines() == [
         "worker  tasks with a kernel  compiled  compile time",
         "a                     1,200         3        0.25 s",
         "b                         0         0        0.00 s",
-        "c                         -         -             -",
     ]
     assert reasons.splitlines() == [
         "a step ran unfused because of  tasks",
@@ -103,7 +100,7 @@ def test_kernels_are_listed_by_worker_and_reasons_for_the_cluster(status):
         "dtype float16                      5",
     ]
     assert Report(answers)._repr_html_().count("<table") == 3
-    assert "kernel" not in str(Report({"c": older}))
+    assert "kernel" not in str(Report({"c": with_kernels(status, "c")}))
 
 
 def test_only_the_commonest_reasons_are_printed(status):
@@ -134,11 +131,17 @@ def test_notes_name_fallbacks_and_absent_workers(status):
     assert "no workers" in str(Report({}))
 
 
+def test_a_worker_on_an_older_release_counts_as_one_without_the_plugin(status):
+    report = Report({"new": status, "old": as_first_release(status)})
+    assert list(report.to_dict()) == ["new"]
+    assert str(report) == str(Report({"new": status, "old": None}))
+    assert "old does not have the plugin" in report._repr_html_()
+
+
 def test_reruns_are_added_up_by_prefix_in_a_note(status):
-    older = {key: value for key, value in status.items() if key != "reruns"}
-    assert "ran again" not in str(Report({"a": status, "b": older}))
+    assert "ran again" not in str(Report({"a": status}))
     counts = {"a": {"fit": 1, "<lambda>": 2}, "b": {"fit": 1200}}
-    report = Report({name: status | {"reruns": n} for name, n in counts.items()} | {"c": older})
+    report = Report({name: status | {"reruns": n} for name, n in counts.items()})
     note = "tasks that ran again after a deadlock over memory: fit (1,201), <lambda> (2)"
     assert note in str(report).splitlines()
     assert "&lt;lambda&gt; (2)" in report._repr_html_()
@@ -178,7 +181,7 @@ def test_a_scheduler_that_runs_no_functions_still_gives_a_report():
         assert len(db.report(client).to_dict()) == 2
 
 
-def test_the_question_needs_no_module_of_ours_and_the_first_releases_still_resolves():
+def test_the_question_needs_no_module_of_ours():
     program = """
 import pickle, sys, types
 sys.modules["dask_devbuf"] = None
@@ -186,6 +189,5 @@ ask = pickle.load(sys.stdin.buffer)
 for handlers in {"devbuf_status": lambda: "figures"}, {}:
     print(ask(types.SimpleNamespace(handlers=handlers)))
 """
-    question = pickle.loads(b"cdask_devbuf._cluster.report\n_status\n.")
-    output = subprocess.check_output([sys.executable, "-c", program], input=dumps(question))
+    output = subprocess.check_output([sys.executable, "-c", program], input=dumps(_make_question()))
     assert output.split() == [b"figures", b"None"]
