@@ -1,49 +1,62 @@
 """Writes and reads docs/calls.md, which says where each call runs."""
 
+import ast
 import re
+import textwrap
 from pathlib import Path
 
-from tests.workflows.table import SECTIONS, Call
+from tests.workflows.table import CALLS, SECTIONS
 
 PATH = Path(__file__).parents[2] / "docs" / "calls.md"
 INTRODUCTION = """\
 # Which calls run on the device
 
-`make calls` writes this page. It runs each call on device arrays, compares the result with that of
-NumPy-backed Dask, and notes the steps that [ran on the host](libraries.md#steps-on-the-host). It
-uses the simulated backend, which follows CuPy's rules; none of this has run on a GPU.
-[GPUs](gpu.md#what-has-run) says how much of it has run on CuPy itself.
-
-All {total} calls are right, and {on_host} of them have a step on the host.
-
-| Names | Are |
-|---|---|
-| `x`, `y`, `v`, `n`, `gaps`, `square`, `image`, `labels` | Dask arrays on the device |
-| `ds`, `t` | a Dataset on the device, and one of its variables |
-| `row`, `mask`, `climate`, `region` | NumPy arrays, and DataArrays that hold them |
-| `threads` | Dask's threaded scheduler, for files that it cannot send to a cluster |
+`make calls` runs [{total} calls](../tests/workflows/calls.py) on the simulated backend, which
+follows CuPy's rules, and writes this page. None has run on a GPU. All give the result of
+NumPy-backed Dask. The {on_host} in the tables have
+[steps on the host](libraries.md#steps-on-the-host). The rest stay on the device, including
+operators, indexing and assignment.
 """
-_ROW = re.compile(r"\| `(.*)` \| (device|host)")
+_ROW = re.compile(r"^\| `(.*)` \| `(.*)` \|$", re.MULTILINE)
+
+
+def _functions(call):
+    """The names of the functions and methods in *call*, other than NumPy's and Python's."""
+    called = (node.func for node in ast.walk(ast.parse(call.code)) if isinstance(node, ast.Call))
+    return {
+        func.attr
+        for func in called
+        if isinstance(func, ast.Attribute) and ast.unparse(func.value) != "np"
+    }
+
+
+def _section(library, host_steps):
+    calls = [call for call in CALLS if call.library == library]
+    on_device = [call for call in calls if not host_steps[call]]
+    names = ", ".join(f"`{name}`" for name in sorted(set().union(*map(_functions, on_device))))
+    lines = [f"## {library}", ""]
+    lines += [*textwrap.wrap(f"{len(on_device)} calls stay on the device. They use {names}.", 100)]
+    if on_host := [call for call in calls if host_steps[call]]:
+        lines += ["", "| Call | Steps on the host |", "|---|---|"]
+        lines += [f"| `{call.code}` | `{'`, `'.join(host_steps[call])}` |" for call in on_host]
+    return "\n".join(lines) + "\n"
 
 
 def write(host_steps):
     """*host_steps* has the names of the steps that ran on the host, for each call."""
     on_host = sum(map(bool, host_steps.values()))
-    lines = [INTRODUCTION.format(total=len(host_steps), on_host=on_host)]
-    for library in SECTIONS:
-        lines += [f"## {library}", "", "| Call | Runs on |", "|---|---|"]
-        for call, steps in host_steps.items():
-            if call.library == library:
-                place = "host: " + ", ".join(f"`{step}`" for step in steps) if steps else "device"
-                lines.append(f"| `{call.code}` | {place} |")
-        lines.append("")
-    PATH.write_text("\n".join(lines))
+    introduction = INTRODUCTION.format(total=len(host_steps), on_host=on_host)
+    sections = [_section(library, host_steps) for library in SECTIONS]
+    PATH.write_text("\n".join([introduction, *sections]))
 
 
 def read():
-    """For each call, "device" or "host"."""
+    """For each call, "device" or "host". A section that is out of date gives none of its calls."""
     places = {}
     for section in PATH.read_text().split("\n## ")[1:]:
         library = section.partition("\n")[0]
-        places |= {Call(library, code): place for code, place in _ROW.findall(section)}
+        rows = {code: steps.split("`, `") for code, steps in _ROW.findall(section)}
+        host_steps = {call: rows.get(call.code) for call in CALLS if call.library == library}
+        if f"## {section}" == _section(library, host_steps):
+            places |= {call: "host" if steps else "device" for call, steps in host_steps.items()}
     return places
