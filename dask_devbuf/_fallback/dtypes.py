@@ -1,7 +1,7 @@
-"""The steps to which CuPy gives another dtype than NumPy does, and so than Dask has declared.
+"""Casts the operand of a step whose dtype in CuPy differs from the one that Dask has declared.
 
-Their operand is cast to the declared dtype first. CuPy would square booleans as ``int64``, and
-compute ``sinc`` and ``i0`` of small integers in ``float16``.
+CuPy would square booleans as ``int64``, and compute ``sinc`` and ``i0`` of small integers in
+``float16``.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from dask_devbuf._kernels.tracer import Value
 
 
 def cast_operands(func: Any, args: list[Any]) -> list[Any]:
-    """The *args* with which *func* gives NumPy's dtype. The first may be a traced value."""
+    """Cast *args* so that *func* gives NumPy's dtype. The first may be a traced value."""
     is_square = func is operator.pow and len(args) == 2 and type(args[1]) is int and args[1] == 2
     if not (is_square or (len(args) == 1 and (func is np.sinc or func is np.i0))):
         return args

@@ -1,4 +1,4 @@
-"""Which code of the known libraries is pure, and which writes to files and stores."""
+"""Judges a library's code that has no record: whether it is pure, or writes to files."""
 
 from __future__ import annotations
 
@@ -16,9 +16,10 @@ from typing import Any
 import numpy as np
 from dask.utils import methodcaller
 
-from dask_devbuf._fallback.origins import is_function, library_module
+from dask_devbuf._closures import is_function
+from dask_devbuf._fallback.origins import library_module
 
-#: The packages that compute, and those of the standard library that their objects are made of.
+#: The packages that only compute, and the standard modules that their objects are built from.
 _PURE = """bottleneck cftime cupy cupy_backends cupyx cytoolz dask dask_array dask_devbuf dask_image
     flox numba numbagg numpy numpy_groupies opt_einsum pandas scipy skimage sortedcontainers tlz
     toolz xarray
@@ -29,7 +30,7 @@ _PURE = """bottleneck cftime cupy cupy_backends cupyx cytoolz dask dask_array da
 _STORES = """h5netcdf h5py netCDF4 zarr dask.bytes dask.dataframe.io.csv dask.dataframe.io.hdf
     dask.dataframe.io.sql numpy.lib._format_impl numpy.lib._npyio_impl numpy.lib.format
     numpy.lib.npyio pandas.io scipy.io scipy.sparse._matrix_io skimage.io xarray.backends"""
-#: Functions and methods that pure modules have too.
+#: Functions and methods that save to a file, though their module is otherwise pure.
 _SAVING = """dump tofile to_csv to_excel to_feather to_hdf to_hdf5 to_json to_netcdf to_orc
     to_parquet to_pickle to_sql to_zarr"""
 SAVING_NAMES = frozenset(_SAVING.split())
@@ -37,7 +38,7 @@ _IMPURE_NAMES = SAVING_NAMES | {
     *("compile", "delattr", "eval", "exec", "input", "next", "open", "print", "setattr"),
     *("load_store_chunk", "memmap", "store"),
 }
-#: CuPy has these too, and they begin with a download.
+#: CuPy's versions of these download too, so they do not count as steps on the host.
 _NUMPY_SAVES = (np.save, np.savetxt, np.savez, np.savez_compressed)
 _BOUND = (MethodType, BuiltinFunctionType, MethodWrapperType)
 
@@ -65,14 +66,14 @@ def _name_of(part: Any) -> object:
     if type(part) is methodcaller:
         return part.method
     if type(part) is operator.methodcaller:
-        # It shows its method's name nowhere else.
+        # A methodcaller has no attribute for its method's name.
         return next(each for each in gc.get_referents(part) if type(each) is str)
     is_named = is_function(part) or isinstance(part, (type, *_BOUND, type(np.ndarray.dump)))
     return part.__name__ if is_named else None
 
 
 def is_writer(func: Any, args: Sequence[Any]) -> bool:
-    """Whether the call is a library's on a file or a store. Every step is asked, so it is quick."""
+    """Whether a library's function is called on a file or a store. This must be quick."""
     while type(func) is partial:
         func, args = func.func, (*func.args, *args)
     if type(func) is np.ufunc:

@@ -33,12 +33,12 @@ def _visit_record(change: Callable[[Any], Any], leaf: Any) -> Any:
 
 
 def map_operands(change: Callable[[Any], Any], value: Any) -> Any:
-    """Like `map_arrays`, and also to what a partial has bound."""
+    """Like `map_arrays`, but also changes the arguments that a partial has bound."""
     return map_arrays(partial(_visit, change), value)
 
 
 def _visit(change: Callable[[Any], Any], leaf: Any) -> Any:
-    # A closure that called itself would be a reference cycle, and keep the arrays of *change*.
+    # A recursive closure would be a reference cycle, and keep the arrays that *change* holds.
     if type(leaf) is partial:
         func, args, keywords = map_operands(change, (leaf.func, leaf.args, leaf.keywords))
         return partial(func, *args, **keywords)
@@ -65,13 +65,13 @@ def device_among(value: Any) -> Device | None:
 
 
 def can_upload(value: object) -> bool:
-    """Masked arrays, and dates, strings and objects, are of more use on the host."""
+    """Whether *value* is a plain numeric array. Masks, dates and strings stay on the host."""
     is_plain = isinstance(value, np.ndarray) and type(value) in (np.ndarray, np.memmap)
     return is_plain and has_kernels(value.dtype)  # type: ignore[attr-defined]
 
 
 def upload(values: NDArray[Any], device: Device) -> Array:
-    """A broadcast, such as a chunk of ``zeros_like``, goes at its real size."""
+    """Upload *values*. For a broadcast, such as ``zeros_like``, only the distinct data moves."""
     if not values.size:
         return device.upload(values)
     array = device.upload(without_repeats(values))
@@ -93,7 +93,7 @@ def downloaded(value: Any) -> Any:
 
 
 def read_only_copies(value: Any) -> Any:
-    """Like `downloaded`, but a write into a copy raises, where it would be lost."""
+    """Like `downloaded`, but the copies are read-only, since a write to one would be lost."""
     return map_operands(
         lambda leaf: _read_only(download(leaf)) if backend_of(leaf) else leaf, value
     )
@@ -109,6 +109,6 @@ def download(array: Array) -> NDArray[Any]:
 
 
 def download_pinned(array: Array) -> NDArray[Any]:
-    """For a copy that is only read, and soon dropped."""
+    """Download into pinned memory, for a copy that is only read and soon dropped."""
     layout, data = current_device(backend_of(array)).download(array)
     return layout.on_host(data)

@@ -1,4 +1,4 @@
-"""Tells a library's code from a user's by where its file lies, since names can be the same."""
+"""Tells a library's code from a user's by where its file lies, since a name can mislead."""
 
 from __future__ import annotations
 
@@ -8,13 +8,14 @@ import importlib.util
 import json
 import os
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-#: This package itself runs on these, so whichever copy has been imported is the library.
+from dask_devbuf._closures import codes_in, is_function
+
+#: This package depends on these, so whichever copy has been imported is the library.
 _OURS = "cupy cupy_backends cupyx dask dask_devbuf distributed numpy tlz toolz"
 _OTHERS = """bottleneck cftime cytoolz dask_array dask_image flox h5netcdf h5py netCDF4 numba
     numbagg numpy_groupies opt_einsum pandas scipy skimage sortedcontainers xarray zarr"""
@@ -26,7 +27,7 @@ _STANDARD = Path(os.__file__).resolve().parent
 
 
 def library_module(part: Any) -> str | None:
-    """The module of a known library that defines *part*, or else its type. None for other code."""
+    """The known library's module that defines *part* or its type; None if it is other code."""
     if is_function(part):
         return _of_function(part)
     if issubclass(type(part), ModuleType):
@@ -36,22 +37,10 @@ def library_module(part: Any) -> str | None:
     return _of_class(part if issubclass(type(part), type) else type(part))
 
 
-def is_function(part: object) -> bool:
-    return type(part) is FunctionType or type(part).__name__ == "cython_function_or_method"
-
-
 def is_copy(func: Any) -> bool:
     """Whether *func* was pickled by value, or loaded otherwise than by an import."""
     module = sys.modules.get(func.__globals__.get("__name__", ""))
     return getattr(module, "__dict__", None) is not func.__globals__
-
-
-def codes_in(code: CodeType) -> Iterator[CodeType]:
-    """*code*, and that of the functions, classes and comprehensions inside it."""
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from codes_in(constant)
 
 
 def _of_function(func: Any) -> str | None:
@@ -59,7 +48,7 @@ def _of_function(func: Any) -> str | None:
     name = str(func.__globals__.get("__name__"))
     if not is_copy(func):
         return _imported(name)
-    # A copy names a file of the client's, so it is looked for in the library as installed here.
+    # A copy names a file on the client, so look for its code in the library that is installed here.
     is_found = _is_library(name, None) and _outline(func.__code__) in _outlines_in(name)
     return name if is_found else None
 
@@ -79,7 +68,7 @@ def _imported(name: str) -> str | None:
 
 
 def _is_library(name: str, module: Any) -> bool:
-    """Without a *module*, that which *name* means in this process."""
+    """Whether *module* is a known library's. None stands for the module that has this *name*."""
     package = name.partition(".")[0]
     if package not in _PACKAGES:
         return False

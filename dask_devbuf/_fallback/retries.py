@@ -1,7 +1,9 @@
 """Makes a library's step work on device chunks as it does on NumPy's.
 
-A pure step is tried as it is, then with its host operands uploaded, and last on the host. One that
-writes to a file or a store is made once, on the host. Any other is made once, as it is.
+A pure step is tried as it is, then with its host operands uploaded, and last on the host. For
+example, CuPy refuses ``np.nanquantile``, so the chunk is downloaded, NumPy computes the quantiles,
+and the result is uploaded. A step that writes to a file or a store runs once, on the host. Any
+other step runs once, as it is.
 """
 
 from __future__ import annotations
@@ -20,13 +22,14 @@ from dask_devbuf._device.device import Device
 from dask_devbuf._fallback import effects, operands
 from dask_devbuf._fallback.authors import Author, author_of, is_users
 from dask_devbuf._fallback.destinations import destinations
-from dask_devbuf._steps import known
+from dask_devbuf._steps.recognition import label, record_of
+from dask_devbuf._steps.record import Effect
 from dask_devbuf._timesheet import Cause, Spending
 from dask_devbuf._tracebacks import drop_locals
 
 logger = logging.getLogger(__name__)
 
-#: How array libraries turn down an argument. A lack of memory or a CUDA error is none of these.
+#: The errors by which array libraries refuse an argument. A CUDA error or MemoryError is not one.
 REFUSALS = (TypeError, ValueError, AttributeError, LookupError, NotImplementedError)
 ADVICE = (
     "dask-devbuf gave this function device arrays, which follow CuPy's rules. If it needs NumPy "
@@ -35,7 +38,9 @@ ADVICE = (
 )
 
 
-class Step(NamedTuple):
+class BoundCall(NamedTuple):
+    """A step's function, with the values of its arguments."""
+
     func: Callable[..., Any]
     args: list[Any]
     kwargs: dict[str, Any]
@@ -45,12 +50,12 @@ class Step(NamedTuple):
 
 
 def is_refusal(error: BaseException) -> bool:
-    # Numba's errors have no built-in base, and it is what numbagg and flox compile with.
+    # Numba's errors have no built-in base, and numbagg and flox compile with Numba.
     return isinstance(error, REFUSALS) or type(error).__module__.startswith("numba.")
 
 
 class Fallback:
-    """One for each worker. Thread-safe."""
+    """Makes a worker's steps, and counts those that run on the host. It is thread-safe."""
 
     def __init__(self, *, allowed: bool | Callable[[], bool]) -> None:
         """If *allowed* is a function, it is asked only when a step is about to run on the host."""
@@ -63,75 +68,77 @@ class Fallback:
         with self._lock:
             return dict(self._counts)
 
-    def make(self, step: Step) -> Any:
-        name = known.full_name(step.func)
-        if name == known.STORE:
-            return _for_store(step).make()
-        if name == known.SETITEM and (device := operands.device_among(step.args)):
-            return self._assign(step, device)
-        if effects.is_writer(step.func, step.args) and (device := _device_to_leave(step)):
-            return self._write(step, device)
+    def make(self, call: BoundCall) -> Any:
+        record = record_of(call.func)
+        if record.effect is Effect.WRITES_STORE:
+            return _for_store(call).make()
+        if record.assigns and (device := operands.device_among(call.args)):
+            return self._assign(call, device)
+        is_writer = not record.is_pure and effects.is_writer(call.func, call.args)
+        if is_writer and (device := _device_to_leave(call)):
+            return self._write(call, device)
         try:
-            return step.make()
+            return call.make()
         except Exception as error:
-            if not is_refusal(error) or not (device := operands.device_among(step)):
+            if not is_refusal(error) or not (device := operands.device_among(call)):
                 raise
-            if (author := author_of(step)) is Author.UNPROVEN:
+            if (author := author_of(call)) is Author.UNPROVEN:
                 _advise(error)
                 raise
-            given = operands.all_operands(step)
+            given = operands.all_operands(call)
             # A write into a copy would be lost, so the step runs where its destination is.
-            written = destinations(*step)
+            written = destinations(*call)
             is_mixed = any(map(operands.can_upload, given)) and all(map(backend_of, written))
-            is_tied = author is Author.DEVICE_LIBRARY or any(map(backend_of, written))
-            if is_tied and not is_mixed:
+            needs_device = author is Author.DEVICE_LIBRARY or any(map(backend_of, written))
+            if needs_device and not is_mixed:
                 raise
             reason = _summary(error)
-        # Out here, the error no longer keeps the temporaries of the first try.
+        # Retry outside `except`, so that the traceback no longer keeps the first try's arrays.
         if is_mixed:
             try:
-                return operands.uploaded(step, device).make()
+                return operands.uploaded(call, device).make()
             except Exception as error:
-                if not is_refusal(error) or is_tied:
+                if not is_refusal(error) or needs_device:
                     raise
                 reason = _summary(error)
-        return self._on_host(step, device, reason)
+        return self._on_host(call, device, reason)
 
-    def _assign(self, step: Step, device: Device) -> Any:
-        """Dask marks the indices of other chunks with a value that it looks for only on the host.
+    def _assign(self, call: BoundCall, device: Device) -> Any:
+        """Make Dask's assignment to a chunk, with the indices on the host.
 
-        CuPy would take that mark for a position, and wrap it round.
+        Dask marks indices that belong to other chunks with a value that it looks for only in NumPy
+        arrays. CuPy would take that value for a position, and wrap it round.
         """
-        target, value, indices = step.args
-        step = step._replace(args=[target, value, indices := operands.downloaded(indices)])
+        target, value, indices = call.args
+        call = call._replace(args=[target, value, indices := operands.downloaded(indices)])
         if np.ndim(value) and any(map(_has_repeats, indices, target.shape)):
-            return self._on_host(step, device, "a device writes to a repeated index in any order")
+            return self._on_host(call, device, "a device writes to a repeated index in any order")
         try:
-            return step.func(*operands.uploaded([target, value], device), list(indices))
+            return call.func(*operands.uploaded([target, value], device), list(indices))
         except REFUSALS as error:
             reason = _summary(error)
-        return self._on_host(step, device, reason)
+        return self._on_host(call, device, reason)
 
-    def _write(self, step: Step, device: Device) -> Any:
-        """A try on the device could leave the file half written, so there is none."""
-        if effects.is_numpy_save(step.func):
-            return operands.read_only_copies(step).make()
-        return self._on_host(step, device, "it needs NumPy arrays", operands.read_only_copies)
+    def _write(self, call: BoundCall, device: Device) -> Any:
+        """Make a writer on the host. A try on the device could leave its file half written."""
+        if effects.is_numpy_save(call.func):
+            return operands.read_only_copies(call).make()
+        return self._on_host(call, device, "it needs NumPy arrays", operands.read_only_copies)
 
     def _on_host(
         self,
-        step: Step,
+        call: BoundCall,
         device: Device,
         reason: str,
-        download: Callable[[Step], Step] = operands.downloaded,
+        download: Callable[[BoundCall], BoundCall] = operands.downloaded,
     ) -> Any:
-        name = known.label(step.func, step.kwargs)
+        name = label(call.func, call.kwargs)
         self._check_allowed(name, reason)
         with Spending(Cause.HOST_STEPS, name):
             # If NumPy raises too, that error is the real one, and the step is not counted.
-            result = download(step).make()
+            result = download(call).make()
             self._count(name, reason)
-            return operands.map_arrays(lambda part: _returned(part, device), result)
+            return operands.map_arrays(lambda part: _uploaded_result(part, device), result)
 
     def note(self, name: str, reason: str) -> None:
         """Count a step that is about to run on the host, or raise if none may."""
@@ -153,7 +160,7 @@ class Fallback:
             logger.warning("The step %s runs on the host. The device said: %s", name, reason)
 
 
-#: That of the task which is running.
+#: The fallback of the running task.
 current_fallback: ContextVar[Fallback | None] = ContextVar("current_fallback", default=None)
 
 
@@ -164,22 +171,23 @@ def host_step(name: str, reason: str) -> Spending:
     return Spending(Cause.HOST_STEPS, name)
 
 
-def _returned(part: Any, device: Device) -> Any:
+def _uploaded_result(part: Any, device: Device) -> Any:
     values = np.asarray(part) if isinstance(part, np.generic) else part
     return device.upload(values) if operands.can_upload(values) else part
 
 
-def _device_to_leave(step: Step) -> Device | None:
-    """None if the step has no device array, or may hand one to a user's function."""
-    functions = filter(callable, operands.all_operands(step))
-    return None if any(map(is_users, functions)) else operands.device_among(step)
+def _device_to_leave(call: BoundCall) -> Device | None:
+    """The device of the step's arrays; None if it has none, or may pass one to a user's code."""
+    functions = filter(callable, operands.all_operands(call))
+    return None if any(map(is_users, functions)) else operands.device_among(call)
 
 
-def _for_store(step: Step) -> Step:
-    chunk, target, *others = step.args
+def _for_store(call: BoundCall) -> BoundCall:
+    """Download the chunk that Dask is about to store, unless the target is on the device."""
+    chunk, target, *others = call.args
     if not backend_of(chunk) or backend_of(target):
-        return step
-    return step._replace(args=[operands.download_pinned(chunk), target, *others])
+        return call
+    return call._replace(args=[operands.download_pinned(chunk), target, *others])
 
 
 def _has_repeats(index: object, length: int) -> bool:
@@ -196,7 +204,7 @@ def _summary(error: Exception) -> str:
 
 
 def _advise(error: Exception) -> None:
-    # Not add_note, which an exception that refuses to have attributes set would fail.
+    # add_note would fail on an exception whose attributes cannot be set.
     notes = vars(error).setdefault("__notes__", [])
     if ADVICE not in notes:
         notes.append(ADVICE)

@@ -1,4 +1,4 @@
-"""The elementwise calls of a task that have been traced and put off."""
+"""The elementwise calls of a task that have been traced and deferred."""
 
 from __future__ import annotations
 
@@ -16,13 +16,13 @@ from dask_devbuf._timesheet import begin_step
 
 
 class Backlog:
-    """The calls keep their operands, so that they can be made after all if there is no kernel."""
+    """Deferred calls keep their operands, so that they can still be made if compiling fails."""
 
     def __init__(self, memory: FusionMemoryLimit, make: Callable[[Call], Any]) -> None:
         self._make = make
         self._memory = memory
         self.calls: list[Call] = []
-        #: That of all the calls.
+        #: The runner that all the deferred calls share.
         self.runner: Runner | None = None
 
     def add(self, call: Call, value: Value) -> None:
@@ -32,12 +32,12 @@ class Backlog:
             slot.pins += 1
 
     def forget_if_done(self) -> None:
-        """After a reduction, the values that led to it are often of no more use."""
+        """Drop the deferred calls if nothing uses their results, as is usual after a reduction."""
         if self.calls and not any(call.result.uses for call in reversed(self.calls)):
             self.flush()
 
     def flush(self) -> None:
-        """Give an array to each value that is still of use."""
+        """Run the deferred calls, and give an array to each result that is still needed."""
         if not self.calls:
             return
         calls, self.calls = self.calls, []

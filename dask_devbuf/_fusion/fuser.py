@@ -1,4 +1,12 @@
-"""Takes a worker's tasks, and has those with known steps run as kernels."""
+"""Runs a worker's tasks, and sends those that have known steps through fusion.
+
+>>> fuser = Fuser([Runner(HostTarget(), np.empty)], "always", fallback=None)
+>>> task = Task("key", np.sqrt, Task(None, np.add, TaskRef("x"), 1))
+>>> fuser.run(task, {"x": np.array([3.0, 8.0])})
+array([2., 3.])
+>>> fuser.tally.figures()["tasks"]
+1
+"""
 
 from __future__ import annotations
 
@@ -24,12 +32,13 @@ from dask_devbuf._kernels.host.target import HostTarget
 from dask_devbuf._kernels.launch import Runner
 from dask_devbuf._kernels.tally import Tally, note_unfused
 from dask_devbuf._options import Fuse, Options
-from dask_devbuf._steps import known
-from dask_devbuf._steps.calls import contents, flatten, name_of
+from dask_devbuf._steps.calls import contents, flatten, record_of_task
+from dask_devbuf._steps.recognition import applied
+from dask_devbuf._steps.record import Kind, StepRecord
 
 
 class Fuser:
-    """One for each worker. Thread-safe."""
+    """Each worker has one. It is thread-safe."""
 
     def __init__(self, runners: Iterable[Runner], fuse: Fuse, fallback: Fallback | None) -> None:
         self.tally = Tally()
@@ -52,7 +61,7 @@ class Fuser:
             is_of_collection.reset(token)
 
     def run_uncounted(self, task: Any, data: Mapping[Any, Any]) -> Any:
-        """Its kernels count for whichever task this thread is running."""
+        """Run a task inside another task, to which the report then attributes its kernels."""
         patch_imported_libraries()
         outer = hand_over(self._handlers)
         token = current_fallback.set(self._policy.fallback)
@@ -72,21 +81,21 @@ class Fuser:
         for each in contents(task):
             if isinstance(each, DataNode):
                 given.append(each.value)
-            elif self._may_compile(name := name_of(each), data):
-                if each is task and self._is_lone_small_reduction(name, task, data):
+            elif self._may_compile(record := record_of_task(each), data):
+                if each is task and self._is_lone_small_reduction(record, task, data):
                     note_unfused(SMALL_CHUNKS)
                     return self._policy.run_unfused(task, data)
                 return self._step_by_step(task, data)
             else:
-                steps.append((name, each))
+                steps.append((record, each))
         if _has_users_step_among_others(task, [step for _, step in steps]):
-            # Only so is that step's time told from the others', such as a read or a write.
+            # Only step by step can the user's step be timed apart from a read or a write.
             return self._step_by_step(task, data)
         if self._policy.has_large_array(given):
             # A step that is given only lists merges partial results, or joins chunks.
-            for name, step in steps:
+            for record, step in steps:
                 if any(isinstance(arg, TaskRef | Alias | DataNode) for arg in step.args):
-                    begin_unknown(name, step.func, step.args, step.kwargs)
+                    begin_unknown(record, step.func, step.args, step.kwargs)
         return self._policy.run_unfused(task, data)
 
     def _step_by_step(self, task: Task, data: Mapping[Any, Any]) -> Any:
@@ -94,32 +103,32 @@ class Fuser:
         return Run(self._policy, calls).execute(result)
 
     def _is_lone_small_reduction(
-        self, name: str | None, task: Task, data: Mapping[Any, Any]
+        self, record: StepRecord, task: Task, data: Mapping[Any, Any]
     ) -> bool:
-        """Dask has next to no work with such a task, so laying it out would show in its time."""
-        if name not in known.REDUCTIONS or len(task.args) != 1 or len(data) != 1:
+        """Whether *task* only reduces one small chunk, and is too quick to be worth flattening."""
+        if record.kind is not Kind.REDUCTION or len(task.args) != 1 or len(data) != 1:
             return False
         (chunk,) = data.values()
         is_array = isinstance(task.args[0], TaskRef | Alias) and type(chunk) in self._policy.runners
         return is_array and chunk.size > 1 and not self._policy.has_large_array([chunk])
 
-    def _may_compile(self, name: str | None, data: Mapping[Any, Any]) -> bool:
-        # Most merges are of a few numbers, and take less time than a closer look would.
-        if name in known.MERGES:
+    def _may_compile(self, record: StepRecord, data: Mapping[Any, Any]) -> bool:
+        # Most merges are of a few numbers, and take less time than flattening would.
+        if record.kind is Kind.MERGE:
             return self._policy.has_large_array(map(first_array, data.values()))
-        return name in known.COMPILED
+        return record.is_compiled
 
 
 def _has_users_step_among_others(task: Task, steps: list[Task]) -> bool:
     if len(steps) < 2 or type(task.key) is not tuple:
         return False
     calls = [step for step in steps if not isinstance(step, NestedContainer)]
-    functions = (known.applied(call.func, call.args, call.kwargs) for call in calls)
+    functions = (applied(call.func, call.args, call.kwargs) for call in calls)
     return len(calls) > 1 and any(map(is_users, functions))
 
 
 def start_fuser(undo: ExitStack, options: Options, device: Runner, results: HostResults) -> Fuser:
-    """A fuser for the *device*'s arrays and for NumPy's. Call this on the worker's event loop."""
+    """Make a fuser for the *device*'s arrays and NumPy's. Call this on the worker's event loop."""
     trimming = PeriodicCallback(results.trim_if_unused, IDLE_SECONDS * 1000)
     trimming.start()
     undo.callback(results.pool.trim)

@@ -1,7 +1,7 @@
 """Keeps a fused task within the memory that it would have needed unfused.
 
-A kernel that waits holds on to its inputs. That costs nothing for the task's own inputs, which
-live until it ends, but an array that the task has made would have been freed after its last use.
+A deferred call keeps its operands alive. That costs nothing for the task's own inputs, which live
+until the task ends, but an array that the task has made would have been freed after its last use.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from dask_devbuf._kernels.program import LONGEST_CHAIN
 from dask_devbuf._kernels.tracer import Value
 from dask_devbuf._steps.calls import Call, Slot
 
-#: Of a merge that is compiled. Its partial results lie in a list for each, and may be dicts.
+#: The most axes of a compiled merge. Its partial results are nested in one list for each axis.
 MOST_AXES = 5
 
 
@@ -28,7 +28,7 @@ class FusionMemoryLimit:
         self._array_types = array_types
         self._given = {id(owner) for value in given for owner in self._owners(value)}
         self._made: list[Slot] = []
-        #: The most that the unfused task is known to have held so far.
+        #: The most bytes that the task would have held so far without fusion.
         self._peak = 0
 
     def store(self, slot: Slot, value: Any) -> None:
@@ -50,7 +50,7 @@ class FusionMemoryLimit:
         return sum(int(owner.nbytes) for key, owner in owners.items() if key not in self._given)
 
     def allows(self, call: Call, result_bytes: int, waiting: Iterable[Slot]) -> bool:
-        """Whether the *waiting* values could all still be computed at once after *call*."""
+        """Whether deferring *call* beside the *waiting* values stays within the unfused peak."""
         self._made = [slot for slot in self._made if slot.value is not None]
         if not self._made:
             return True

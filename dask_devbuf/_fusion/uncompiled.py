@@ -10,9 +10,10 @@ from typing import Any
 from dask.task_spec import DataNode, GraphNode
 
 from dask_devbuf._fallback.authors import is_users
-from dask_devbuf._fusion.cellwise import could_be_compiled
+from dask_devbuf._fusion.advice import could_be_compiled
 from dask_devbuf._kernels.tally import LONGEST_REASON, note_unfused
-from dask_devbuf._steps import known
+from dask_devbuf._steps.recognition import applied, label
+from dask_devbuf._steps.record import Kind, StepRecord
 from dask_devbuf._timesheet import Cause, Cost, begin_step
 
 #: Whether the running task belongs to a Dask collection, and was not submitted by hand.
@@ -20,19 +21,24 @@ is_of_collection = ContextVar("is_of_collection", default=False)
 
 
 def begin_unfused(reason: str) -> None:
-    """The step is charged until the next begins. The last one also pays for the device's queue."""
+    """Count a step as uncompiled, and charge the time until the next step to *reason*.
+
+    The last step of a task is also charged for the wait for the device's queue.
+    """
     note_unfused(reason)
     begin_step(Cost(Cause.UNFUSED, reason[:LONGEST_REASON]))
 
 
-def begin_unknown(name: str | None, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-    """A step that has no kernel is about to run on a large array."""
-    if name in known.MOVES or known.is_ours(func) or known.is_taken_over(func):
+def begin_unknown(
+    record: StepRecord, func: Any, args: Sequence[Any], kwargs: dict[str, Any]
+) -> None:
+    """Count a step that has no kernel and is about to run on a large array."""
+    if record.kind is not Kind.UNKNOWN:
         return
-    inner = known.applied(func, args, kwargs)
-    reason = f"unknown step {known.label(inner, {})}"
-    # A sort or an FFT is as it should be, also inside a user's function, and so is a task that was
-    # submitted by hand.
+    inner = applied(func, args, kwargs)
+    reason = f"unknown step {label(inner, {})}"
+    # Time counts as lost only if the user could have had a kernel. That rules out a sort or an FFT,
+    # also inside a user's function, and a task that was submitted by hand.
     if (
         is_of_collection.get()
         and is_users(inner)
@@ -44,7 +50,7 @@ def begin_unknown(name: str | None, func: Any, args: Sequence[Any], kwargs: dict
 
 
 def _arguments(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-    """The values that a step is given, those of its partials too, as far as they are known yet."""
+    """The values that a step is given, including those bound by partials, if known yet."""
     given = [*args, *kwargs.values()]
     while type(func) is partial:
         func, given = func.func, [*given, *func.args, *func.keywords.values()]

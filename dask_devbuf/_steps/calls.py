@@ -1,4 +1,14 @@
-"""Lays a task's nested calls out in the order in which Dask would make them."""
+"""Flattens a task's nested calls into a list, in the order in which Dask would make them.
+
+>>> import operator
+>>> task = Task("key", operator.neg, Task(None, operator.add, TaskRef("x"), 1))
+>>> calls, result = flatten(task, {"x": 2}, on_host=True)
+>>> for call in calls:
+...     call.result.value = call()
+...     print(call.record.path, call.result.value)
+_operator.add 3
+_operator.neg -3
+"""
 
 from __future__ import annotations
 
@@ -10,19 +20,20 @@ from dask.order import order
 from dask.task_spec import Alias, DataNode, GraphNode, Task, TaskRef
 
 from dask_devbuf._compat.distributed import DictNode
-from dask_devbuf._steps import known
+from dask_devbuf._steps.recognition import APPLY, LIST, SUBGRAPH, path_of, recognise, record_of
+from dask_devbuf._steps.record import StepRecord
 
 
 class Slot:
-    """The place of an argument or of a result."""
+    """Holds an argument or a result, and drops it after its last use."""
 
     __slots__ = ("pins", "uses", "value")
 
     def __init__(self, value: Any = None) -> None:
         self.value = value
-        #: How often calls that are still to come take it.
+        #: The number of uses by calls that are still to come.
         self.uses = 0
-        #: How often calls that have been put off take it.
+        #: The number of uses by deferred calls, which may yet have to be made on real arrays.
         self.pins = 0
 
     def drop_if_unused(self) -> None:
@@ -31,14 +42,16 @@ class Slot:
 
 
 class Call:
-    __slots__ = ("args", "func", "kwargs", "name", "operands", "result")
+    """One step of a task, with slots for its arguments and its result."""
+
+    __slots__ = ("args", "func", "kwargs", "operands", "record", "result")
 
     def __init__(self, func: Callable[..., Any], args: list[Slot], kwargs: dict[str, Slot]) -> None:
         self.func = func
         self.args = args
         self.kwargs = kwargs
         self.operands = (*args, *kwargs.values())
-        self.name = known.name_of_step(func, len(args), self.keywords())
+        self.record = recognise(func, len(args), self.keywords())
         self.result = Slot()
         for slot in self.operands:
             slot.uses += 1
@@ -50,7 +63,7 @@ class Call:
         return self.func(*[slot.value for slot in self.args], **self.keywords())
 
     def replace(self, position: int) -> Slot:
-        """Give an argument a slot of its own, since other calls may take the present one."""
+        """Give an argument a slot of its own, since other calls may use the present one."""
         old, new = self.args[position], Slot()
         old.uses, new.uses = old.uses - 1, 1
         old.drop_if_unused()
@@ -59,7 +72,7 @@ class Call:
         return new
 
     def release(self) -> None:
-        """Call this once it has been made or put off."""
+        """Give up the operands. Call this once the call has been made or deferred."""
         for slot in self.operands:
             slot.uses -= 1
             slot.drop_if_unused()
@@ -70,16 +83,16 @@ def _is_plain_task(node: object) -> TypeGuard[Task]:
 
 
 def _is_subgraph(task: Task) -> bool:
-    is_named = known.full_name(task.func) == known.SUBGRAPH
+    is_named = path_of(task.func) == SUBGRAPH
     return is_named and not task.kwargs and type(task.args[0]) is dict
 
 
 def _without_apply(task: Task) -> Task:
     """The plain call that ``apply(func, [args], {keywords})`` stands for, or else *task*."""
-    if known.full_name(task.func) != known.APPLY or len(task.args) != 3 or task.kwargs:
+    if path_of(task.func) != APPLY or len(task.args) != 3 or task.kwargs:
         return task
     func, args, keywords = task.args
-    is_list = _is_plain_task(args) and known.full_name(args.func) == known.LIST
+    is_list = _is_plain_task(args) and path_of(args.func) == LIST
     if not is_list or type(keywords) is not DictNode or isinstance(func, GraphNode | TaskRef):
         return task
     names, values = keywords.args[::2], keywords.args[1::2]
@@ -105,17 +118,17 @@ def contents(node: Any) -> Iterator[Task | DataNode]:
             yield each
 
 
-def name_of(task: Task) -> str | None:
-    return known.name_of_step(task.func, len(task.args), task.kwargs)
+def record_of_task(task: Task) -> StepRecord:
+    return recognise(task.func, len(task.args), task.kwargs)
 
 
 def _reuses_temporary(task: Task) -> bool:
-    """Whether NumPy's operator can write its result over an array that only it has.
+    """Whether NumPy's operator can write its result over an operand that has no other reference.
 
     Dask's own graphs give every array a key, and so a second reference.
     """
-    return known.full_name(task.func) in known.OPERATORS and any(
-        isinstance(arg, Task) and name_of(arg) not in known.COMPILED for arg in task.args
+    return record_of(task.func).is_operator and any(
+        isinstance(arg, Task) and not record_of_task(arg).is_compiled for arg in task.args
     )
 
 
@@ -125,7 +138,7 @@ class Calls(list[Call]):
 
 
 def flatten(task: Task, data: Mapping[Any, Any], *, on_host: bool) -> tuple[list[Call], Slot]:
-    """The calls of *task*, given the *data* of its dependencies, and the slot of its result."""
+    """Return the calls of *task* and the slot of its result. *data* has its dependencies."""
     calls = Calls()
     calls.keeps_temporaries = on_host
     result = _visit(task, {key: Slot(data[key]) for key in task.dependencies}, calls)
@@ -156,7 +169,7 @@ def _visit(node: Any, slots: Mapping[Any, Slot], calls: Calls) -> Slot:
 
 
 def _as_unknown_step(node: Any, keys: list[Any]) -> Callable[..., Any]:
-    """A function of the values of *keys*, with the name of the node's own."""
+    """Wrap *node* as a function of the values of *keys*, named after the node's own function."""
 
     @functools.wraps(getattr(node, "func", type(node)), updated=())
     def call(*values: Any) -> Any:
@@ -174,10 +187,10 @@ def _visit_subgraph(task: Task, slots: Mapping[Any, Slot], calls: Calls) -> Slot
 
 
 def _in_dasks_order(graph: dict[Any, Any], given: Collection[Any]) -> list[Any]:
-    """The keys to compute. Another order could hold more arrays at once than Dask's does.
+    """The keys to compute, in Dask's order. Another order could hold more arrays at once.
 
-    Finding it takes longer than tracing, and the tasks of one array differ only in the indices
-    of their keys.
+    Ordering takes longer than tracing, so it is cached. The tasks of one array share an entry,
+    because they differ only in the indices of their keys.
     """
     keys = [*given, *(key for key in graph if key not in given)]
     positions = {key: position for position, key in enumerate(keys)}

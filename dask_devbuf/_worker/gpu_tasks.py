@@ -1,4 +1,4 @@
-"""What a task needs on a GPU, where its code can get around the budget and the task's stream."""
+"""Runs users' code on a GPU, where it could bypass the memory budget and the task's stream."""
 
 from __future__ import annotations
 
@@ -10,35 +10,35 @@ from dask.task_spec import Alias, DataNode, GraphNode, TaskRef
 
 from dask_devbuf._backends.protocol import Gpu
 from dask_devbuf._fallback.authors import Author, author_of
-from dask_devbuf._steps import known
-from dask_devbuf._steps.calls import contents, name_of
+from dask_devbuf._steps.calls import contents, record_of_task
+from dask_devbuf._steps.recognition import recognise
+from dask_devbuf._steps.record import Effect, Kind
 from dask_devbuf._worker.process import off_loop
 
 T = TypeVar("T")
 
-_KNOWN = known.COMPILED | known.MOVES
 #: Past this many values, waiting for the device is cheaper than looking further.
 MOST_VALUES = 1000
 
 
 def run_task(gpu: Gpu, run: Callable[[Any, Any], T], task: Any, data: Mapping[Any, Any]) -> T:
-    """``run(task, data)``, which returns only once any streams of the user's own are idle."""
+    """Call ``run(task, data)``, and wait for any streams that the user's code has made."""
     result = _call(gpu, run, task, data)
-    # The task's kernels are running meanwhile, so this look takes none of their time.
+    # The task's kernels are running meanwhile, so this search costs no time.
     if holds_users_code(task, data):
         gpu.synchronize()
     return result
 
 
 def run_method(gpu: Gpu, method: Callable[[], T]) -> T:
-    """The same for a method of an actor, which is always a user's."""
+    """Like `run_task` for a method of an actor, which is always a user's code."""
     result = _call(gpu, method)
     gpu.synchronize()
     return result
 
 
 async def run_async_task(gpu: Gpu, task: Any, data: Mapping[Any, Any]) -> Any:
-    """The same for a coroutine, which is always a user's too."""
+    """Like `run_task` for a coroutine, which is always a user's code."""
     gpu.check_budget()
     try:
         result = await task(data)
@@ -55,7 +55,7 @@ def _call(gpu: Gpu, func: Callable[..., T], *args: Any) -> T:
     try:
         return func(*args)
     except BaseException:
-        # Its arrays are about to be reused. Its own error comes before that of its queued work.
+        # The task's arrays are about to be reused. Its own error matters more than the device's.
         with suppress(Exception):
             gpu.synchronize()
         raise
@@ -72,10 +72,10 @@ def holds_users_code(task: Any, data: Mapping[Any, Any]) -> bool:
         if isinstance(node, DataNode):
             values.append(node.value)
             continue
-        # Our steps trace the function that they are given, or use up its results themselves.
-        if known.is_ours(node.func):
+        # Our steps trace the function that they are given, or consume its results themselves.
+        if (record := record_of_task(node)).kind is Kind.OWN:
             continue
-        if name_of(node) not in _KNOWN:
+        if record.effect is Effect.UNKNOWN:
             objects.append(node.func)
         values += [arg for arg in node.args if not isinstance(arg, GraphNode)]
         values += node.kwargs.values()
@@ -87,6 +87,6 @@ def holds_users_code(task: Any, data: Mapping[Any, Any]) -> bool:
             if len(value) > MOST_VALUES:
                 break
             values += value.values() if type(value) is dict else value
-        elif not (isinstance(value, TaskRef | Alias) or known.is_ours(value)):
+        elif not (isinstance(value, TaskRef | Alias) or recognise(value, 0, {}).kind is Kind.OWN):
             objects.append(value)
     return True

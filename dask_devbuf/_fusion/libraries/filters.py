@@ -1,6 +1,6 @@
-"""SciPy's filter along one axis, as a kernel. Its Gaussian, Sobel and Laplace filters use it.
+"""SciPy's filter along one axis, as a kernel. Its Gaussian, Sobel and Laplace filters call it.
 
-The kernel does SciPy's arithmetic in SciPy's order, and SciPy itself does the two ends.
+The kernel does SciPy's arithmetic in SciPy's order. SciPy itself computes the two ends of the axis.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ def correlate(
     cval: float = 0.0,
     origin: int = 0,
 ) -> NDArray[Any]:
-    """The arguments after *stock* are its own. Raises `CannotFuse` before it writes anything."""
+    """Replaces *stock*, SciPy's ``correlate1d``. If it raises `CannotFuse`, it wrote nothing."""
     weights = np.asarray(weights)
     if output is None or isinstance(output, np.dtype):
         output = np.empty(input.shape, input.dtype if output is None else output)
@@ -47,7 +47,7 @@ def correlate(
     pair = _pairing(weights)
     source, target = np.moveaxis(input, axis, 0), np.moveaxis(output, axis, 0)
 
-    # Both ends side by side have the same neighbours under every mode, even "wrap".
+    # Joined end to end, the edge elements keep their neighbours under every mode, even "wrap".
     ends = np.concatenate([source[: 2 * radius], source[-2 * radius :]])
     ends = stock(ends, weights, 0, output.dtype, mode, cval)
     if not np.may_share_memory(input, output):
@@ -72,12 +72,12 @@ def _check_dtypes(input: NDArray[Any], weights: NDArray[Any], output: NDArray[An
 
 
 def _pairing(weights: NDArray[Any]) -> np.ufunc:
-    """How the two elements at one distance are joined before they are weighted."""
+    """The ufunc that combines the two elements at one distance before they are weighted."""
     radius = len(weights) // 2
     before, after = weights[:radius], weights[:radius:-1]
     if (before == after).all():
         return np.add
-    # SciPy takes weights that differ by less than this for equal.
+    # SciPy takes weights that differ by less than one epsilon as equal.
     if (before == -after).all() and abs(before - after).max() > np.finfo(float).eps:
         return np.subtract
     raise CannotFuse("a filter that is not symmetric")

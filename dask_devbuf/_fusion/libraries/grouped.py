@@ -1,6 +1,6 @@
-"""flox's grouped sums, counts, means and extremes of a chunk, and their merges, as plain steps.
+"""Computes flox's grouped sums, counts, means and extremes, and their merges, with known steps.
 
-Its own engines refuse device arrays, and on the host they make several copies of a chunk.
+flox's own engines refuse device arrays, and on the host they make several copies of a chunk.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ MOST_PARTIALS = 32
 
 
 def can_aggregate(labels: Any, array: Array, options: dict[str, Any]) -> bool:
-    """*options* are the keywords of flox's ``generic_aggregate``."""
+    """Whether `aggregate` supports this call of flox's ``generic_aggregate``."""
     is_usual = options.keys() <= {"engine", "func", "axis", "size", "fill_value", "dtype"}
     dtype = np.dtype(options.get("dtype") or array.dtype)
     return (
@@ -50,7 +50,7 @@ def can_aggregate(labels: Any, array: Array, options: dict[str, Any]) -> bool:
 
 
 def aggregate(run: RunTask, labels: Any, array: Array, options: dict[str, Any]) -> Array:
-    """For each label below ``size``, the reduction of its places on the last axis of *array*."""
+    """Reduce the last axis of *array* by group, for each label below the option ``size``."""
     name, size, fill = options["func"], int(options["size"]), options["fill_value"]
     dtype = np.dtype(options.get("dtype") or (np.intp if name == "nanlen" else array.dtype))
     # With the groups outermost in memory, each is written in one run.
@@ -66,7 +66,7 @@ def aggregate(run: RunTask, labels: Any, array: Array, options: dict[str, Any]) 
 
 
 def _batches(labels: NDArray[Any], counts: NDArray[Any], width: int) -> Iterator[tuple[Any, Any]]:
-    """Large groups one by one, and small ones together with others of the same length."""
+    """Yield groups and their positions: large groups singly, and small ones by their length."""
     order = np.argsort(labels, kind="stable")
     starts = np.cumsum(counts) - counts
     for count in np.unique(counts[counts > 0]):
@@ -114,9 +114,9 @@ def _reduce(run: RunTask, name: str, part: Array, dtype: np.dtype[Any], fill: An
 
 
 def summed(run: RunTask, partials: Any, agg: Any, keeps_axis: bool) -> dict[str, Any] | None:
-    """What flox's ``_simple_combine`` gives, without stacking the chunks' *partials* first.
+    """Replaces flox's ``_simple_combine`` without stacking. Returns None unless all are sums.
 
-    They are reindexed alike, and have a spare axis before the last. None unless all are sums.
+    The *partials* must be reindexed alike, and have a spare axis before the last.
     """
     parts = list(flatten(partials))
     columns = list(zip(*(part["intermediates"] for part in parts), strict=True))

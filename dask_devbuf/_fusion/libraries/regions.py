@@ -1,6 +1,6 @@
 """SciPy's labelling of a mask with two axes, done on its runs of pixels and not on each pixel.
 
-dask-image labels every chunk several times, so this is most of what its ``label`` costs.
+dask-image labels every chunk several times, so this is most of the cost of its ``label``.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from dask_devbuf._kernels.errors import CannotFuse
 from dask_devbuf._kernels.target import Allocate
 
-#: With more ends of runs than one in this many pixels, SciPy's own way is as quick.
+#: If runs start or end more often than once in this many pixels, SciPy is as quick.
 SPARSEST = 16
 _CROSS = [[False, True, False], [True, True, True], [False, True, False]]
 
@@ -22,13 +22,13 @@ _CROSS = [[False, True, False], [True, True, True], [False, True, False]]
 def label(
     allocate: Allocate, input: NDArray[Any], structure: Any = None, output: Any = None
 ) -> tuple[Any, int]:
-    """The arguments after *allocate*, and the result, are those of ``scipy.ndimage.label``."""
+    """Replaces ``scipy.ndimage.label``, whose arguments follow *allocate*."""
     is_plain = input.dtype == bool and input.ndim == 2 and input.flags.c_contiguous
     neighbours = np.asarray(_CROSS if structure is None else structure, bool)
     has_corners = neighbours.shape == (3, 3) and neighbours.all()
     if not (is_plain and output is None and (has_corners or neighbours.tolist() == _CROSS)):
         raise CannotFuse("these arguments of label")
-    # A blank pixel at each end of a row keeps its runs from those of other rows.
+    # A blank pixel at each end of a row keeps a run from continuing into the next row.
     pitch = input.shape[1] + 2
     pixels = np.pad(input, ((0, 0), (1, 1))).ravel()
     changes = pixels[1:] != pixels[:-1]
@@ -45,7 +45,7 @@ def label(
 
 
 def _connect(starts: NDArray[Any], stops: NDArray[Any], pitch: int, reach: int) -> tuple[int, Any]:
-    """How many regions the runs make, and each run's, numbered in order of appearance."""
+    """Return the number of regions and each run's region, numbered in order of appearance."""
     sparse = importlib.import_module("scipy.sparse")
     graphs = importlib.import_module("scipy.sparse.csgraph")
     # The runs of the next row that touch a run are those from `first` to before `last`.
@@ -59,6 +59,6 @@ def _connect(starts: NDArray[Any], stops: NDArray[Any], pitch: int, reach: int) 
 
 
 def _count_below(values: NDArray[Any], limits: NDArray[Any]) -> NDArray[Any]:
-    """Both are sorted, so a stable sort only merges them, which is quicker than searching."""
+    """Count the *values* below each limit. Both are sorted, so merging beats searching."""
     order = np.argsort(np.concatenate([limits, values]), kind="stable")
     return np.flatnonzero(order < len(limits)) - np.arange(len(limits))

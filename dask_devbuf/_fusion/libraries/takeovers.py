@@ -1,4 +1,4 @@
-"""Decides which of the calls inside flox's and SciPy's steps are done our way."""
+"""Decides which calls inside flox's and SciPy's steps go to our replacements."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class Takeovers:
         self._run: grouped.RunTask = lambda task: run(task, {})
 
     def handlers(self) -> Handlers:
-        # Device chunks need this one even if nothing is compiled.
+        # Device chunks need this handler even if nothing is compiled.
         found: dict[Patch, Stock] = {Patch.FLOX_AGGREGATE: self._aggregate}
         if self._compiles:
             found[Patch.FLOX_COMBINE] = self._combine
@@ -42,7 +42,7 @@ class Takeovers:
         return found
 
     def _aggregate(self, stock: Stock, group_idx: Any, array: Any, **options: Any) -> Any:
-        """The arguments have flox's names, since it may give them by name."""
+        """The parameters keep flox's names, because flox may pass them as keywords."""
         is_wanted = backend_of(array) or (self._compiles and self._policy.has_large_array([array]))
         if is_wanted and grouped.can_aggregate(group_idx, array, options):
             return grouped.aggregate(self._run, group_idx, array, options)

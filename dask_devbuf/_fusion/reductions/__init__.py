@@ -1,39 +1,26 @@
-"""What each of Dask's known reductions comes to, on traced values."""
+"""The planners of Dask's reductions.
+
+A planner takes the call and then the step's own arguments, with traced values in place of arrays.
+It returns a `Plan`, or raises `CannotFuse`. Each reduction's record names its planner.
+"""
 
 from __future__ import annotations
 
-import functools
-import inspect
+import pkgutil
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from dask_devbuf._fusion.reductions import moments, positions, simple, weighted
 from dask_devbuf._fusion.reductions.passes import Plan
-from dask_devbuf._steps import known
-
-
-def plan(name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Plan:
-    """The chunk stage with this full *name*. The arrays among its *args* are traced values."""
-    func, kwargs = known.unwrapped(func, kwargs)
-    if name in known.FOLDS:
-        return simple.single(known.FOLDS[name], *args, **kwargs)
-    if name == known.POSITION:
-        return positions.position(func, *args, **kwargs)
-    if name in (known.MEAN, known.MOMENT):
-        kwargs = _defaults(func) | kwargs
-    return _PLANNERS[name](*args, **kwargs)
-
+from dask_devbuf._steps.calls import Call
+from dask_devbuf._steps.recognition import unwrapped
+from dask_devbuf._steps.table import RECORDS
 
 _PLANNERS: dict[str, Callable[..., Plan]] = {
-    known.MEAN: moments.mean,
-    known.MOMENT: moments.moment,
-    known.EINSUM: weighted.einsum,
-    known.TENSORDOT: weighted.tensordot,
-    known.COARSEN: simple.coarsen,
+    record.planner: pkgutil.resolve_name(f"{__name__}.{record.planner}")
+    for record in RECORDS
+    if record.planner
 }
 
 
-@functools.lru_cache(maxsize=2)
-def _defaults(func: Callable[..., Any]) -> dict[str, Any]:
-    parameters = inspect.signature(func).parameters.values()
-    return {each.name: each.default for each in parameters if each.default is not each.empty}
+def plan(call: Call, args: Sequence[Any]) -> Plan:
+    return _PLANNERS[call.record.planner](call, *args, **unwrapped(call.func, call.keywords())[1])

@@ -18,15 +18,15 @@ from dask_devbuf._kernels.launch import Runner
 from dask_devbuf._kernels.layout import Layout, Shape
 from dask_devbuf._kernels.program import LONGEST_CHAIN
 from dask_devbuf._kernels.tracer import Trace, Value
-from dask_devbuf._steps import known
 from dask_devbuf._steps.calls import Call
+from dask_devbuf._steps.recognition import merging_part, path_of
 
 #: The field of a moment's partial result that has a further axis.
 _POWERS = "M"
 
 
 class Merge(NamedTuple):
-    #: Takes the partial results once they are concatenated.
+    #: Dask's function, which takes the concatenated partial results.
     func: Any
     keywords: dict[str, Any]
     #: The arrays of all partial results, by field. A bare array's field is None.
@@ -52,7 +52,7 @@ class Merge(NamedTuple):
 
 
 def first_array(partials: Any) -> Any:
-    """That of a partial result, or of the first in nested lists. Its size is that of a merge."""
+    """The array of the first partial result in nested lists. Its size is the size of the merge."""
     for _ in range(MOST_AXES):
         if type(partials) is not list or not partials:
             break
@@ -61,12 +61,12 @@ def first_array(partials: Any) -> Any:
 
 
 def find(call: Call, array_type: Any) -> Merge | None:
-    """What a known merge is given, if that is what Dask's own chunk stages make."""
-    func, keywords = known.merging_part(call.func, call.keywords())
+    """Describe a merge, or return None unless its input is what Dask's own chunk stages make."""
+    func, keywords = merging_part(call.func, call.keywords())
     axes = keywords.get("axis")
     if type(axes) is not tuple or not 0 < len(axes) <= MOST_AXES:
         return None
-    if known.full_name(keywords.get("sum", np.sum)) not in ("numpy.sum", "numpy.nansum"):
+    if path_of(keywords.get("sum", np.sum)) not in ("numpy.sum", "numpy.nansum"):
         return None
     partials = [call.args[0].value]
     for _ in axes:
@@ -89,7 +89,10 @@ def find(call: Call, array_type: Any) -> Merge | None:
 
 
 def _are_alike(arrays: list[Any], first: Any, has_columns: bool) -> bool:
-    """For any other order in memory than C's, the result's would depend on Dask's every step."""
+    """Whether the *arrays* match *first*, and are in C order.
+
+    For any other order, the layout of the result would depend on each of Dask's operations.
+    """
     model = arrays[0]
     if any(type(x) is not type(first) for x in arrays):
         return False

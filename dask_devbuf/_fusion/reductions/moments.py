@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,17 +14,40 @@ from dask_devbuf._kernels.folds import fold
 from dask_devbuf._kernels.launch import Runner
 from dask_devbuf._kernels.nodes import INT64, DType
 from dask_devbuf._kernels.tracer import Value
-from dask_devbuf._steps import known
+from dask_devbuf._steps.calls import Call
+from dask_devbuf._steps.recognition import path_of, unwrapped
+
+#: The pairs of functions that Dask gives these steps to sum and to count with, and whether each
+#: pair skips NaN.
+SKIPS_NAN = {
+    ("numpy.sum", "dask.array.reductions.numel"): False,
+    ("numpy.nansum", "dask.array.reductions.nannumel"): True,
+}
+
+
+def mean(call: Call, x: Value, **options: Any) -> Plan:
+    return _mean(x, **_defaults(unwrapped(call.func, {})[0]) | options)
+
+
+def moment(call: Call, x: Value, **options: Any) -> Plan:
+    return _moment(x, **_defaults(unwrapped(call.func, {})[0]) | options)
+
+
+@functools.lru_cache(maxsize=2)
+def _defaults(func: Any) -> dict[str, Any]:
+    parameters = inspect.signature(func).parameters.values()
+    return {each.name: each.default for each in parameters if each.default is not each.empty}
 
 
 def _prefix(sum: object, numel: object, computing_meta: bool) -> str:
-    names: Any = known.full_name(sum), known.full_name(numel)
-    if computing_meta or names not in known.SKIPS_NAN:
+    """The prefix of the folds' names: ``nan`` if the step skips NaN."""
+    names: Any = path_of(sum), path_of(numel)
+    if computing_meta or names not in SKIPS_NAN:
         raise CannotFuse("a mean with a sum or a count of its own")
-    return "nan" if known.SKIPS_NAN[names] else ""
+    return "nan" if SKIPS_NAN[names] else ""
 
 
-def mean(
+def _mean(
     x: Value, *, sum: Any, numel: Any, dtype: Any, computing_meta: bool, axis: Any, keepdims: bool
 ) -> Reducing:
     prefix, axes = _prefix(sum, numel, computing_meta), reduced_axes(x, axis, keepdims)
@@ -41,7 +66,7 @@ def mean(
     return Reducing(x, axes, folds, assemble)
 
 
-def moment(
+def _moment(
     x: Value,
     *,
     order: int,
@@ -80,7 +105,7 @@ def moment(
 
 
 class _HigherMoment(NamedTuple):
-    """A second pass sums the powers of the distances from the mean that the first has found."""
+    """A second pass sums the powers of the distances from the mean that the first pass found."""
 
     variance: Reducing
     order: int

@@ -18,18 +18,18 @@ from dask_devbuf._kernels.tracer import Value
 
 
 class Plan(Protocol):
-    """The kernels of a step whose result cannot wait, because it is no single expression."""
+    """The kernels of a step that cannot be deferred, because it is not a single expression."""
 
     @property
     def nbytes(self) -> int:
-        """The size of what they write."""
+        """The number of bytes that the kernels write."""
 
     def run(self, runner: Runner) -> Any:
-        """Run them, and give the step's result."""
+        """Run the kernels, and return the step's result."""
 
 
 class Reducing(NamedTuple):
-    """One pass over *value*, and how the step's result is made of its outputs."""
+    """One pass over *value*, and the function that makes the step's result from its outputs."""
 
     value: Value
     axes: tuple[int, ...]
@@ -64,7 +64,7 @@ def reduced_axes(x: Value, axis: Any, keepdims: bool) -> tuple[int, ...]:
 
 
 def total_dtype(name: str, x: Value, dtype: Any) -> DType:
-    """That of NumPy's reduction *name* of *x*, when it is asked for *dtype* or for None."""
+    """The dtype that NumPy's reduction *name* gives for *x* and *dtype*, which may be None."""
     if name.startswith("nan") and x.dtype.kind == "c" and not x.trace.library.skips_complex_nans:
         raise CannotFuse(f"{name} of {x.dtype}")
     options = {} if dtype is None else {"dtype": dtype}

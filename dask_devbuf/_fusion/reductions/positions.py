@@ -14,17 +14,17 @@ from dask_devbuf._kernels.errors import CannotFuse
 from dask_devbuf._kernels.folds import fold, position_fold
 from dask_devbuf._kernels.nodes import INT64, Node, select
 from dask_devbuf._kernels.tracer import Value
-from dask_devbuf._steps import known
+from dask_devbuf._steps.calls import Call
+from dask_devbuf._steps.recognition import unwrapped
 
-#: A kernel reads the positions along an axis from an array, which must stay as small as scratch.
+#: A kernel reads the positions along an axis from an array, which must stay small.
 LONGEST_AXIS = 2**16
 
 
-def position(
-    step: functools.partial[Any], x: Value, axis: tuple[int, ...], offset_info: Any
-) -> Reducing:
-    """*step* is Dask's function, with those that find the extreme and its position."""
-    name, shape = str(known.extreme_of(step)), x.layout.shape
+def position(call: Call, x: Value, axis: tuple[int, ...], offset_info: Any) -> Reducing:
+    """Find the extremes and their positions in one pass, and have Dask's function pack them."""
+    arg_chunk = unwrapped(call.func, {})[0].func
+    name, shape = call.record.fold, x.layout.shape
     axes = reduced_axes(x, None if len(axis) == len(shape) else axis[0], True)
     if not isinstance(x.element, Node):
         raise CannotFuse(f"{name} of complex numbers")
@@ -38,7 +38,7 @@ def position(
         missing = element.is_nan()
         element = select(missing, np.inf if name == "nanmin" else -np.inf, element)
         if not x.trace.library.nan_ties_with_infinity:
-            # They then come after every number. `assemble` takes the count off again.
+            # This ranks NaNs after every number. `assemble` removes the offset.
             beyond = x.trace.element(count, INT64)
             assert isinstance(beyond, Node)
             places = select(missing, places + beyond, places)
@@ -49,18 +49,18 @@ def position(
             found %= count
         stand_in = np.broadcast_to(extremes, shape)
         given = (lambda *_, **__: extremes), (lambda *_, **__: found)
-        return step.func(*given, stand_in, axis, offset_info)
+        return arg_chunk(*given, stand_in, axis, offset_info)
 
     return Reducing(x, axes, folds, assemble)
 
 
 def _places(x: Value, axes: tuple[int, ...]) -> Value:
-    """Each element's position among those that it is compared with, in C order."""
+    """Each element's position among the elements that it is compared with, in C order."""
     shape, like = x.layout.shape, x.trace.target.sample(INT64)
     along = []
     for axis in axes:
-        step = math.prod(shape[later] for later in axes if later > axis)
-        numbers = x.trace.read(np.arange(0, shape[axis] * step, step, dtype=INT64, like=like))
+        stride = math.prod(shape[later] for later in axes if later > axis)
+        numbers = x.trace.read(np.arange(0, shape[axis] * stride, stride, dtype=INT64, like=like))
         along.append(numbers.rearranged([0 if i == axis else None for i in range(len(shape))]))
     places: Value = functools.reduce(operator.add, along)
     return places

@@ -12,10 +12,15 @@ from dask_devbuf._fusion.reductions.passes import Reducing, reduced_axes, total_
 from dask_devbuf._kernels.errors import CannotFuse
 from dask_devbuf._kernels.folds import fold
 from dask_devbuf._kernels.tracer import Value
-from dask_devbuf._steps import known
+from dask_devbuf._steps.calls import Call
+from dask_devbuf._steps.recognition import is_plain_fold, label, path_of, record_of
 
 
-def single(
+def reduction(call: Call, x: Value, **options: Any) -> Reducing:
+    return _single(call.record.fold, x, **options)
+
+
+def _single(
     name: str, x: Value, *, axis: Any = None, keepdims: bool = False, **options: Any
 ) -> Reducing:
     if options.keys() - ({"dtype"} if name.endswith(("sum", "prod")) else set()):
@@ -29,12 +34,12 @@ def single(
 
 
 def coarsen(
-    reduction: Any, x: Value, factors: dict[int, int], trim_excess: bool, **options: Any
+    _: Call, func: Any, x: Value, factors: dict[int, int], trim_excess: bool, **options: Any
 ) -> Reducing:
-    name, shape = known.full_name(reduction), x.layout.shape
-    is_mean = name == "numpy.mean"
-    if not is_mean and name not in known.FOLDS:
-        raise CannotFuse(f"coarsen with {known.label(reduction, {})}")
+    record, shape = record_of(func), x.layout.shape
+    is_mean = path_of(func) == "numpy.mean"
+    if not (is_mean or is_plain_fold(record)):
+        raise CannotFuse(f"coarsen with {label(func, {})}")
     window = [operator.index(factors.get(axis, 1)) for axis in range(len(shape))]
     for length, side in zip(shape, window, strict=True):
         if not 0 < side <= length or (length % side and not trim_excess):
@@ -47,10 +52,10 @@ def coarsen(
         dtype = options["dtype"] = total_dtype("mean", x, options.get("dtype"))
         if dtype.kind != "f":
             raise CannotFuse(f"coarsen with a mean of {dtype}")
-    kind = "sum" if is_mean else known.FOLDS[str(name)]
+    kind = "sum" if is_mean else record.fold
 
     def assemble(out: Any) -> Any:
         out = out.squeeze(axes)
         return np.divide(out, math.prod(window), out=out) if is_mean else out
 
-    return single(kind, windows, axis=axes, keepdims=True, **options)._replace(assemble=assemble)
+    return _single(kind, windows, axis=axes, keepdims=True, **options)._replace(assemble=assemble)

@@ -1,7 +1,7 @@
-"""Stands for the array that Dask makes by concatenating partial results.
+"""A traced stand-in for the array that Dask makes by concatenating partial results.
 
-Each has length 1 along the reduced axes. Reducing them is so an elementwise expression, and
-Dask's own code for a merge can be traced as it is.
+Each partial result has length 1 along the reduced axes. Reducing the stack is therefore an
+elementwise expression, and Dask's own code for a merge can be traced as it is.
 """
 
 from __future__ import annotations
@@ -32,17 +32,17 @@ _COMBINED_BY: dict[str, Callable[[Any, Any], Any]] = {
 
 
 class Stack(NDArrayOperatorsMixin):
-    """A stack of one value is broadcast against a stack of several."""
+    """Traced partial results, side by side. A stack of one broadcasts against a longer stack."""
 
     def __init__(self, values: Sequence[Value], axes: tuple[int, ...]) -> None:
         self.values = values
-        #: Those along which the values lie. Once they are dropped, there are none.
+        #: The axes along which the values are stacked. Empty once a reduction has dropped them.
         self.axes = axes
         self.dtype = values[0].dtype
         self.size = len(values) * math.prod(values[0].layout.shape)
 
     def _each(self, func: Callable[..., Any], *operands: Any) -> Stack:
-        """*func* of the *operands*, which are stacks and numbers, value by value."""
+        """Apply *func* to the *operands*, which are stacks and numbers, value by value."""
         stacks = [x for x in operands if type(x) is Stack]
         if any(stack.axes != self.axes for stack in stacks):
             raise CannotFuse("this merge of partial results")
@@ -89,7 +89,7 @@ class Stack(NDArrayOperatorsMixin):
         stack = self.astype(total_dtype(name, self.values[0], dtype))
         if name == "nansum":
             stack[stack != stack] = 0
-        # NumPy starts from these, which shows in a zero's sign and in complex infinities.
+        # NumPy starts from 0 or 1, which affects the sign of a zero and complex infinities.
         start = [stack.dtype.type(name == "prod")] if name.endswith(("sum", "prod")) else []
         total = functools.reduce(_COMBINED_BY[name], [*start, *stack.values])
         if keepdims:

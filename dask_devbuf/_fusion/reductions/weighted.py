@@ -15,6 +15,7 @@ from dask_devbuf._kernels.errors import CannotFuse
 from dask_devbuf._kernels.folds import fold
 from dask_devbuf._kernels.layout import c_layout
 from dask_devbuf._kernels.tracer import Value
+from dask_devbuf._steps.calls import Call
 
 #: A name for each axis.
 Indices = Sequence[Hashable]
@@ -23,9 +24,14 @@ NOT_WEIGHTED = "a product that is not a weighted sum"
 
 
 def einsum(
-    *operands: Value, subscripts: str, ncontract_inds: int, kernel_dtype: Any, optimize: Any
+    _: Call,
+    *operands: Value,
+    subscripts: str,
+    ncontract_inds: int,
+    kernel_dtype: Any,
+    optimize: Any,
 ) -> Reducing:
-    given, _, kept = subscripts.partition("->")
+    given, kept = subscripts.partition("->")[::2]
     summed = _weighted_sum(operands, given.split(","), kept)
     if optimize or (kernel_dtype is not None and np.dtype(kernel_dtype) != summed.value.dtype):
         raise CannotFuse("these arguments of einsum")
@@ -34,7 +40,9 @@ def einsum(
     return summed._replace(assemble=lambda out: out.reshape(shape))
 
 
-def tensordot(a: Value, b: Value, *, axes: Sequence[Sequence[int]], is_sparse: bool) -> Reducing:
+def tensordot(
+    _: Call, a: Value, b: Value, *, axes: Sequence[Sequence[int]], is_sparse: bool
+) -> Reducing:
     kind = np.result_type(a.dtype, b.dtype).kind
     # BLAS skips a lone weight of zero even beside NaN, and has its own complex infinities.
     if kind == "c" or (kind == "f" and 1 in (math.prod(x.layout.shape) for x in (a, b))):
@@ -58,7 +66,7 @@ def tensordot(a: Value, b: Value, *, axes: Sequence[Sequence[int]], is_sparse: b
 
 
 def _weighted_sum(operands: Sequence[Value], terms: Sequence[Indices], kept: Indices) -> Reducing:
-    """Its output has the *kept* indices first."""
+    """Plan the sum of the operands' product. The output has the *kept* indices first."""
     indices = max(terms, key=len)
     if any(len(set(term)) < len(term) or set(term) - set(indices) for term in terms):
         raise CannotFuse(NOT_WEIGHTED)

@@ -1,4 +1,7 @@
-"""Functions that draw random numbers, which one trace would freeze and each task would repeat."""
+"""Recognises and reseeds functions that draw random numbers.
+
+A trace of such a function would freeze one draw, and each task's copy would repeat the others'.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from dask_devbuf._kernels.stencil.references import references
+from dask_devbuf._closures import references
 
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 _NAMES = frozenset({"random", "default_rng", "RandomState", "rvs", "urandom"})
@@ -33,7 +36,7 @@ def _generators(func: Any) -> list[Any]:
 
 
 def draw_seed(func: Any) -> tuple[int, ...]:
-    """A number from each generator that *func* refers to."""
+    """Draw a number from each generator that *func* refers to."""
     return tuple(int(generator.random() * 2**53) for generator in _generators(func))
 
 

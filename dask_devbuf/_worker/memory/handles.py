@@ -1,4 +1,4 @@
-"""Finds what lets a task change state that no checksum of its inputs would show.
+"""Finds handles: objects through which a task could change state that no checksum would show.
 
 A task that can reach a queue, a lock, an open file or the like must not run a second time.
 """
@@ -15,11 +15,11 @@ from typing import Any
 from dask.task_spec import Task
 from dask.typing import Key
 
+from dask_devbuf._closures import Walk, captured, held_by, is_function
 from dask_devbuf._compat.patches import unpatched
 from dask_devbuf._fallback import effects
-from dask_devbuf._fallback.authors import inside, is_data
-from dask_devbuf._fallback.origins import is_function, library_module
-from dask_devbuf._steps import known
+from dask_devbuf._fallback.authors import is_data
+from dask_devbuf._fallback.origins import library_module
 from dask_devbuf._steps.calls import flatten
 from dask_devbuf._worker.memory import mentions
 
@@ -30,9 +30,9 @@ _HANDLE_PACKAGES = frozenset(_PACKAGES.split())
 #: To set an event or read a future again changes nothing. P2P's ids and frames are plain values.
 _REPEATABLE = ("Event", "Future", "_local")
 _REPEATABLE_MODULES = ("distributed.shuffle", "distributed.protocol")
-#: These hold data, logs or settings. Any lock or file inside them is their own affair.
+#: Objects of these packages hold data, logs or settings. Their locks and files are internal.
 _SEALED_PACKAGES = frozenset(["dask_devbuf", "logging", "pandas", "xarray"])
-#: Code that names one of these gets a handle of its own, by package. None stands for any name.
+#: By package, the names through which code can get a handle for itself. None means any name.
 _GATEWAYS = {
     "distributed": """Client Lock MultiLock Queue Semaphore Variable default_client get_client
         worker_client""",
@@ -49,43 +49,37 @@ _GROWING = frozenset({"append", "resize"})
 
 
 def find_handle(spec: Any, data: Mapping[Key, Any]) -> str | None:
-    """Words for a handle in the task's arguments, inputs or code. This is slow."""
+    """Describe a handle in the task's arguments, inputs or code, if there is one. This is slow."""
     return _Search(_exposed(spec, data)).run()
 
 
 def _exposed(spec: Any, data: Mapping[Key, Any]) -> list[Any]:
-    """All that the task is given, but for the stores and locks of steps that may be repeated.
-
-    Dask reads and writes whole regions, and this package's steps may call a function many times.
-    """
+    """The task's functions and arguments, except those of steps that may reuse their handles."""
     if not isinstance(spec, Task):
         return [spec, *data.values()]
     found = []
     for call in flatten(spec, data, on_host=False)[0]:
-        if call.name not in known.READS_AND_WRITES and not known.is_ours(call.func):
+        if not call.record.may_reuse_handles:
             found += [call.func, *(slot.value for slot in call.operands)]
     return found
 
 
 class _Search:
     def __init__(self, parts: list[Any]) -> None:
-        self._pending = parts
-        self._seen: dict[int, Any] = {}
+        self._walk = Walk(parts)
+        #: The names and strings in the code that has been found.
         self._words: set[object] = set()
-        #: The words that would mean an append, given the ways to open files that it names.
+        #: The words that would mean that the task appends to a file.
         self._harmful_words: set[str] = {"append_dim"}
 
     def run(self) -> str | None:
-        while self._pending:
-            part = unpatched(self._pending.pop())
+        for part in map(unpatched, self._walk):
             if type(part) in weakref.ProxyTypes:
                 return "a weak proxy"
             if type(part) is str and part in _KEEPING_MODES:
                 self._words.add(part)
-            if id(part) not in self._seen and not is_data(part):
-                self._seen[id(part)] = part
-                if found := self._visit(part):
-                    return found
+            if not is_data(part) and (found := self._visit(part)):
+                return found
         if self._words & _OPENING:
             self._harmful_words |= _KEEPING_MODES
         return "a file that it adds to" if self._words & self._harmful_words else None
@@ -99,12 +93,12 @@ class _Search:
         if _is_handle(part, module):
             return f"an object of type {type(part).__name__}"
         if not _is_sealed(part, module):
-            self._pending += [*inside(part), *([] if module else [type(part)])]
+            self._walk.follow([*held_by(part), *([] if module else [type(part)])])
         return None
 
     def _visit_code(self, code: Any, module: str | None) -> str | None:
         if module is None and isinstance(code, type):
-            self._pending += [*code.__bases__, *vars(code).values()]
+            self._walk.follow([*code.__bases__, *vars(code).values()])
         elif module is None and type(code) is FunctionType:
             return self._visit_function(code)
         elif module is not None:
@@ -113,21 +107,17 @@ class _Search:
                 return f"{module.partition('.')[0]}.{code.__name__}"
             if module.startswith(_GROWING_PACKAGES):
                 self._harmful_words |= _KEEPING_MODES | _GROWING
-        self._pending += inside(code)
+        self._walk.follow(held_by(code))
         return None
 
     def _visit_function(self, func: FunctionType) -> str | None:
         if name := mentions.changed_global(func):
             return f"the global {name}, which it changes"
         self._words |= mentions.words_in(func)
-        held = [*_captured_by(func), *(func.__defaults__ or ()), func.__kwdefaults__]
+        held = captured(func)
         named = mentions.values_named_by(func, held)
-        self._pending += [*held, *(each for each in named if not _is_foreign(each, func))]
+        self._walk.follow([*held, *(each for each in named if not _is_foreign(each, func))])
         return None
-
-
-def _captured_by(func: FunctionType) -> list[Any]:
-    return [value for cell in func.__closure__ or () for value in inside(cell)]
 
 
 def _is_error(code: Any) -> bool:
@@ -140,7 +130,7 @@ def _package_of(part: Any) -> str:
 
 
 def _is_foreign(part: Any, caller: FunctionType) -> bool:
-    """Whether it is the code of another installed package, whose locks and caches are its own."""
+    """Whether *part* is code of another installed package, whose locks and caches are internal."""
     package = _package_of(part)
     if not isinstance(part, type | FunctionType) or package == _package_of(caller):
         return False

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import dis
 import sys
-from collections.abc import Iterator, MutableSequence, MutableSet
+from collections.abc import MutableSequence, MutableSet
 from itertools import pairwise
-from types import CodeType, FunctionType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from dask_devbuf._backends.array_proxy import leaves
-from dask_devbuf._fallback.origins import codes_in
+from dask_devbuf._closures import Walk, codes_in, instructions, named_globals, names_in
 
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
 _COLLECTIONS = (MutableSequence, MutableSet, dict)
@@ -18,46 +17,32 @@ _CHANGING = "add append appendleft clear discard extend insert pop popitem pople
 
 
 def words_in(func: FunctionType) -> set[object]:
-    """The names, keywords and strings in its code."""
+    """The names, keywords and strings in the code of *func*."""
     codes = list(codes_in(func.__code__))
     strings = (each for each in leaves([code.co_consts for code in codes]) if type(each) is str)
-    return {*strings, *(name for code in codes for name in code.co_names)}
+    return {*strings, *names_in(func.__code__)}
 
 
 def values_named_by(func: FunctionType, held: list[Any]) -> list[Any]:
-    """Its globals, and what it takes from a module: a global, one it imports, or one it *held*."""
-    names = {name for code in codes_in(func.__code__) for name in code.co_names}
-    scope = {**getattr(func, "__builtins__", {}), **func.__globals__}
-    found = [scope[step.argval] for step in _steps(func, "LOAD_GLOBAL") if step.argval in scope]
-    for step in _steps(func, "IMPORT_NAME"):
-        found += [sys.modules.get(step.argval), sys.modules.get(step.argval.partition(".")[0])]
-    modules, seen = [each for each in (*found, *held) if isinstance(each, ModuleType)], set()
-    while modules:
-        if (module := modules.pop()) not in seen:
-            seen.add(module)
-            taken = [vars(module)[name] for name in names & vars(module).keys()]
-            modules += [each for each in taken if isinstance(each, ModuleType)]
-            found += taken
+    """The globals that *func* reads, and what it takes from a global, imported or *held* module."""
+    found, names = named_globals(func, with_builtins=True), names_in(func.__code__)
+    for op in instructions(func.__code__):
+        if op.opname == "IMPORT_NAME":
+            found += [sys.modules.get(op.argval), sys.modules.get(op.argval.partition(".")[0])]
+    for module in (walk := Walk([*found, *held])):
+        if isinstance(module, ModuleType):
+            found += (taken := [vars(module)[name] for name in names & vars(module).keys()])
+            walk.follow(taken)
     return found
 
 
 def changed_global(func: FunctionType) -> str | None:
-    """The name of a global that it counts up, or of a collection that it adds to or takes from."""
-    for code in codes_in(func.__code__):
-        for step, after in pairwise(_instructions(code)):
-            if step.opname == "BINARY_OP" and after.opname == "STORE_GLOBAL":
-                return str(after.argval)
-            is_change = after.opname in _ATTRIBUTES and after.argval in _CHANGING.split()
-            is_global = is_change and step.opname == "LOAD_GLOBAL"
-            if is_global and isinstance(func.__globals__.get(step.argval), _COLLECTIONS):
-                return str(step.argval)
+    """The name of a global counter or collection that *func* changes, if there is one."""
+    for op, after in pairwise(instructions(func.__code__)):
+        if op.opname == "BINARY_OP" and after.opname == "STORE_GLOBAL":
+            return str(after.argval)
+        is_change = after.opname in _ATTRIBUTES and after.argval in _CHANGING.split()
+        is_global = is_change and op.opname == "LOAD_GLOBAL"
+        if is_global and isinstance(func.__globals__.get(op.argval), _COLLECTIONS):
+            return str(op.argval)
     return None
-
-
-def _steps(func: FunctionType, opname: str) -> Iterator[dis.Instruction]:
-    for code in codes_in(func.__code__):
-        yield from (step for step in _instructions(code) if step.opname == opname)
-
-
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    return (step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG")

@@ -1,4 +1,8 @@
-"""Finds out whether a task has left its inputs and all else as they were, and so may run again."""
+"""Decides whether a task may run again, because its first run has changed nothing.
+
+A task such as ``(x + 1).sum()`` is safe by its steps' records. For a user's function, checksums
+must show that the inputs are unchanged, and `find_handle` must find no queue, file or the like.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +10,6 @@ import io
 import pickle
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
@@ -18,35 +21,33 @@ from dask.typing import Key
 from distributed.protocol.cuda import cuda_dumps
 
 from dask_devbuf._backends.discovery import backend_of
+from dask_devbuf._closures import Walk, captured, held_by
 from dask_devbuf._comm.skeleton import is_host_frame
 from dask_devbuf._device.device import Device
 from dask_devbuf._device.layout import flat_bytes, without_repeats
 from dask_devbuf._device.scheduler import current_device
 from dask_devbuf._device.storage import BufferBase, storage_of
 from dask_devbuf._device.thread import Effort, thread_state
-from dask_devbuf._fallback.authors import inside
 from dask_devbuf._fallback.origins import is_copy
-from dask_devbuf._steps import known
-from dask_devbuf._steps.calls import contents, name_of
+from dask_devbuf._steps.calls import contents, record_of_task
 from dask_devbuf._worker.memory.handles import find_handle
 
 CHANGED = "it has changed an input"
 UNKNOWN = "it is not known whether it has changed an input"
 
-_READING_STEPS = (known.COMPILED | known.MOVES) - {"dask.array.core.load_store_chunk"}
 _CONSTANTS = (type(None), int, float, complex, str, bytes, range, type(...), np.generic, np.dtype)
 _CODE = (type, ModuleType, FunctionType, np.ufunc)
-#: Objects of these are no data, and have no checksum. `find_handle` judges them.
+#: Objects of these packages are not data, and have no checksum. `find_handle` judges them.
 _HANDLE_PACKAGES = frozenset({"distributed", "threading", "_thread", "asyncio", "logging"})
 
 _current: ContextVar[InputWatch | None] = ContextVar("input_watch", default=None)
 
 
 class InputWatch:
-    """Make it on the task's thread, just before the task's own code runs."""
+    """Watches a task's inputs. Create it on the task's thread, just before the task's code runs."""
 
     def __init__(self, spec: Any, data: Mapping[Key, Any], device: Device, *, now: bool) -> None:
-        """Unless a checksum is taken *now*, only a task that can change nothing is known safe."""
+        """*now* takes checksums. Without them, only a task that can change nothing is safe."""
         self._spec, self._data, self._device = spec, data, device
         self._takes_checksums = now
         #: Values, each with its checksum if it has one.
@@ -101,7 +102,7 @@ def watch_as_input(value: object) -> None:
 def _only_reads(spec: Any) -> bool:
     steps = [node for node in contents(spec) if isinstance(node, Task)]
     return bool(steps) and all(
-        (name_of(step) in _READING_STEPS or known.is_ours(step.func))
+        record_of_task(step).only_reads
         and not any(isinstance(value, Task) for value in step.kwargs.values())
         for step in steps
     )
@@ -129,29 +130,22 @@ def _is_handle(value: object) -> bool:
     return isinstance(value, _CODE) or package in _HANDLE_PACKAGES
 
 
-def _captured(func: FunctionType) -> list[Any]:
+def _pickled_with(func: FunctionType) -> list[Any]:
     """The values that were pickled with *func*. One that was imported by name has none."""
     if not is_copy(func):
         return []
-    values = [value for name, value in func.__globals__.items() if not name.startswith("__")]
-    for cell in func.__closure__ or ():
-        with suppress(ValueError):  # The cell is empty.
-            values.append(cell.cell_contents)
-    return [*values, *(func.__defaults__ or ()), *(func.__kwdefaults__ or {}).values()]
+    own = [value for name, value in func.__globals__.items() if not name.startswith("__")]
+    return own + captured(func)
 
 
 def _are_constants(values: list[Any]) -> bool:
-    pending, functions = list(values), set()
-    while pending:
-        value = pending.pop()
+    for value in (walk := Walk(values)):
         if isinstance(value, partial):
-            pending += [value.func, *value.args, *value.keywords.values()]
+            walk.follow([value.func, *value.args, *value.keywords.values()])
         elif isinstance(value, tuple | frozenset):
-            pending += value
+            walk.follow(value)
         elif isinstance(value, FunctionType):
-            if value not in functions:
-                functions.add(value)
-                pending += _captured(value)
+            walk.follow(_pickled_with(value))
         elif not (isinstance(value, _CONSTANTS) or type(value) is slice or _is_handle(value)):
             return False
     return True
@@ -167,7 +161,7 @@ class _Sink(io.RawIOBase):
 
 
 class _Pickler(pickle.Pickler):
-    """Writes what a value holds, for the checksum alone. It copies one array at a time."""
+    """Writes a value's contents for a checksum, not for loading. It copies one array at a time."""
 
     def __init__(self, sink: _Sink, device: Device) -> None:
         super().__init__(sink, protocol=5)
@@ -178,11 +172,11 @@ class _Pickler(pickle.Pickler):
             return NotImplemented
         if isinstance(value, FunctionType):
             # A list is filled after it is made, so a function may refer to itself.
-            return list, ((id(value),),), None, iter(_captured(value))
+            return list, ((id(value),),), None, iter(_pickled_with(value))
         if _is_handle(value):
             return tuple, ((id(value),),)
         if isinstance(value, BuiltinFunctionType | MethodType):
-            return list, ((value.__name__,),), None, iter(inside(value))
+            return list, ((value.__name__,),), None, iter(held_by(value))
         if isinstance(value, BufferBase):
             storage = storage_of(value)
             if storage.block is None:

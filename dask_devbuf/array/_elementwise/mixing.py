@@ -1,8 +1,8 @@
 """Refuses a function for `elementwise` whose result for one element depends on the others.
 
 A function that has been traced cannot mix elements. Any other is run on tiles, so it is first
-tried on a few of the chunk's own elements, in different company. A chunk may lack the elements
-that would change its maximum, so for a function that reduces, some company is made up.
+tried on a few of the chunk's own elements, each time beside other elements. A chunk may lack the
+elements that would change its maximum, so a function that reduces also gets made-up outliers.
 """
 
 from __future__ import annotations
@@ -18,17 +18,17 @@ from numpy.typing import NDArray
 
 from dask_devbuf._backends.discovery import backend_of
 from dask_devbuf._backends.protocol import Array
+from dask_devbuf._closures import references
 from dask_devbuf._device.scheduler import current_device
-from dask_devbuf._kernels.stencil.references import references
 from dask_devbuf.array._chunks import checked, on_host, to_device
 
-#: A tracer that meets one of these has the proof, even if no sample would show their effect.
+#: Meeting one of these while tracing proves that elements mix, even if no sample shows it.
 #: ``any``, ``min``, ``sum`` and the like are not here, since they often only guard a branch.
 _STATISTICS = "mean average median percentile quantile std var cumsum cumprod accumulate"
 _MIXING = frozenset(prefix + name for prefix in ("", "nan") for name in _STATISTICS.split())
 _GUARDS = "all any amax amin count_nonzero max min nanmax nanmin nansum norm ptp sum"
 _REDUCING = _MIXING | set(_GUARDS.split())
-#: Made-up elements lie so many times as far from zero as the sample's largest, plus one.
+#: An outlier is this many times the sample's largest magnitude plus one.
 FARTHER = 1000
 #: The sample is chosen from about this many elements, spread over the chunk.
 POOL_SIZE = 4096
@@ -44,14 +44,15 @@ Columns = list[NDArray[Any]]
 def require_elementwise(
     func: Any, call: Callable[..., Any], inputs: Sequence[Array], refusal: str
 ) -> None:
-    """*call* gives tiles to *func*, and *refusal* is why that could not be traced.
+    """Raise if *func* mixes elements.
 
-    *inputs* have one shape, with elements.
+    *call* passes tiles to *func*, and *refusal* says why *func* could not be traced. The *inputs*
+    have one shape, and are not empty.
     """
     name = refusal.replace(".", " ").rpartition(" ")[2]
     if name in _MIXING and refusal.startswith(("function", "attribute")):
         raise _refusal(f"func calls {name} on its argument")
-    if inputs[0].ndim and _depends_on_company(call, inputs, _takes_strangers(func)):
+    if inputs[0].ndim and _depends_on_others(call, inputs, _may_get_outliers(func)):
         raise _refusal("func gives an element another value when the elements around it differ")
 
 
@@ -63,21 +64,21 @@ def _refusal(finding: str) -> ValueError:
     )
 
 
-def _takes_strangers(func: Any) -> bool:
-    """Whether it names a reduction, and has no loop there that might never end on odd values."""
+def _may_get_outliers(func: Any) -> bool:
+    """Whether *func* names a reduction, in code with no loop that an outlier could make endless."""
     codes = [x for x in references(func) if isinstance(x, CodeType) and _REDUCING & {*x.co_names}]
-    steps = (step for code in codes for step in dis.get_instructions(code))
-    return bool(codes) and not any("BACKWARD" in step.opname for step in steps)
+    ops = (op for code in codes for op in dis.get_instructions(code))
+    return bool(codes) and not any("BACKWARD" in op.opname for op in ops)
 
 
-def _depends_on_company(func: Callable[..., Any], inputs: Sequence[Array], strangers: bool) -> bool:
+def _depends_on_others(func: Callable[..., Any], inputs: Sequence[Array], outliers: bool) -> bool:
     columns, extremes = _sample(inputs)
     ndim, count = inputs[0].ndim, len(columns[0])
-    columns = [np.concatenate([column, _strangers(column)]) for column in columns]
+    columns = [np.concatenate([column, _outliers(column)]) for column in columns]
     is_on_device = backend_of(inputs[0])
 
     def results(positions: NDArray[Any]) -> NDArray[Any] | None:
-        """None if *func* cannot take this shape, as one that holds an array of weights cannot."""
+        """The results for these elements; None if *func* fails on this shape, as with weights."""
         tiles: list[Any] = [column[positions] for column in columns]
         if is_on_device:
             tiles = [to_device(tile, current_device()) for tile in tiles]
@@ -97,11 +98,11 @@ def _depends_on_company(func: Callable[..., Any], inputs: Sequence[Array], stran
         return False
     shuffled = np.resize(np.random.default_rng(0).permutation(count), _shape(ndim, 2 * count))
     slack = SLACK * _spread(together)
-    companies = [shuffled, *(np.full((1,) * ndim, i) for i in range(extremes))]
-    for stranger in (count, count + 1) if strangers else ():
-        among = np.r_[np.full(count, stranger), :count]
-        companies.append(np.resize(among, shuffled.shape))
-    for positions in companies:
+    arrangements = [shuffled, *(np.full((1,) * ndim, i) for i in range(extremes))]
+    for outlier in (count, count + 1) if outliers else ():
+        among = np.r_[np.full(count, outlier), :count]
+        arrangements.append(np.resize(among, shuffled.shape))
+    for positions in arrangements:
         found, is_real = results(positions), positions < count
         if found is None:
             continue
@@ -111,7 +112,7 @@ def _depends_on_company(func: Callable[..., Any], inputs: Sequence[Array], stran
 
 
 def _sample(inputs: Sequence[Array]) -> tuple[Columns, int]:
-    """Matching elements of the *inputs*, and how many of the first are extremes or NaN."""
+    """Return matching elements of the *inputs*, and how many leading ones are extremes or NaN."""
     shape = inputs[0].shape
     per_axis = max(2, round(POOL_SIZE ** (1 / max(1, sum(length > 1 for length in shape)))))
     index = tuple(slice(None, None, -(-length // per_axis)) for length in shape)
@@ -129,7 +130,7 @@ def _sample(inputs: Sequence[Array]) -> tuple[Columns, int]:
     return columns, len(extremes)
 
 
-def _strangers(column: NDArray[Any]) -> NDArray[Any]:
+def _outliers(column: NDArray[Any]) -> NDArray[Any]:
     """Two elements, far below and far above those of *column*, as far as its dtype goes."""
     if column.dtype.kind not in "iufc":
         return np.array([False, True]) if column.dtype == bool else column[:2]

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from dask_devbuf._closures import references
 from dask_devbuf._device.plain import require_plain
 from dask_devbuf._device.storage import check_count
 from dask_devbuf._kernels.layout import Shape
-from dask_devbuf._kernels.stencil.references import references
 from dask_devbuf._kernels.stencil.scheme import BOUNDARIES, Scheme
 from dask_devbuf.array._interop.labels import common_dims, is_labelled
 

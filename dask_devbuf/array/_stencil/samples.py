@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from dask_devbuf._closures import references
 from dask_devbuf._kernels.layout import Shape
 from dask_devbuf._kernels.nodes import DType
-from dask_devbuf._kernels.stencil.references import references
 from dask_devbuf._kernels.stencil.scheme import Scheme
 
 #: A sample has no more cells than this on an axis that is given whole, unless that fails.

@@ -7,15 +7,15 @@ answer, and a function that uses anything unknown gets no advice.
 from __future__ import annotations
 
 import builtins
-import dis
 import functools
 from collections.abc import Iterable, Mapping
-from inspect import getattr_static, getclosurevars
+from inspect import getattr_static
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from dask_devbuf._closures import Walk, captured, instructions, named_globals
 from dask_devbuf._kernels.ufuncs import REAL
 
 #: A function that leads to more functions than this is not looked into.
@@ -31,55 +31,51 @@ _NUMBERS = (int, float, complex, np.number, np.bool, np.dtype, type(None))
 
 
 class _Code(NamedTuple):
-    #: The attributes that it reads, calls or imports.
+    #: The attributes that the code reads, calls or imports.
     attributes: frozenset[str]
     has_arithmetic: bool
-    #: It indexes with more than slices, multiplies matrices or defines a function.
+    #: The code indexes with more than slices, multiplies matrices or defines a function.
     is_opaque: bool
 
 
 @functools.lru_cache(maxsize=256)
 def _read(code: CodeType) -> _Code:
-    steps = list(dis.get_instructions(code))
-    operators = {step.argrepr for step in steps if step.opname in ("BINARY_OP", "COMPARE_OP")}
-    opnames = {step.opname for step in steps}
+    ops = instructions(code)
+    operators = {op.argrepr for op in ops if op.opname in ("BINARY_OP", "COMPARE_OP")}
+    opnames = {op.opname for op in ops}
     indexes = "[]" in operators or not opnames.isdisjoint({"BINARY_SUBSCR", "STORE_SUBSCR"})
-    slices = any("SLICE" in step.opname or "slice(" in step.argrepr for step in steps)
+    slices = any("SLICE" in op.opname or "slice(" in op.argrepr for op in ops)
     reads = "LOAD_ATTR", "LOAD_METHOD", "IMPORT_NAME", "IMPORT_FROM"
     return _Code(
-        frozenset(step.argval for step in steps if step.opname in reads),
+        frozenset(op.argval for op in ops if op.opname in reads),
         bool(operators - {"[]"}),
         (indexes and not slices) or bool(operators & {"@", "@="}) or "MAKE_FUNCTION" in opnames,
     )
 
 
 def could_be_compiled(func: Any, args: Iterable[Any]) -> bool:
-    """Whether *func* computes, and only with operators, slices and functions that have kernels.
+    """Whether *func* does arithmetic, using only operators, slices and functions with kernels.
 
-    *args* are its arguments, among which may be further functions.
+    Any functions among its *args* are held to the same rule.
     """
-    pending, seen, computes = [func, *filter(callable, args)], set[int](), False
-    while pending:
-        if id(value := pending.pop()) in seen or isinstance(value, _NUMBERS):
+    functions, computes = 0, False
+    for value in (walk := Walk([func, *filter(callable, args)])):
+        if isinstance(value, _NUMBERS):
             continue
         if name := _library_name(value):
             if name not in _NAMES and name not in _LIBRARIES:
                 return False
             computes |= name in _COMPUTING
             continue
-        seen.add(id(value))
         function, own = _function_of(value)
-        if function is None or len(seen) > MOST_FUNCTIONS:
+        if function is None or (functions := functions + 1) > MOST_FUNCTIONS:
             return False
         code = _read(function.__code__)
         if code.is_opaque or code.attributes.difference(_NAMES, _LIBRARIES, own):
             return False
         computes |= code.has_arithmetic or not code.attributes.isdisjoint(_COMPUTING)
-        try:
-            pending += _values_in(function)
-        except ValueError:
-            return False  # A variable of its closure has no value yet.
-        pending += (own[name] for name in code.attributes if name in own)
+        walk.follow(captured(function) + named_globals(function, with_builtins=True))
+        walk.follow(own[name] for name in code.attributes if name in own)
     return computes
 
 
@@ -107,12 +103,3 @@ def _function_of(value: Any) -> tuple[FunctionType | None, Mapping[str, Any]]:
         return function, object.__getattribute__(owner, "__dict__")
     except AttributeError:
         return function, {}
-
-
-def _values_in(function: FunctionType) -> list[Any]:
-    """What the names of *function* stand for, other than those of its arguments."""
-    names = getclosurevars(function)
-    used = set(function.__code__.co_names) - _read(function.__code__).attributes
-    outer = {**names.builtins, **names.globals}
-    defaults = *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
-    return [*names.nonlocals.values(), *(outer[n] for n in used if n in outer), *defaults]

@@ -7,7 +7,7 @@ import pytest
 from numpy import exp, sort
 from numpy.fft import fft
 
-from dask_devbuf._fusion.cellwise import could_be_compiled
+from dask_devbuf._fusion.advice import could_be_compiled
 
 SCALE = 2.5
 ORDER = np.arange(4)

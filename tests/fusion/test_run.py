@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import pkgutil
 import tracemalloc
 from operator import add, gt, mul, neg, sub
 
@@ -11,12 +10,10 @@ import pytest
 from dask.array.chunk import astype
 from dask.array.reductions import arg_chunk, mean_agg
 from dask.task_spec import List, Task
-from tlz import curry
 
-from dask_devbuf._fusion.run import MOST_WAITING
+from dask_devbuf._fusion.gain import MOST_WAITING
 from dask_devbuf._kernels.host import target
 from dask_devbuf._kernels.target import KernelCache
-from dask_devbuf._steps import known
 from tests.fusion.rig import fused, run, task_of
 
 A = np.arange(12.0).reshape(3, 4)
@@ -37,13 +34,6 @@ def launches(monkeypatch):
 @pytest.fixture
 def broken_compiler(monkeypatch):
     monkeypatch.setattr(target, "_kernels", KernelCache(lambda variant: 1 / 0))
-
-
-def test_each_known_name_is_a_function_of_this_dask_and_numpy():
-    names = known.COMPILED | known.MOVES | {known.SUBGRAPH, known.ENFORCE_DTYPE, known.APPLY}
-    for name in names.union(*known.SKIPS_NAN, *known.EXTREMES) - {known.UFUNC, known.MERGED_FOLD}:
-        func = pkgutil.resolve_name(name)
-        assert known.full_name(func.func if isinstance(func, curry) else func) == name
 
 
 def test_a_chain_and_its_reduction_are_one_kernel(launches):

@@ -1,0 +1,60 @@
+"""The one walk over what a function can reach."""
+
+import functools
+from types import SimpleNamespace
+
+from dask_devbuf._closures import Walk, captured, held_by, named_globals, references
+
+SCALE = 2.5
+real = "not the attribute"
+
+
+def test_a_walk_yields_each_object_once_and_ends_on_a_cycle():
+    inner = []
+    outer = [inner, inner]
+    inner.append(outer)
+    found = []
+    for value in (walk := Walk([outer])):
+        found.append(id(value))
+        walk.follow(value)
+    assert found == [id(outer), id(inner)]
+
+
+def test_an_object_that_only_the_walk_holds_does_not_hide_a_later_one():
+    count = 0
+    for _ in (walk := Walk([[]])):
+        if (count := count + 1) < 100:
+            walk.follow([[]])
+    assert count == 100
+
+
+def test_a_variable_with_no_value_yet_is_left_out():
+    early = "early"
+
+    def func(x=1, *, y=2):
+        return early, late
+
+    assert captured(func) == ["early", 1, 2]
+    late = "late"
+    assert captured(func) == ["early", "late", 1, 2]
+
+
+def test_only_the_globals_that_are_read_are_named():
+    def func(x):
+        return abs(x), lambda: x.real * SCALE
+
+    assert named_globals(func) == [SCALE]
+    assert named_globals(func, with_builtins=True) == [SCALE, abs]
+
+
+def test_references_follow_the_named_attributes_and_held_by_follows_all():
+    used, unused = object(), object()
+    model = SimpleNamespace(used=used, unused=unused)
+    func = functools.partial(lambda: model.used)
+    named = {id(each) for each in references(func)}
+    assert (id(used) in named, id(unused) in named) == (True, False)
+    held = set()
+    for value in (walk := Walk([func])):
+        held.add(id(value))
+        walk.follow(held_by(value))
+    assert {id(used), id(unused)} <= held
