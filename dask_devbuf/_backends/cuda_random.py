@@ -8,46 +8,13 @@ import numpy as np
 
 _RENAMED = {"random": "random_sample", "integers": "randint"}
 #: CuPy's forms of these take NumPy's parameters in NumPy's order, and give one number a draw.
-DISTRIBUTIONS = frozenset(
-    [
-        "beta",
-        "binomial",
-        "chisquare",
-        "exponential",
-        "f",
-        "gamma",
-        "geometric",
-        "gumbel",
-        "hypergeometric",
-        "integers",
-        "laplace",
-        "logistic",
-        "lognormal",
-        "logseries",
-        "negative_binomial",
-        "noncentral_chisquare",
-        "noncentral_f",
-        "normal",
-        "pareto",
-        "poisson",
-        "power",
-        "randint",
-        "random",
-        "random_sample",
-        "rayleigh",
-        "standard_cauchy",
-        "standard_exponential",
-        "standard_gamma",
-        "standard_normal",
-        "standard_t",
-        "triangular",
-        "uniform",
-        "vonmises",
-        "wald",
-        "weibull",
-        "zipf",
-    ]
-)
+_NAMES = """
+    beta binomial chisquare exponential f gamma geometric gumbel hypergeometric integers laplace
+    logistic lognormal logseries negative_binomial noncentral_chisquare noncentral_f normal pareto
+    poisson power randint random random_sample rayleigh standard_cauchy standard_exponential
+    standard_gamma standard_normal standard_t triangular uniform vonmises wald weibull zipf
+"""
+DISTRIBUTIONS = frozenset(_NAMES.split())
 
 
 def can_draw(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

@@ -21,8 +21,8 @@ GLANCE = 256
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, bytearray, memoryview})
 #: These hold no device data that would move with them, or they lead to the whole process.
-_CLOSED = (type, ModuleType, FunctionType, MethodType, FrameType, np.ndarray, np.generic, np.dtype)
-_CLOSED_PACKAGES = frozenset(
+_OPAQUE = (type, ModuleType, FunctionType, MethodType, FrameType, np.ndarray, np.generic, np.dtype)
+_OPAQUE_PACKAGES = frozenset(
     {"pandas", "pyarrow", "distributed", "threading", "asyncio", "logging", "tornado"}
 )
 
@@ -55,7 +55,7 @@ def find_parts(value: object, device: Device, most: float = math.inf) -> list[An
 def _role(kind: type, device: Device) -> bool | None:
     if issubclass(kind, BufferBase):
         return True
-    if issubclass(kind, _CLOSED) or str(kind.__module__).partition(".")[0] in _CLOSED_PACKAGES:
+    if issubclass(kind, _OPAQUE) or str(kind.__module__).partition(".")[0] in _OPAQUE_PACKAGES:
         return False
     is_container = issubclass(kind, dict | list | tuple | set | frozenset)
     return True if not is_container and device.has_own_serializer(kind) else None

@@ -123,9 +123,7 @@ class Parcel:
             frame if isinstance(frame, memoryview) else _export(frame, device)
             for frame in self.frames
         ]
-        return Parcel(
-            self.backend, self.skeleton, self.layouts, frames, self.extras, self.inline_bytes
-        )
+        return self._with(list(zip(self.layouts, frames, strict=True)))
 
     def to_host(self, device: Device, *, pinned: bool = True) -> Parcel:
         """With every frame on the host. Allocates nothing on the device."""

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from dask_devbuf._backends.hostmem import BYTE
+from dask_devbuf._backends.hostmem import BYTE, span
 from dask_devbuf._backends.protocol import Array, Shape
 
 
@@ -27,14 +27,10 @@ class Layout(NamedTuple):
         """The length of the run."""
         if self.strides is None or 0 in self.shape:
             return math.prod(self.shape) * self.dtype.itemsize
-        return _span(self.shape, self.strides, self.dtype.itemsize)
+        return span(self.shape, self.strides, self.dtype.itemsize)
 
     def on_host(self, data: Any) -> NDArray[Any]:
         return np.ndarray(self.shape, self.dtype, data, strides=self.strides)
-
-
-def _span(shape: Shape, strides: Shape, itemsize: int) -> int:
-    return itemsize + sum(abs(s) * (n - 1) for s, n in zip(strides, shape, strict=True))
 
 
 def gapless_layout(array: Array) -> Layout | None:

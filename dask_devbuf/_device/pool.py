@@ -35,8 +35,8 @@ GRANULE = 256
 CLASS_BITS = 5
 #: The cache gives way before the pool holds more than this, as a multiple of its peak
 #: use plus a slack, so that sizes which went out of use do not fill it to the limit.
-HOARD_FACTOR = 1.5
-HOARD_SLACK = 64 * 2**20
+RETAIN_FACTOR = 1.5
+RETAIN_SLACK = 64 * 2**20
 #: How many of the most recently freed blocks a request looks at.
 LOOKBACK = 4
 
@@ -90,7 +90,7 @@ class Payer(Protocol):
 current_payer: ContextVar[Payer | None] = ContextVar("current_payer", default=None)
 
 
-class Arbiter(Protocol):
+class ShortageHandler(Protocol):
     """Decides who gets memory when there is too little."""
 
     has_waiters: bool
@@ -125,9 +125,9 @@ class RecyclingPool(ABC):
 class BlockPool(RecyclingPool):
     """Users see it as a `RecyclingPool`."""
 
-    def __init__(self, source: Upstream, limit: int) -> None:
-        self.source = source
-        self.arbiter: Arbiter | None = None
+    def __init__(self, upstream: Upstream, limit: int) -> None:
+        self.source = upstream
+        self.arbiter: ShortageHandler | None = None
         self.returns = Returns()
         #: For the blocks that are charged to nobody.
         self.unowned = Account()
@@ -135,7 +135,7 @@ class BlockPool(RecyclingPool):
         #: What other libraries held of the budget when it was last counted.
         self.foreign = 0
         self._limit = limit
-        self._source_lock = threading.Lock()
+        self._upstream_lock = threading.Lock()
         self._lock = threading.Lock()
         self._idle: defaultdict[int, list[int]] = defaultdict(list)
         self._in_flight: defaultdict[int, deque[tuple[int, list[Fence]]]] = defaultdict(deque)
@@ -148,13 +148,13 @@ class BlockPool(RecyclingPool):
 
     def _stats(self) -> PoolStats:
         with self._lock:
-            self._collect()
+            self._collect_returns()
             # In the middle of a call, the source would count our new block as foreign.
-            if self._source_lock.acquire(blocking=False):
+            if self._upstream_lock.acquire(blocking=False):
                 try:
                     self._count_foreign()
                 finally:
-                    self._source_lock.release()
+                    self._upstream_lock.release()
             in_use = self._in_use + self.foreign
             return PoolStats(
                 self._limit, in_use, self._cached, self._peak, self._requests, self._recycled
@@ -162,7 +162,7 @@ class BlockPool(RecyclingPool):
 
     def _trim(self) -> int:
         with self._lock:
-            self._collect()
+            self._collect_returns()
             blocks = itertools.chain.from_iterable(self._in_flight.values())
             queues = {q for _, fences in blocks for q, ticket in fences if q.passed < ticket}
         for queue in queues:
@@ -171,7 +171,7 @@ class BlockPool(RecyclingPool):
 
     def trim_idle(self) -> int:
         """Give back the cached blocks that no work is pending on."""
-        with self._source_lock:
+        with self._upstream_lock:
             released = self._release(None)
             self.source.trim()
         return released
@@ -198,7 +198,7 @@ class BlockPool(RecyclingPool):
         size = self.size_of(nbytes)
         with self._lock:
             if self.returns:
-                self._collect()
+                self._collect_returns()
             ptr: int | None
             if self._in_flight.get(size):
                 ptr = self._take_cached(size, queue)
@@ -211,7 +211,7 @@ class BlockPool(RecyclingPool):
                 if self.source.poison:
                     self.source.poison(ptr, size, queue.stream if queue else None)
                 return self._hand_out(ptr, size, queue)
-        with self._source_lock:
+        with self._upstream_lock:
             return self._take_fresh(size, queue)
 
     def allocate(self, nbytes: int, queue: Queue | None = None) -> Block:
@@ -227,7 +227,7 @@ class BlockPool(RecyclingPool):
                     return self.try_allocate(nbytes, queue)
             return block
 
-        return self._insist(self.size_of(nbytes), attempt)
+        return self._retry_or_raise(self.size_of(nbytes), attempt)
 
     def make_room(self, nbytes: int) -> bool:
         """Free memory for another library's request that failed. True if it is worth a retry."""
@@ -249,11 +249,11 @@ class BlockPool(RecyclingPool):
             return True
 
         try:
-            return bool(self.trim()) or self._insist(nbytes, attempt)
+            return bool(self.trim()) or self._retry_or_raise(nbytes, attempt)
         except OutOfDeviceMemory:
             return False
 
-    def _insist(self, nbytes: int, attempt: Callable[[], T | None]) -> T:
+    def _retry_or_raise(self, nbytes: int, attempt: Callable[[], T | None]) -> T:
         if nbytes > self._limit:
             raise self.exhausted(nbytes, TOO_LARGE)
         if not self.arbiter and (
@@ -277,13 +277,13 @@ class BlockPool(RecyclingPool):
 
     def _take_fresh(self, size: int, queue: Queue | None) -> Block | None:
         with self._lock:
-            self._collect()
+            self._collect_returns()
             self._count_foreign()
             needed = self._in_use + self.foreign + size
             if needed > self._limit:
                 return None
-            hoard = int(max(self._peak, needed) * HOARD_FACTOR) + HOARD_SLACK
-            excess = needed + self._cached - min(self._limit, hoard)
+            retained = int(max(self._peak, needed) * RETAIN_FACTOR) + RETAIN_SLACK
+            excess = needed + self._cached - min(self._limit, retained)
         if excess > 0:
             self._release(excess)
         # Without the source's lock, other threads can only move bytes between these two.
@@ -306,7 +306,7 @@ class BlockPool(RecyclingPool):
         """Give idle blocks back to the source until they add up to *nbytes*; or all."""
         blocks, released = [], 0
         with self._lock:
-            self._collect()
+            self._collect_returns()
             self._retire_finished()
             for size, idle in list(self._idle.items()):
                 while idle and (nbytes is None or released < nbytes):
@@ -340,7 +340,7 @@ class BlockPool(RecyclingPool):
         self.foreign = self.source.foreign_bytes()
         self._peak = max(self._peak, self._in_use + self.foreign)
 
-    def _collect(self) -> None:
+    def _collect_returns(self) -> None:
         while self.returns:
             ptr, size, fences, account = self.returns.popleft()
             account.held -= size

@@ -55,7 +55,7 @@ class DeviceScheduler:
         self.context = device.context
         self._device = device
         self.queues = self._queues = (*task_queues, device.uploads, device.downloads)
-        self._in_turn = itertools.cycle(task_queues)
+        self._round_robin = itertools.cycle(task_queues)
 
     @property
     def pool(self) -> RecyclingPool:
@@ -96,8 +96,8 @@ class DeviceScheduler:
         *reads* and *writes* list buffers, or views of them. A read waits for earlier
         writes, and a write for earlier reads and writes.
         """
-        blocks = dict.fromkeys(map(self._declared, reads), False)
-        blocks |= dict.fromkeys(map(self._declared, writes), True)
+        blocks = dict.fromkeys(map(self._declared_block, reads), False)
+        blocks |= dict.fromkeys(map(self._declared_block, writes), True)
         target = self._pick(queue)
         target.follow(self._device.current_queue())
         for block in filter(None, map(self._block_of_array, args)):
@@ -110,13 +110,13 @@ class DeviceScheduler:
 
     def _pick(self, queue: DeviceQueue | int | None) -> Queue:
         if queue is None:
-            return next(self._in_turn)
+            return next(self._round_robin)
         chosen = queue if isinstance(queue, DeviceQueue) else self.get_queue(queue)
         if not isinstance(chosen, Queue) or chosen not in self._queues:
             raise ValueError(f"{queue!r} belongs to another DeviceScheduler")
         return chosen
 
-    def _declared(self, item: object) -> Block:
+    def _declared_block(self, item: object) -> Block:
         if isinstance(item, BufferBase):
             return storage_of(item).live_block()
         if (block := self._block_of_array(item)) is None:

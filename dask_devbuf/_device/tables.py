@@ -69,7 +69,7 @@ def values_of(table: Any, dtype: np.dtype[Any]) -> Any:
     if dtype.kind in "fc":
         nulls = {"na_value": np.nan}
         for name, column in _columns(table):
-            _require_digits(name, column)
+            _require_exact_as_float(name, column)
     if hasattr(table, "to_cupy"):
         return table.astype(dtype).to_cupy(dtype=dtype, **nulls)
     if table.ndim == 2 and not nulls:
@@ -78,7 +78,7 @@ def values_of(table: Any, dtype: np.dtype[Any]) -> Any:
     return table.to_numpy(dtype=dtype, **nulls)
 
 
-def _require_digits(name: Any, column: Any) -> None:
+def _require_exact_as_float(name: Any, column: Any) -> None:
     dtype = _numpy_dtype(column)
     if dtype is None or dtype.kind not in "iu" or dtype.itemsize < 8:
         return

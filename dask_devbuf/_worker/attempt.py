@@ -69,29 +69,29 @@ class Attempt:
 
     def __call__(self, data: Data) -> Any:
         self._begin(data)
-        holder, queue = self._holder, self._threads.own_queue()
+        rerun, queue = self._holder.rerun, self._threads.own_queue()
         find_fault = self._process.device.backend.fault
         # A task that has not started is not blamed for it.
         if fault := find_fault():
             data.clear()
             raise fault
         watch = InputWatch(self.spec, data, self._process.device, now=self._checksum)
-        holder.rerun.find_obstacle, holder.rerun.started = watch.obstacle, True
+        rerun.find_obstacle, rerun.started = watch.obstacle, True
         try:
             result = self._threads.on_queue(queue, self._call, self.spec, data)
         except BaseException as error:
             # The task's own clean-up has run since it gave up, and may have changed an input.
             was_refused = any(isinstance(cause, MemoryError) for cause in causes(error))
-            holder.rerun.gave_up = holder.rerun.gave_up and was_refused and watch.obstacle() is None
+            rerun.gave_up = rerun.gave_up and was_refused and watch.obstacle() is None
             drop_locals(error)
             data.clear()
             if (fault := find_fault()) and str(fault) != str(error):
-                holder.rerun.gave_up = False
+                rerun.gave_up = False
                 raise fault from error
-            if not holder.rerun.gave_up:
+            if not rerun.gave_up:
                 raise
         else:
-            holder.rerun.gave_up = False
+            rerun.gave_up = False
             self._finish(result, queue)
             return result
         finally:

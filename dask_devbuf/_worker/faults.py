@@ -62,14 +62,14 @@ class FaultWatch:
         if self._closings:
             return
         running = [h for tasks in self._tasks.values() for h in tasks.values() if h.rerun.started]
-        guilty = (
+        at_fault = (
             running if len(running) == 1 else [h for h in running if h.admission.ran_during_fault]
         )
         for worker in self._workers:
             hold_paused(ExitStack(), worker)
             own = self._tasks.get(worker, {}).values()
-            blamed = [holder.name for holder in guilty if holder in own]
-            suspects = [] if guilty else [holder.name for holder in running if holder in own]
+            blamed = [holder.name for holder in at_fault if holder in own]
+            suspects = [] if at_fault else [holder.name for holder in running if holder in own]
             self._blamed[worker] = asyncio.get_running_loop().create_future()
             self._closings.append(asyncio.create_task(self._close(worker, fault, blamed, suspects)))
 

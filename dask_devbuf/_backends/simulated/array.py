@@ -72,7 +72,7 @@ class SimulatedArray(WrappedArray):
         if func is np.where:
             args = as_scalars(args)
         operands = leaves((args, kwargs))
-        if any(map(_outranks_us, operands)) or rules.is_missing(func):
+        if any(map(_is_other_array_type, operands)) or rules.is_missing(func):
             return NotImplemented
         rules.check_call(func, args, kwargs)
         name = func.__name__
@@ -173,7 +173,7 @@ def array_over(
     return array
 
 
-def _outranks_us(operand: object) -> bool:
+def _is_other_array_type(operand: object) -> bool:
     return (
         getattr(type(operand), "__array_ufunc__", None) is not None
         or hasattr(type(operand), "__array_function__")

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 #: How often a wait runs the stream that it waits for, if it can, ahead of all others.
-HASTE = 0.75
+AWAITED_FIRST = 0.75
 #: A stream with this much work on it is drained, as a driver's launch queue would be.
 QUEUE_DEPTH = 1024
 
@@ -131,7 +131,7 @@ class Engine:
             self._step(marker.stream)
 
     def _step(self, wanted: Stream) -> None:
-        if not (wanted.ready() and self._random.random() < HASTE):
+        if not (wanted.ready() and self._random.random() < AWAITED_FIRST):
             wanted = self._random.choice([s for s in self._busy.values() if s.ready()])
         self._run_next(wanted)
 

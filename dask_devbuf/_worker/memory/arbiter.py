@@ -27,9 +27,9 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
-from queue import Empty, SimpleQueue
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from dataclasses import dataclass
+from queue import Empty
+from typing import Any, Protocol, TypeVar
 
 from dask.utils import format_bytes, format_time
 
@@ -45,16 +45,15 @@ from dask_devbuf._worker.memory.holders import (
     label,
     reserved_by,
 )
+from dask_devbuf._worker.memory.request import GIVING_UP, Request, Wait
 from dask_devbuf._worker.memory.standoff import Standoff
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-GIVING_UP = Obstacle("this task gives up, to run again later", "Use fewer threads")
 
-
-class Spiller(Protocol):
+class SpillSource(Protocol):
     @property
     def obstacle(self) -> Obstacle | None:
         """Why it cannot spill, if that is anything but having nothing left."""
@@ -63,44 +62,8 @@ class Spiller(Protocol):
         """Move one result out of the pool, on this thread. False if there is none to move."""
 
 
-class Wait(NamedTuple):
-    """Look again when the bell rings, or after so many seconds."""
-
-    seconds: float
-
-
-@dataclass(eq=False)
-class Request(Generic[T]):
-    holder: Holder
-    nbytes: int
-    attempt: Callable[[], T | None]
-    since: float
-    #: Whether its holder had memory when it asked.
-    holds: bool
-    bell: SimpleQueue[None] = field(default_factory=SimpleQueue)
-    #: Whether it was allowed to try when it last looked.
-    has_turn: bool = False
-    failed: bool = False
-    #: Set before the bell rings, because the bell is empty again while the waiter wakes.
-    is_rung: bool = False
-    #: Those who went ahead of it because they left it room.
-    passed_by: set[Holder] = field(default_factory=set)
-    #: The serials of the tasks that have given up for it.
-    outranks: set[int] = field(default_factory=set)
-    doomed_since: float | None = None
-    is_logged: bool = False
-
-    @property
-    def is_stuck(self) -> bool:
-        return self.failed and not self.is_rung
-
-    def ring(self) -> None:
-        self.is_rung = True
-        self.bell.put(None)
-
-
 @dataclass
-class _Start:
+class _DelayedStart:
     """A task that is kept from starting."""
 
     wake: Callable[[], object]
@@ -113,7 +76,7 @@ class Arbiter:
 
     def __init__(self, pool: BlockPool, clock: Callable[[], float] = time.monotonic) -> None:
         self.pool = pool
-        self.spillers: list[Spiller] = []
+        self.spillers: list[SpillSource] = []
         #: Frees other libraries' memory, once no result is left to spill.
         self.last_resort: Callable[[], bool] = lambda: False
         #: Seconds without progress after which a wait ends.
@@ -123,7 +86,7 @@ class Arbiter:
         self._holders: dict[Holder, None] = {}
         #: Holders first, then by arrival. Replaced, never changed, so finalizers may read it.
         self._line: tuple[Request[Any], ...] = ()
-        self._starts: dict[Holder, _Start] = {}
+        self._starts: dict[Holder, _DelayedStart] = {}
         self._progress_at = -math.inf
         self.has_waiters = False
 
@@ -168,7 +131,7 @@ class Arbiter:
         self._progress_at = self._clock()
         self.ring()
 
-    def _listen(self) -> None:
+    def _watch_freed_blocks(self) -> None:
         """Hear of freed blocks only while someone waits. Needs the lock."""
         self.has_waiters = bool(self._line)
         self.pool.returns.notify = self._note_progress if self._line or self._starts else None
@@ -190,7 +153,7 @@ class Arbiter:
                 self._progress_at = self._clock()
             self._holders.pop(holder, None)
             self._starts.pop(holder, None)
-            self._listen()
+            self._watch_freed_blocks()
         if self._line or self._starts:
             self.reconsider()
 
@@ -199,12 +162,11 @@ class Arbiter:
     def try_start(self, task: Holder, wake: Callable[[], object]) -> Wait | None:
         """Add *task*, and give None; or else call *wake*, from any thread, when it may fit."""
         with self._lock:
-            if not (task.admission.inputs or task.admission.expected) or not (
-                rivals := self._rivals_of(task)
-            ):
+            needs_memory = task.admission.inputs or task.admission.expected
+            if not needs_memory or not (rivals := self._rivals_of(task)):
                 return self._admit(task)
-            start = self._starts.setdefault(task, _Start(wake, self._clock()))
-            self._listen()
+            start = self._starts.setdefault(task, _DelayedStart(wake, self._clock()))
+            self._watch_freed_blocks()
             # Its rivals may be waiting for it, so in the end it starts regardless.
             if (seconds := self._time_left(start.since)) <= 0:
                 return self._admit(task)
@@ -220,9 +182,8 @@ class Arbiter:
         """Those who keep *task* from starting now."""
         if self.is_outranked(task.serial) and not self._only_seceded_tasks_hold():
             return list(self._holders)
-        if task.admission.inputs and not self._may_pass(
-            self._line, task, sum(task.admission.inputs.values())
-        ):
+        inputs = task.admission.inputs
+        if inputs and not self._may_pass(self._line, task, sum(inputs.values())):
             return list(self._holders)
         earlier = [other for other in self._starts if other.serial < task.serial]
         rivals = [
@@ -240,14 +201,14 @@ class Arbiter:
     def serve(self, nbytes: int, attempt: Callable[[], T | None]) -> T:
         holder = current_holder()
         if this_thread.effort is not Effort.WAIT or holder is None or not self.is_holding(holder):
-            return self._serve_at_once(nbytes, attempt)
+            return self._serve_without_waiting(nbytes, attempt)
         with self.in_line(holder, nbytes, attempt) as request:
             while isinstance(outcome := self.step(request), Wait):
                 with Spending(Cause.WAITING), suppress(Empty):
                     request.bell.get(timeout=min(outcome.seconds, threading.TIMEOUT_MAX))
             return outcome
 
-    def _serve_at_once(self, nbytes: int, attempt: Callable[[], T | None]) -> T:
+    def _serve_without_waiting(self, nbytes: int, attempt: Callable[[], T | None]) -> T:
         may_spill = this_thread.effort in (Effort.SPILL, Effort.WAIT)
         while (found := attempt()) is None:
             if may_spill and self._spill():
@@ -263,16 +224,14 @@ class Arbiter:
     ) -> Iterator[Request[T]]:
         holder.rerun.gave_up = False
         self.pool.stats()  # Brings the accounts up to date.
-        holder.memory.recount()
-        holds = (
-            held_by([holder]) > 0
-            or holder.memory.may_free_anything
-            or self._may_hold_untracked_memory(holder)
-        )
+        memory = holder.memory
+        memory.recount()
+        is_known_to_hold = held_by([holder]) > 0 or memory.may_free_anything
+        holds = is_known_to_hold or self._may_hold_untracked_memory(holder)
         request = Request(holder, nbytes, attempt, self._clock(), holds)
         with self._lock:
             self._line = tuple(sorted((*self._line, request), key=lambda each: not each.holds))
-            self._listen()
+            self._watch_freed_blocks()
         try:
             if holds:
                 self.reconsider()  # It may have been the last holder that had not seceded.
@@ -280,7 +239,7 @@ class Arbiter:
         finally:
             with self._lock:
                 self._line = tuple(other for other in self._line if other is not request)
-                self._listen()
+                self._watch_freed_blocks()
             self.reconsider()
 
     def step(self, request: Request[T]) -> T | Wait:
@@ -300,12 +259,12 @@ class Arbiter:
                 return Wait(0)
             request.failed = True
         with self._lock:
-            verdict = self._judge(request)
-        if verdict is None:
+            obstacle = self._reason_to_end(request)
+        if obstacle is None:
             return self._keep_waiting(request)
-        if verdict is GIVING_UP:
+        if obstacle is GIVING_UP:
             return self._give_up(request)
-        return self._fail_after_last_chance(request, verdict)
+        return self._fail_after_grace(request, obstacle)
 
     def _has_turn(self, request: Request[Any]) -> bool:
         ahead = self._line[: self._line.index(request)]
@@ -330,21 +289,21 @@ class Arbiter:
         holding = [h for h in self._holders if h not in waiting and h.is_task and held_by([h])]
         return bool(holding) and all(holder.seceded for holder in holding)
 
-    def _judge(self, request: Request[Any]) -> Obstacle | None:
+    def _reason_to_end(self, request: Request[Any]) -> Obstacle | None:
         """Why *request* is to end, or None if it should wait."""
         stats, holders = self.pool.stats(), self._holders
         untracked = set(filter(self._may_hold_untracked_memory, holders))
         standoff = Standoff(stats, holders, self._line, untracked=untracked)
-        # A bell puts a verdict off but does not lift it, or a busy worker would never reach one.
+        # A bell puts a obstacle off but does not lift it, or a busy worker would never reach one.
         if request.failed and standoff.is_hopeless(request):
-            return self._judge_hopeless(request, standoff) if request.is_stuck else None
+            return self._reason_for_hopeless(request, standoff) if request.is_stuck else None
         self._recall_for(request, standoff)
         contenders = [other for other in self._line if other.holds or other.has_turn]
         if standoff.is_deadlock(contenders):
             if not all(other.is_stuck for other in contenders):
                 return None
             if (loser := standoff.loser(contenders)) is request:
-                return self._lose(request, contenders, standoff.is_fragmented(request))
+                return request.lose(contenders, standoff.is_fragmented(request))
             loser.ring()
         request.doomed_since = None
         return None
@@ -355,15 +314,14 @@ class Arbiter:
         has_helpers = pool.unowned.held > 0 and pool.unowned_requests > holder.memory.unowned_before
         return holder.is_task and (pool.foreign > 0 or has_helpers or holder.memory.has_borrowed)
 
-    def _judge_hopeless(self, request: Request[Any], standoff: Standoff) -> Obstacle:
+    def _reason_for_hopeless(self, request: Request[Any], standoff: Standoff) -> Obstacle:
         """It fails, unless it would fit once its inputs had been spilled and brought back."""
-        holder, obstacle = request.holder, self._spill_obstacle()
-        excess = self.excess_of_views(holder)
-        may_try = holder.rerun.obstacle is None and not holder.rerun.had_empty_device
-        holder.rerun.fragmented = (
-            may_try and obstacle is NOTHING_TO_SPILL and standoff.fits_without(request, excess)
-        )
-        return GIVING_UP if holder.rerun.fragmented else obstacle
+        rerun, obstacle = request.holder.rerun, self._spill_obstacle()
+        excess = self.excess_of_views(request.holder)
+        may_try = rerun.obstacle is None and not rerun.had_empty_device
+        would_fit = obstacle is NOTHING_TO_SPILL and standoff.fits_without(request, excess)
+        rerun.fragmented = may_try and would_fit
+        return GIVING_UP if rerun.fragmented else obstacle
 
     def _recall_for(self, request: Request[Any], standoff: Standoff) -> None:
         """Take their inputs from tasks that wait for a thread, which *request* may be on."""
@@ -374,41 +332,17 @@ class Arbiter:
                 request.outranks.add(holder.serial)
                 recall()
 
-    def _lose(
-        self, request: Request[Any], contenders: list[Request[Any]], is_fragmented: bool
-    ) -> Obstacle:
-        """How *request* is to end the deadlock of the *contenders*."""
-        for other in contenders:
-            other.outranks.add(request.holder.serial)
-            holder = other.holder
-            holder.rerun.needed = max(holder.rerun.needed, holder.account.held + other.nbytes)
-            holder.admission.expected = max(holder.admission.expected, holder.rerun.needed)
-        holder = request.holder
-        holder.rerun.fragmented = is_fragmented and len(contenders) == 1
-        if holder.rerun.fragmented and holder.rerun.had_empty_device:
-            holder.rerun.obstacle = "it has run on an empty device already"
-        if holder.rerun.obstacle is None:
-            return GIVING_UP
-        others = describe(other.holder for other in contenders if other is not request)
-        cause = f"its holders wait for each other: {others}"
-        if len(contenders) == 1:
-            cause = "the rest is not in one piece"
-        return Obstacle(
-            f"{cause}. This one cannot run again, because {holder.rerun.obstacle}",
-            "Use fewer threads or smaller chunks",
-        )
-
     def _give_up(self, request: Request[T]) -> T | Wait:
-        holder, request.failed = request.holder, False
-        holder.rerun.obstacle = holder.rerun.find_obstacle()
-        if holder.rerun.obstacle is not None:
+        rerun, request.failed = request.holder.rerun, False
+        rerun.obstacle = rerun.find_obstacle()
+        if rerun.obstacle is not None:
             return Wait(0)
         if (found := request.attempt()) is not None:
             return found
-        holder.rerun.gave_up = True
+        rerun.gave_up = True
         raise self.pool.exhausted(request.nbytes, GIVING_UP)
 
-    def _fail_after_last_chance(self, request: Request[Any], obstacle: Obstacle) -> Wait:
+    def _fail_after_grace(self, request: Request[Any], obstacle: Obstacle) -> Wait:
         if request.doomed_since is None:
             gc.collect()
             request.doomed_since = self._clock()
@@ -434,7 +368,7 @@ class Arbiter:
         return max(since, self._progress_at) + self.wait_limit - self._clock()
 
     def _wait(
-        self, waiter: Request[Any] | _Start, seconds: float, what: str, holders: list[Holder]
+        self, waiter: Request[Any] | _DelayedStart, seconds: float, what: str, holders: list[Holder]
     ) -> Wait:
         if not waiter.is_logged:
             waited = self._clock() - waiter.since

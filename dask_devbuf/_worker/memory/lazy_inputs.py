@@ -22,17 +22,17 @@ from dask_devbuf._worker.memory.store import ResultStore, load
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_READERS: set[int] = set()
+_LAZY_FUNCTIONS: set[int] = set()
 
 
 def loads_inputs_lazily(step: Function) -> Function:
     """Marks the function of a task that gets at its inputs only through `loaded` or `read_each`."""
-    _READERS.add(id(step))
+    _LAZY_FUNCTIONS.add(id(step))
     return step
 
 
 def can_load_lazily(spec: object) -> bool:
-    return id(getattr(spec, "func", None)) in _READERS
+    return id(getattr(spec, "func", None)) in _LAZY_FUNCTIONS
 
 
 class Deferred:
@@ -82,8 +82,8 @@ def loaded(inputs: Sequence[Any]) -> Iterator[list[Any]]:
 
 def read_each(inputs: Sequence[Any], read: Callable[[Sequence[int], list[Any]], None]) -> None:
     """Call *read* with positions and values: of all that are at hand, then of each other input."""
-    at_hand = [i for i, x in enumerate(inputs) if type(x) is not Deferred]
+    present = [i for i, x in enumerate(inputs) if type(x) is not Deferred]
     others = ([i] for i, x in enumerate(inputs) if type(x) is Deferred)
-    for positions in (at_hand, *others):
+    for positions in (present, *others):
         with loaded([inputs[i] for i in positions]) as values:
             read(positions, values)

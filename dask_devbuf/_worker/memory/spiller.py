@@ -50,7 +50,7 @@ class Spiller:
         self._folder = worker.local_directory
         self._memory_manager = worker.memory_manager
         self._lock = threading.Lock()
-        self._disk_refuses = self._is_due = False
+        self._disk_refuses = self._is_scheduled = False
 
     @property
     def obstacle(self) -> Obstacle | None:
@@ -64,8 +64,8 @@ class Spiller:
 
     def spill_early(self) -> None:
         """If the pool is crowded, have a thread spill all but the newest result until it is not."""
-        if self.enabled and not self._is_due and self._is_crowded():
-            self._is_due = True
+        if self.enabled and not self._is_scheduled and self._is_crowded():
+            self._is_scheduled = True
             self._in_background(self._spill_while_crowded)
 
     def spill_host_heavy(self) -> None:
@@ -106,7 +106,7 @@ class Spiller:
             while self._is_crowded() and self._spill_first(all_but_newest):
                 pass
         finally:
-            self._is_due = False
+            self._is_scheduled = False
 
     def _spill_first(self, candidates: Callable[[], Iterable[Key]]) -> bool:
         # A serializer that allocates must not come back here through the pool.

@@ -3,18 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from typing import Protocol, TypeVar
+from typing import Any
 
 from dask_devbuf._device.pool import PoolStats
 from dask_devbuf._worker.memory.holders import Holder, held_by
+from dask_devbuf._worker.memory.request import Request
 
-
-class Waiter(Protocol):
-    holder: Holder
-    nbytes: int
-
-
-W = TypeVar("W", bound=Waiter)
+Waiter = Request[Any]
 
 
 class Standoff:
@@ -80,7 +75,7 @@ class Standoff:
 
         return not any(map(may_go_on, contenders))
 
-    def loser(self, contenders: Sequence[W]) -> W:
+    def loser(self, contenders: Sequence[Waiter]) -> Waiter:
         """The one whose giving up would free something, at the least cost."""
         staying = {holder for holder in self._waiting if holder.rerun.obstacle is not None}
 
@@ -92,15 +87,8 @@ class Standoff:
             holder = waiter.holder
             # Tasks that share an input free it only once they have all given up.
             helps, frees = adds_to(holder, staying), adds_to(holder, self._waiting)
-            can_rerun = holder.rerun.obstacle is None
-            return (
-                helps,
-                can_rerun,
-                frees,
-                not holder.rerun.started,
-                not holder.seceded,
-                holder.serial,
-            )
+            can_rerun, is_unstarted = holder.rerun.obstacle is None, not holder.rerun.started
+            return helps, can_rerun, frees, is_unstarted, not holder.seceded, holder.serial
 
         return max(contenders, key=merit)
 

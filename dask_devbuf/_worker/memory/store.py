@@ -72,7 +72,7 @@ class ResultStore(MutableMapping[Key, object]):
         self.host_heavy: set[Key] = set()
         self._users = self._spilled = 0
         # What Dask has on disk may turn out to hold device data when it is read.
-        self._unseen: set[Key] = set(getattr(host, "slow", ()))
+        self._unsurveyed: set[Key] = set(getattr(host, "slow", ()))
         self._eviction_callbacks = getattr(host, "fast_to_slow_callbacks", [])
         self._eviction_callbacks.append(self._note_eviction)
         self._return_callbacks = getattr(host, "slow_to_fast_callbacks", [])
@@ -97,15 +97,15 @@ class ResultStore(MutableMapping[Key, object]):
             self._place(key, value, Entry(footprint))
         else:
             with self.lock:
-                if key in self.entries or key in self._unseen:
+                if key in self.entries or key in self._unsurveyed:
                     self._discard(key)
                 self.host[key] = value
 
     def __getitem__(self, key: Key) -> object:
         if key in withheld.get():
             return None
-        if key in self._unseen:
-            return self._look_into(key)
+        if key in self._unsurveyed:
+            return self._read_and_survey(key)
         if key not in self.entries:
             return self.host[key]
         with self.lock:
@@ -187,7 +187,7 @@ class ResultStore(MutableMapping[Key, object]):
         self.entries.pop(key, None)
 
     def _drop_value(self, key: Key) -> None:
-        self._unseen.discard(key)
+        self._unsurveyed.discard(key)
         if entry := self.entries.get(key):
             self.spillable.pop(key, None)
             self.host_heavy.discard(key)
@@ -211,7 +211,7 @@ class ResultStore(MutableMapping[Key, object]):
             self.on_host.discard(key)
             entry = self.entries.get(key)
             if entry and not entry.is_spilled and key not in self.kept:
-                self._unseen.add(key)
+                self._unsurveyed.add(key)
                 self.spillable.pop(key, None)
                 del self.entries[key]
 
@@ -221,9 +221,9 @@ class ResultStore(MutableMapping[Key, object]):
             if type(value) is Parcel and self.is_spilled(key) and self.peek(key) is value:
                 self.on_host.add(key, value, self.device)
 
-    def _look_into(self, key: Key) -> object:
+    def _read_and_survey(self, key: Key) -> object:
         value = self.host[key]
-        self._unseen.discard(key)
+        self._unsurveyed.discard(key)
         if footprint := Footprint.survey(value, self.device):
             self._place(key, value, Entry(footprint))
         return value
@@ -241,11 +241,11 @@ class ResultStore(MutableMapping[Key, object]):
 
     def device_bytes(self, keys: Iterable[Key]) -> dict[Key, int]:
         """The size on the device of each of *keys* that holds device data, or may."""
-        entries, unseen = self.entries, self._unseen
-        if not (entries or unseen):
+        entries, unsurveyed = self.entries, self._unsurveyed
+        if not (entries or unsurveyed):
             return {}
         found = ((key, entries.get(key)) for key in keys)
-        return {k: e.footprint.nbytes if e else 0 for k, e in found if e or k in unseen}
+        return {k: e.footprint.nbytes if e else 0 for k, e in found if e or k in unsurveyed}
 
     def recount(self, keys: Iterable[Key]) -> None:
         """Forget the blocks of buffers among *keys* that a task has closed or consumed."""
