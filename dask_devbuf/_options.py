@@ -43,7 +43,7 @@ _SWITCH = {
 _FUSE: dict[str, Fuse] = {**_SWITCH, "always": "always"}
 _FOR_EVER = ("false", "no", "off")
 _DURATION = re.compile(r"([0-9.]+(?:e[-+]?[0-9]+)?) *([a-z]*)")
-#: The usual short units that Dask does not know.
+#: Common abbreviations of time units that Dask does not know.
 _UNITS = {"sec": "s", "secs": "s", "min": "m", "mins": "m", "hr": "h", "hrs": "h"}
 
 dask.config.update_defaults({"devbuf": DEFAULTS})
@@ -82,7 +82,7 @@ class Options:
 
 
 def configured() -> dict[str, Any]:
-    """The options that this process's Dask config moves from their defaults."""
+    """The options that this process's Dask config sets to other than their defaults."""
     section = dask.config.get("devbuf", {}) or {}
     if not isinstance(section, Mapping):
         raise ValueError(f"the config key devbuf must hold a mapping, got {section!r}")
@@ -155,7 +155,7 @@ def _seconds(option: str, value: object) -> float | None:
 
 
 def to_bytes(option: str, limit: int | float, total: int, whole: str) -> int:
-    """Resolve *limit* against the *total* bytes of what *whole* names."""
+    """*limit*, a share of *total* or a size, in bytes. An error refers to *total* as *whole*."""
     if isinstance(limit, float):
         return int(limit * total)
     if limit > total:

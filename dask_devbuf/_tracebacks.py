@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from types import FrameType
 
-#: Seconds from a failed transfer to a garbage collection, which serves all that fail meanwhile.
+#: Seconds from a failed transfer to a garbage collection. Failures in between share the collection.
 COLLECT_AFTER = 0.5
 
 _YIELDS = dis.opmap["YIELD_VALUE"]
@@ -21,7 +21,7 @@ _collection_due = -COLLECT_AFTER
 
 
 def drop_locals(error: BaseException) -> None:
-    """Empty the finished frames of *error* and its causes. Their lines can still be shown."""
+    """Clear the locals of the finished frames of *error* and its causes. Tracebacks still print."""
     pending: list[BaseException | None] = [error]
     seen = set()
     while pending:
@@ -44,16 +44,16 @@ def _is_suspended(frame: FrameType) -> bool:
 
 
 def clean_up_after_transfer(error: BaseException) -> None:
-    """Dask's log keeps the *error*, and a broken comm keeps its frames in a cycle."""
+    """Free a failed transfer's data. Dask's log keeps *error*, and a broken comm is in a cycle."""
     drop_locals(error)
-    # The socket's own error leads, through its callers' frames, to what they read or wrote.
+    # The socket error's traceback reaches the transferred data through its callers' frames.
     if isinstance(error.__cause__, OSError):
         error.__cause__.__traceback__ = None
     collect_soon()
 
 
 def collect_soon() -> None:
-    """For the event loop only."""
+    """Schedule a garbage collection, unless one is due already. Call this on the event loop."""
     global _collection_due
     loop = asyncio.get_running_loop()
     if loop.time() >= _collection_due:
@@ -62,7 +62,7 @@ def collect_soon() -> None:
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:
-    """*error*, and each that it was explicitly raised from."""
+    """*error*, and the chain of errors that it was explicitly raised from."""
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))

@@ -1,4 +1,4 @@
-"""The shell of an array type that holds a NumPy array and intercepts every use of it."""
+"""The base of an array type that wraps a NumPy array and intercepts every use of it."""
 
 from __future__ import annotations
 

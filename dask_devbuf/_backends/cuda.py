@@ -1,4 +1,4 @@
-"""RMM, CuPy, CUDA streams and events. What needs none of them is in `cuda_rules`."""
+"""The CUDA backend, on RMM and CuPy. The logic that needs no GPU library is in `cuda_rules`."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ class CudaBackend:
             self._allocation_stream = cupy.cuda.Stream(non_blocking=True)
         self._budget = RmmBudget(device_id, RmmStream(self._allocation_stream))
         self._allocators: CupyAllocators | None = None
-        #: So that a task's check never sees half of an `install` or of an `uninstall`.
+        #: Keeps `check_budget` from seeing half of an `install` or of an `uninstall`.
         self._installing = threading.Lock()
         self.kernels: Target = _kernel_target(device_id)
 
@@ -80,7 +80,7 @@ class CudaBackend:
         return float(2 * kilohertz * 1000 * bits / 8) or None
 
     def fault(self) -> Exception | None:
-        # An error that only concerned one call is gone by now. A fault is given for ever.
+        # An error of a single call has been cleared by now, but every call reports a fault.
         status = runtime.streamQuery(self._allocation_stream.ptr)
         return runtime.CUDARuntimeError(status) if cuda_rules.is_fault(status) else None
 
@@ -92,7 +92,7 @@ class CudaBackend:
         return bool(other == self.device_id or runtime.deviceCanAccessPeer(self.device_id, other))
 
     def note_exported(self) -> None:
-        # A pool cannot grow, so it is kept only if the rest of the card would be the smaller part.
+        # A kept pool cannot grow, so keep it only if it is larger than the rest of the card.
         self._budget.keep_own_pool(self._total_bytes // 2)
 
     def connect(self, pools: Pools) -> None:
@@ -135,7 +135,7 @@ class CudaBackend:
             try:
                 ptr = self._budget.allocate(nbytes)
             except MemoryError as error:
-                # RMM has this one type for every error, and making room would not help a fault.
+                # RMM raises MemoryError for every error, and making room would not cure a fault.
                 if fault := self.fault():
                     raise fault from error
                 raise

@@ -14,7 +14,7 @@ from dask_devbuf._backends.protocol import Pools
 
 
 class OwnedMemory(cupy.cuda.UnownedMemory):  # type: ignore[misc]
-    """Carries the owner, because arrays take no attributes. Views reach it as ``.data.mem``."""
+    """Carries the owner, since CuPy's arrays take no attributes. It is an array's ``.data.mem``."""
 
     __slots__ = ("owner",)
 
@@ -26,13 +26,13 @@ def pointer(ptr: int, nbytes: int, owner: object, device_id: int) -> Any:
 
 
 def release_pinned() -> None:
-    """CuPy keeps the pinned memory of its finished uploads until it is next asked for some."""
+    """Free the pinned memory of CuPy's finished uploads, which it keeps until its next request."""
     pinned_memory.alloc_pinned_memory(0)
     cupy.get_default_pinned_memory_pool().free_all_blocks()
 
 
 class CupyAllocators:
-    """They are CuPy's allocators from when this is made until `uninstall`."""
+    """Replaces CuPy's device and pinned allocators, from construction until `uninstall`."""
 
     def __init__(self, device_id: int, pools: Pools) -> None:
         self._device_id = device_id
@@ -42,7 +42,7 @@ class CupyAllocators:
         pinned_memory.set_pinned_memory_allocator(self._allocate_pinned)
 
     def uninstall(self, *, rmm_has_the_card: bool) -> None:
-        # cuDF asks for RMM's allocator when it is imported, and may have been kept from getting it.
+        # Importing cuDF sets RMM's allocator in CuPy, and the plugin may have blocked that.
         wants_rmm = rmm_has_the_card or "cudf" in sys.modules
         was_default = self._previous == cupy.get_default_memory_pool().malloc
         memory.set_allocator(rmm_cupy_allocator if wants_rmm and was_default else self._previous)
@@ -51,7 +51,7 @@ class CupyAllocators:
         release_pinned()
 
     def is_replaced(self) -> bool:
-        """Whether CuPy now allocates past the budget. RMM's allocator draws on that too."""
+        """Whether CuPy now allocates outside the budget. RMM's allocator is within the budget."""
         return memory.get_allocator() not in (self._allocate, rmm_cupy_allocator)
 
     def _allocate(self, nbytes: int) -> Any:
@@ -63,7 +63,7 @@ class CupyAllocators:
         return pointer(owner.ptr, nbytes, owner, self._device_id)
 
     def _allocate_pinned(self, nbytes: int) -> Any:
-        """Past the staging limit it comes from the driver, and goes back there after its use."""
+        """Pinned memory from the staging pool, or if that is full, uncached from the driver."""
         if nbytes and (owner := self._pools.try_pinned(nbytes)):
             pinned = SimpleNamespace(ptr=owner.ptr, size=nbytes, owner=owner)
         else:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 _RENAMED = {"random": "random_sample", "integers": "randint"}
-#: CuPy's forms of these take NumPy's parameters in NumPy's order, and give one number a draw.
+#: CuPy's forms of these take NumPy's parameters in NumPy's order, and draw scalars.
 _NAMES = """
     beta binomial chisquare exponential f gamma geometric gumbel hypergeometric integers laplace
     logistic lognormal logseries negative_binomial noncentral_chisquare noncentral_f normal pareto

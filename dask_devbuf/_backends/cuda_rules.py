@@ -1,4 +1,4 @@
-"""The CUDA backend's decisions that need no CUDA."""
+"""The parts of the CUDA backend that need no GPU library, so that any process can import them."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ NOT_READY = 600
 CAPTURE_ERRORS = range(900, 909)
 
 
-#: Each gives a library's threads default streams of their own, unless it has one of these values.
+#: Each variable turns on a library's per-thread default streams, unless it has one of these values.
 #: libcudf takes even "0" for yes.
 PER_THREAD_STREAMS = {
     "CUPY_CUDA_PER_THREAD_DEFAULT_STREAM": (None, "", "0"),
@@ -55,12 +55,12 @@ def check_settings(device_id: int, gpus: int) -> None:
 
 
 def is_fault(status: int) -> bool:
-    """Whether a query of an idle stream that gives *status* shows the context to be lost."""
+    """Whether *status*, from a query of an idle stream, shows that the CUDA context is lost."""
     return status not in (SUCCESS, NOT_READY) and status not in CAPTURE_ERRORS
 
 
 def has_kernels(dtype: np.dtype[Any]) -> bool:
-    """Whether CuPy computes with *dtype*. It can hold any other, as bytes."""
+    """Whether CuPy can compute with *dtype*. It can store any other dtype, as bytes."""
     return dtype.char in "?bBhHiIlLqQefdFD"
 
 
@@ -74,12 +74,12 @@ def assign(target: Any, source: Any) -> None:
 
 
 def as_scalars(args: Sequence[Any]) -> tuple[Any, ...]:
-    """*args* with NumPy's 0-d arrays as scalars. xarray gives them to ``where``."""
+    """*args* with NumPy's 0-d arrays as scalars. xarray passes such arrays to ``where``."""
     return tuple(a[()] if type(a) is np.ndarray and not a.ndim else a for a in args)
 
 
 def gpu_identity(bus: str, device_id: int) -> str:
-    """The slices of a MIG card share a *bus*, so theirs includes the slice's name."""
+    """A GPU's identity: its PCI *bus*, plus the name of a MIG slice, since slices share a bus."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
     name = visible[device_id].strip() if device_id < len(visible) else ""
     return f"{bus} {name}" if name.startswith("MIG-") else bus

@@ -32,7 +32,7 @@ def rmm_buffer_type() -> type:
 
 
 def as_rmm_buffer(frame: Any) -> Any:
-    """*frame*, host bytes, a CuPy array or an RMM buffer, as an RMM buffer."""
+    """Convert *frame* to an RMM buffer. It may be host bytes, a CuPy array or an RMM buffer."""
     import rmm
 
     if isinstance(frame, rmm.DeviceBuffer):

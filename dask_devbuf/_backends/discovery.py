@@ -43,13 +43,13 @@ def _ask_here() -> Driver | None:
 
 @functools.cache
 def _ask_another_process() -> Driver | None:
-    """The driver reads CUDA_VISIBLE_DEVICES once, and a new worker has not been given its own."""
+    """Probe in a subprocess: CUDA reads CUDA_VISIBLE_DEVICES once, and ours is not yet set."""
     answer = subprocess.check_output([sys.executable, "-I", driver_probe.__file__]).split()
     return Driver(*map(int, answer)) if answer else None
 
 
 def unreachable_driver() -> str | None:
-    """For a process that cannot load the driver: where it lies all the same, and what to do."""
+    """Advice for a process that cannot load a driver which is mounted; None if none is mounted."""
     if (MOUNTED_DRIVER / "libcuda.so.1").exists():
         return f"the NVIDIA driver is in {MOUNTED_DRIVER}: add that folder to LD_LIBRARY_PATH"
     return None
@@ -98,7 +98,7 @@ def create_backend(name: str, device_id: int) -> Backend:
 
 
 def backend_of(array: object) -> str | None:
-    """The backend whose separate memory holds *array*; None for anything else."""
+    """The backend of a CuPy or simulated *array*; None for anything else, NumPy's included."""
     if isinstance(array, SimulatedBackend.array_type):
         return "simulated"
     cupy = sys.modules.get("cupy")

@@ -1,10 +1,10 @@
-"""Asks NVIDIA's driver what it has. This also runs as a script, so it imports only ctypes."""
+"""Queries NVIDIA's driver. This file also runs as a script, so it imports only ctypes."""
 
 import ctypes
 
 
 def ask() -> tuple[int, ...]:
-    """The driver's version and the number of GPUs; nothing if there is no driver."""
+    """The driver's version and the number of GPUs; an empty tuple if there is no driver."""
     try:
         library = ctypes.CDLL("libcuda.so.1")
     except OSError:

@@ -1,4 +1,4 @@
-"""NumPy in ordinary memory. Work runs at once, so streams and events do nothing."""
+"""The host backend: NumPy in ordinary memory. Work runs at once, so streams do nothing."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class HostBackend:
     unified = True
     array_type: type = np.ndarray
     kernels: Target = HostTarget()
-    #: A few float64 temporaries of this length stay in cache, and outweigh Python's cost.
+    #: A few float64 temporaries of this length fit in cache, and their work outweighs Python's.
     tile_size = 2**17
     poison: Callable[[int, int, Stream | None], None] | None = None
 
@@ -69,7 +69,7 @@ class HostBackend:
         pass
 
     def connect(self, pools: Pools) -> None:
-        """NumPy's results come from malloc, which `install` makes recycle them."""
+        """Do nothing: NumPy allocates with malloc, which `install` tunes to recycle memory."""
 
     def install(self, limit: int) -> None:
         malloc.keep_temporaries()

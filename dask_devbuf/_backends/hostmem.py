@@ -17,7 +17,7 @@ MAPPED_FROM = 2**18
 
 
 class _Exporter:
-    """The base of a NumPy view. Sub-views keep it, and so the owner, alive."""
+    """The base object of a NumPy view. Every sub-view keeps it alive, and so the owner too."""
 
     __slots__ = ("__array_interface__", "owner")
 
@@ -37,7 +37,7 @@ def host_bytes(ptr: int, nbytes: int, owner: object) -> NDArray[np.uint8]:
 
 
 def span(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> int:
-    """The bytes that non-negative *strides* reach, in an array that is not empty."""
+    """The extent in bytes of an array that is not empty and has no negative stride."""
     return itemsize + sum(step * (n - 1) for n, step in zip(shape, strides, strict=True))
 
 
@@ -67,7 +67,7 @@ def address(array: NDArray[Any]) -> int:
 
 
 def host_owner(view: object) -> object:
-    """The object at the bottom of a chain of arrays and memoryviews."""
+    """The object that owns the memory of *view*, found through any arrays and memoryviews."""
     while True:
         if isinstance(view, np.ndarray) and view.base is not None:
             view = view.base
@@ -118,5 +118,5 @@ class Pages:
         return ptr
 
     def free(self, ptr: int) -> object:
-        """Forget a block. Its memory stays mapped while the result is referenced."""
+        """Forget a block. Its memory stays mapped for as long as the returned object lives."""
         return self._blocks.pop(ptr)

@@ -13,12 +13,12 @@ from pathlib import Path
 M_TRIM_THRESHOLD = -1
 M_MMAP_THRESHOLD = -3
 GLIBC_DEFAULT = 128 * 2**10
-#: glibc accepts no more.
+#: The highest mmap threshold that glibc accepts.
 HEAP_BLOCKS_UP_TO = 32 * 2**20
 IDLE_HEAP_KEPT = 128 * 2**20
 SMALL_BLOCKS_UP_TO = 2**20
-#: Each is the variable ``MALLOC_<NAME>_`` and the tunable ``glibc.malloc.<name>``. While none
-#: is set, glibc raises its thresholds to suit the blocks that the program frees.
+#: Each is the variable ``MALLOC_<NAME>_`` and the tunable ``glibc.malloc.<name>``. Setting any
+#: stops glibc from raising its thresholds to suit the blocks that the program frees.
 FIXING_SETTINGS = ("trim_threshold", "mmap_threshold", "top_pad", "mmap_max")
 
 _glibc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
@@ -29,14 +29,14 @@ def keep_temporaries() -> None:
 
 
 def keep_small_temporaries() -> None:
-    """For a process with no memory to spare, in which idle heap could pass its limit."""
+    """Keep less idle heap, for a process that it could otherwise push past its memory limit."""
     _set_thresholds(trim=4 * SMALL_BLOCKS_UP_TO, mapped=SMALL_BLOCKS_UP_TO)
 
 
 def restore() -> None:
-    """Go back to the start-up thresholds; glibc has no call to read them.
+    """Restore the thresholds that the environment set at start-up; glibc has no call to read them.
 
-    Nor can it resume adjusting them, so those that it adjusted go to where that would end.
+    If it set none, use the highest that glibc would choose, since it cannot resume adjusting them.
     """
     if settings := _startup_settings():
         _set_thresholds(
@@ -53,7 +53,7 @@ def trim() -> None:
 
 
 def _startup_settings() -> dict[str, int]:
-    # A Nanny puts its worker's threshold in os.environ, long after glibc has read ours.
+    # Not os.environ: a Nanny puts its worker's threshold there after glibc has read ours.
     try:
         environment = os.fsdecode(Path("/proc/self/environ").read_bytes())
     except OSError:

@@ -1,4 +1,12 @@
-"""What the layers above may ask of a device."""
+"""The interface that the CUDA, host and simulated backends implement: raw memory and streams.
+
+>>> from dask_devbuf._backends.host import HostBackend
+>>> backend = HostBackend(device_id=0)
+>>> ptr = backend.allocate(256)
+>>> backend.view(ptr, None, (4, 8), np.dtype("f8"), None).shape
+(4, 8)
+>>> backend.free(ptr, 256)
+"""
 
 from __future__ import annotations
 
@@ -12,7 +20,7 @@ from dask_devbuf._kernels.target import Target
 
 #: The backend's own array type.
 Array = Any
-#: An opaque mark in a stream.
+#: The backend's own event object, which marks a position in a stream.
 Marker = Any
 Shape = tuple[int, ...]
 
@@ -30,13 +38,13 @@ class Owner(Protocol):
 
 
 class Pools(NamedTuple):
-    """What a backend may ask of the pools above it."""
+    """The callbacks through which a backend uses the device's pools."""
 
-    #: Device memory for an array.
+    #: Allocates device memory for an array.
     allocate: Callable[[int], Owner]
-    #: Frees so many bytes for another library that has run out. True if it should try again.
+    #: Frees that many bytes for another library that has run out. True if it should try again.
     make_room: Callable[[int], bool]
-    #: Pinned memory, if the staging limit leaves room.
+    #: Allocates pinned memory, or returns None if the staging limit leaves no room.
     try_pinned: Callable[[int], Owner | None]
 
 
@@ -49,18 +57,18 @@ class Backend(Protocol):
 
     name: str
     device_id: int
-    #: Device memory is ordinary memory, and queued work is done when the call returns.
+    #: True if device memory is ordinary memory, and queued work is done when the call returns.
     unified: bool
     array_type: type
-    #: Compiles and runs kernels on arrays of that type.
+    #: Compiles and runs kernels on arrays of `array_type`.
     kernels: Target
     #: How many elements a NumPy-style function should be given at a time.
     tile_size: int
-    #: Overwrites a block that nobody may read, in order with a stream if one is given.
+    #: Overwrites a freed block to expose late reads, in order on a stream if one is given.
     poison: Callable[[int, int, Stream | None], None] | None
 
     def describe(self) -> str:
-        """The device's name, for people."""
+        """The device's name, for display."""
 
     def identity(self) -> str | None:
         """A name that is the same for all processes on this GPU; None if it is no GPU."""
@@ -69,40 +77,40 @@ class Backend(Protocol):
         """The bytes that this process could get, and the total; None if it is no GPU."""
 
     def bandwidth(self) -> float | None:
-        """The bytes a second that the GPU's memory is made for; None if it is no GPU."""
+        """The GPU's nominal memory bandwidth in bytes a second; None if it is no GPU."""
 
     def fault(self) -> Exception | None:
         """The error that has made the device useless to this process, if there has been one."""
 
     def can_map(self, identity: str | None) -> bool:
-        """False if this device is known to have no access to the memory of that other one."""
+        """False if this device is known to have no access to the memory of the GPU *identity*."""
 
     def note_exported(self) -> None:
-        """Other processes may have mapped the pool, so the driver would not take it back."""
+        """Note that other processes may have mapped the pool, so the driver would not free it."""
 
     def connect(self, pools: Pools) -> None:
-        """Say where arrays get memory, and whom to ask when another library runs out."""
+        """Set where arrays get their memory, and what to call when another library runs out."""
 
     def install(self, limit: int) -> None:
         """Make all the process's device allocations draw on one budget of *limit* bytes."""
 
     def uninstall(self) -> None:
-        """Undo `install`. Blocks that are still out can be freed later."""
+        """Undo `install`. Blocks that are still allocated can be freed later."""
 
     def allocate(self, nbytes: int) -> int:
-        """An idle block of device memory, or MemoryError."""
+        """The address of device memory on which no work is pending. May raise MemoryError."""
 
     def free(self, ptr: int, nbytes: int) -> None:
-        """Give back an idle block."""
+        """Free a block on which no work is pending."""
 
     def allocate_pinned(self, nbytes: int) -> int:
-        """A block of pinned host memory, or MemoryError."""
+        """The address of new pinned host memory. May raise MemoryError."""
 
     def free_pinned(self, ptr: int, nbytes: int) -> None:
-        """Give back an idle pinned block."""
+        """Free a pinned block on which no work is pending."""
 
     def foreign_bytes(self) -> int:
-        """What other libraries hold of the budget."""
+        """The bytes of the budget that other libraries hold."""
 
     def trim_host(self) -> None:
         """Return idle host memory that the backend caches to the system."""
@@ -155,17 +163,17 @@ class Backend(Protocol):
         """The address of *array*'s first element, and the object that keeps it valid."""
 
     def export_frame(self, array: Array) -> Any:
-        """A 1-D byte array in the form in which a comm sends it or receives into it."""
+        """Convert a 1-D byte *array* to the form that a comm sends, or receives into."""
 
     def import_frame(self, frame: Any) -> Array | None:
         """An array over *frame* if that is device memory, else None."""
 
 
 class Gpu(Backend, Protocol):
-    """A backend whose libraries are open to the user's code."""
+    """A backend whose GPU libraries the user's code can also call directly."""
 
     def check_budget(self) -> None:
-        """Raise RuntimeError if an allocator has been put in the place of the installed ones."""
+        """Raise RuntimeError if something has replaced an allocator that `install` set."""
 
     def adopts_pool(self) -> bool:
         """Whether `install` would use a pool that another library has made."""

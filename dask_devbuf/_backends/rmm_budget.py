@@ -23,7 +23,7 @@ _RECYCLERS = (rmm.mr.PoolMemoryResource, rmm.mr.ArenaMemoryResource, rmm.mr.Cuda
 
 
 class _OwnPool:
-    """A pool that we made. RMM gives its memory back only once its last block is free."""
+    """An RMM pool that the plugin made. RMM frees its memory only once its last block is free."""
 
     def __init__(self, upstream: DeviceMemoryResource, limit: int, free: int) -> None:
         self.limit = limit
@@ -36,7 +36,7 @@ class _OwnPool:
 
 @dataclass(frozen=True)
 class _Callback:
-    """Other libraries' buffers hold the resource, which holds this, which holds the pool."""
+    """RMM's failure callback. Through it, other libraries' buffers keep *pool* alive."""
 
     make_room: Callable[[int], bool]
     pool: _OwnPool | None
@@ -46,16 +46,16 @@ class _Callback:
 
 
 class _Resources:
-    """Failure callback over limit over pool."""
+    """The stack of RMM resources: from the top, a failure callback, a limit and a pool."""
 
-    #: For other libraries: when it runs out, the callback is asked until it says False.
+    #: For other libraries. When memory runs out, it retries until the callback returns False.
     resource: rmm.mr.FailureCallbackResourceAdaptor
     #: For the RecyclingPool, which makes room by itself.
     limited: rmm.mr.LimitingResourceAdaptor
 
     def __init__(self, previous: DeviceMemoryResource, limit: int, callback: _Callback) -> None:
         self.previous = previous
-        #: What lies beneath our own pool.
+        #: The resource beneath the plugin's own RMM pool.
         self.driver = callback.pool.upstream if callback.pool else previous
         self.own_bytes = 0
         self.adopted = callback.pool is None
@@ -68,16 +68,16 @@ class _Resources:
 
 
 class RmmBudget:
-    """One device's memory, from RMM. The pool makes one call to it at a time."""
+    """One device's memory, from RMM. `BlockPool` allocates and frees under its upstream lock."""
 
     def __init__(self, device_id: int, stream: Stream) -> None:
         self._device_id = device_id
         self._stream = stream
         self._stack: _Resources | None = None
         self._own_pool: Callable[[], _OwnPool | None] = lambda: None
-        #: Set once other processes may have mapped it.
+        #: The plugin's own RMM pool, once other processes may have mapped it.
         self._kept: _OwnPool | None = None
-        #: Where each block came from, which must outlive it.
+        #: The resource that each block came from, by address. It must outlive the block.
         self._sources: dict[int, _Resources | DeviceMemoryResource] = {}
 
     def _current(self) -> DeviceMemoryResource:
@@ -110,14 +110,14 @@ class RmmBudget:
             self._stack = None
 
     def is_replaced(self) -> bool:
-        """Whether RMM now allocates past the budget. An adaptor on top of it does no harm."""
+        """Whether RMM now allocates outside the budget. An adaptor on top of ours is harmless."""
         return self._stack is not None and self._stack.resource not in _chain(self._current())
 
     def adopts_pool(self) -> bool:
         return _has_recycler(self._current()) and not self._kept
 
     def keep_own_pool(self, least: int) -> None:
-        """If it has over *least* bytes, have it serve the process after `uninstall` too."""
+        """Keep the plugin's RMM pool in use after `uninstall`, if it has over *least* bytes."""
         if (pool := self._own_pool()) and pool.limit > least:
             self._kept = self._kept or pool
 
@@ -126,7 +126,7 @@ class RmmBudget:
         return self._kept is not None
 
     def allocate(self, nbytes: int) -> int:
-        """A block that is idle once the stream has caught up."""
+        """The address of a block, which is idle once the allocation stream has been waited for."""
         stack = self._stack
         source = stack.driver if stack else self._current()
         if stack is not None:
@@ -135,8 +135,8 @@ class RmmBudget:
             try:
                 ptr = stack.limited.allocate(nbytes, self._stream)
             except MemoryError:
-                # The RecyclingPool keeps the limit, and asks again after making room. So
-                # live blocks split the slab, and only the driver has so many bytes in a row.
+                # The RecyclingPool keeps the limit, and asks again after making room. A second
+                # refusal means that the slab is fragmented, so only the driver can serve this size.
                 if stack.adopted or not again:
                     stack.refused.add(nbytes)
                     raise
@@ -161,7 +161,7 @@ class RmmBudget:
         return max(0, stack.limited.get_allocated_bytes() - stack.own_bytes) if stack else 0
 
     def pooled_bytes(self) -> int:
-        """What the pools that `install` would use have taken from the driver."""
+        """The bytes that the RMM pools which `install` would use have taken from the driver."""
         pools = {r for r in _chain(self._current()) if isinstance(r, rmm.mr.PoolMemoryResource)}
         if own := self._own_pool():
             pools.add(own.resource)
@@ -179,7 +179,7 @@ def _has_recycler(resource: DeviceMemoryResource) -> bool:
 
 
 def _without_callbacks(resource: DeviceMemoryResource) -> DeviceMemoryResource:
-    """Beneath a pool, cuDF's callback would free a block of that pool, and deadlock on its lock."""
+    """Skip failure callbacks. Under a pool, cuDF's would free that pool's blocks and deadlock."""
     return next(r for r in _chain(resource) if not isinstance(r, _CALLBACK))
 
 

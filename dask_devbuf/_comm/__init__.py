@@ -1,1 +1,1 @@
-"""Device data made ready to travel: buffers, parcels and their serializers."""
+"""Serialization of device data: communication buffers, parcels and their Dask serializers."""

@@ -1,4 +1,4 @@
-"""Bytes that are ready to travel."""
+"""`CommunicationBuffer`, and *packs*: such buffers that hold several arrays."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class CommunicationBuffer(BufferBase):
 
     @classmethod
     def adopt(cls, device_buffer: DeviceBuffer) -> CommunicationBuffer:
-        """Consume *device_buffer*. Direct, take its memory; staged, download and free it."""
+        """Consume *device_buffer*: take its memory if direct, or download and free it if staged."""
         if not isinstance(device_buffer, DeviceBuffer):
             raise TypeError(f"expected a DeviceBuffer, got {type(device_buffer).__name__}")
         source = storage_of(device_buffer)
@@ -49,7 +49,7 @@ class CommunicationBuffer(BufferBase):
         return block.ptr
 
     def duplicate(self) -> CommunicationBuffer:
-        """A deep copy, of the same variant."""
+        """A deep copy, in the same kind of memory: direct or staged."""
         return buffer_over(type(self), _copied(self._storage, on_device=self._storage.on_device))
 
     def copy_back(self) -> DeviceBuffer:
@@ -57,7 +57,7 @@ class CommunicationBuffer(BufferBase):
         return buffer_over(DeviceBuffer, _copied(self._storage, on_device=True))
 
     def into_device_buffer(self) -> DeviceBuffer:
-        """Consume this buffer. Direct, hand its memory over; staged, upload it."""
+        """Consume this buffer: hand its memory over if it is direct, or upload it if staged."""
         return buffer_over(DeviceBuffer, _moved(self._storage, on_device=True))
 
     def __repr__(self) -> str:
@@ -71,10 +71,10 @@ def aligned(offset: int) -> int:
 
 
 def empty_pack(layouts: Sequence[Layout], device: Device) -> CommunicationBuffer:
-    """A buffer with room for arrays of *layouts*. It is in device memory on any route.
+    """An uninitialised pack for arrays of *layouts*. It is in device memory on either route.
 
-    A staged transfer then downloads and uploads it once, however many tasks read it, and those
-    on its own worker need neither.
+    A staged transfer then downloads and uploads it once, however many tasks read it, and tasks on
+    the same worker need neither copy.
     """
     index, end = [], 0
     for layout in layouts:
@@ -89,7 +89,7 @@ def packed_array(buffer: CommunicationBuffer, position: int) -> Array:
     storage = storage_of(buffer)
     offset, layout = storage.index[position]
     if not storage.on_device:
-        # Only a pickle of format 1 has a staged pack.
+        # Only a stored pickle of format 1 can hold a pack in host memory.
         return storage.device.upload(layout.on_host(storage.host_bytes()[offset:][: layout.nbytes]))
     return storage.view(layout.shape, layout.dtype, offset)
 

@@ -1,4 +1,4 @@
-"""Finds the device data inside a value."""
+"""Finds the *parts* of a value: the device arrays, buffers and other device objects in it."""
 
 from __future__ import annotations
 
@@ -16,11 +16,11 @@ from dask_devbuf._device.device import Device
 from dask_devbuf._device.layout import real_bytes
 from dask_devbuf._device.storage import BufferBase, storage_of
 
-#: How many items a glance looks at. It takes the same time however large the value is.
+#: A bound on the items searched, for a quick look whose time does not grow with the value.
 GLANCE = 256
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, bytearray, memoryview})
-#: These hold no device data that would move with them, or they lead to the whole process.
+#: Never searched: they hold no device data that moves with them, or they reach the whole process.
 _OPAQUE = (type, ModuleType, FunctionType, MethodType, FrameType, np.ndarray, np.generic, np.dtype)
 _OPAQUE_PACKAGES = frozenset(
     {"pandas", "pyarrow", "distributed", "threading", "asyncio", "logging", "tornado"}
@@ -28,13 +28,13 @@ _OPAQUE_PACKAGES = frozenset(
 
 
 def find_parts(value: object, device: Device, most: float = math.inf) -> list[Any]:
-    """The arrays, buffers and other device objects in *value*, among its first *most* items."""
+    """The parts of *value*, searching no more than its first *most* items."""
     if type(value) in _ATOMS:
         return []
     if device.is_array(value):
         return [value]
     found, seen, pending = [], {id(value)}, [value]
-    # For each type: True if it is a part, False if it is closed, and None if it is searched.
+    # For each type: True if it is a part, False if it is opaque, and None if it is searched.
     roles: dict[type, bool | None] = {dict: None, list: None, tuple: None}
     while pending:
         item = pending.pop()
@@ -72,7 +72,7 @@ def _children(item: Any, most: float) -> list[Any]:
 
 
 def is_resident(part: Any, device: Device) -> bool:
-    """Whether one of `find_parts` holds device memory now."""
+    """Whether *part* holds device memory now."""
     if isinstance(part, BufferBase):
         storage = storage_of(part)
         if storage.block is None or not storage.on_device:
@@ -88,5 +88,5 @@ def block_behind(part: Any, device: Device) -> Block | None:
 
 
 def part_bytes(part: Any, device: Device) -> int:
-    """The bytes that one of `find_parts` takes when it is moved."""
+    """The bytes that *part* takes when it is sent or spilled."""
     return real_bytes(part) if device.is_array(part) else int(sizeof(part))

@@ -1,7 +1,11 @@
-"""Any value, taken apart into its device arrays and a pickle of the rest.
+"""Parcels: a value split into its device arrays (*frames*) and a pickle of the rest (*skeleton*).
 
-A parcel is the one form in which device data is sent, spilled and pickled. User code never
-gets one.
+Device data is sent, spilled and pickled only in this form. User code never gets a parcel.
+
+>>> device = current_device("simulated")
+>>> spilled = Parcel.pack({"x": device.upload(np.arange(3))}, device).to_host(device)
+>>> spilled.unpack(device)["x"].get()
+array([0, 1, 2])
 """
 
 from __future__ import annotations
@@ -34,7 +38,7 @@ from dask_devbuf._device.thread import this_thread
 #: Users' pickles hold parcels, so every later release must read this version, and must
 #: keep `revive` where it is.
 FORMAT_VERSION = 1
-#: More small arrays than this travel in one frame, since a comm pays for each on the loop.
+#: If a value has more small arrays, they share one frame: each frame costs event loop time.
 MOST_SMALL_FRAMES = 256
 
 #: True while a value is packed, when `cuda` serializers must give device frames.
@@ -42,7 +46,7 @@ packing: ContextVar[bool] = ContextVar("packing", default=False)
 
 
 class Parcel:
-    """Immutable. Any thread may move or unpack it, but one with device frames unpacks once."""
+    """An immutable parcel. Any thread may copy or unpack it, but device frames unpack only once."""
 
     __slots__ = (
         "__weakref__",
@@ -63,9 +67,9 @@ class Parcel:
         extras: Sequence[Any] = (),
         inline_bytes: int = 0,
     ) -> None:
-        #: Whose array type the value holds; None if it holds only buffers, which fit any.
+        #: The backend of the value's arrays; None if it holds only buffers, which suit any backend.
         self.backend = backend
-        #: None if the value is just one array.
+        #: The pickle without the device data; None if the value is just one array.
         self.skeleton = skeleton
         self.layouts = layouts
         #: One for each layout: a device array, or a memoryview of its bytes.
@@ -77,7 +81,7 @@ class Parcel:
 
     @classmethod
     def pack(cls, value: Any, device: Device) -> Parcel:
-        """Take *value* apart. No device memory is copied, but for a bundle of small arrays."""
+        """Split *value*. No device memory is copied, unless many small arrays are bundled."""
         if isinstance(value, Parcel):
             return value
         if device.is_array(value):
@@ -109,7 +113,11 @@ class Parcel:
         return Parcel(self.backend, self.skeleton, layouts, frames, self.extras, self.inline_bytes)
 
     def gapless(self, device: Device, *, in_pool: bool = True) -> Parcel:
-        """With every frame a finished run of bytes. Gaps are closed *in_pool* if it has room."""
+        """This parcel with each frame one run of bytes, and the work pending on it finished.
+
+        A frame with gaps is compacted on the device if *in_pool* and there is room, else
+        downloaded.
+        """
         parts = [
             (layout, frame) if isinstance(frame, memoryview) else _gapless(frame, device, in_pool)
             for layout, frame in zip(self.layouts, self.frames, strict=True)
@@ -126,21 +134,21 @@ class Parcel:
         return self._with(list(zip(self.layouts, frames, strict=True)))
 
     def to_host(self, device: Device, *, pinned: bool = True) -> Parcel:
-        """With every frame on the host. Allocates nothing on the device."""
+        """This parcel with every frame on the host. Allocates nothing on the device."""
         parts = []
         for layout, frame in zip(self.layouts, self.frames, strict=True):
             if (array := device.array_behind(frame)) is not None:
                 frame = array
             if not isinstance(frame, memoryview):
                 found, data = device.download(frame, pinned=pinned)
-                # A frame that is plain bytes has its true layout beside it.
+                # If the frame was only a run of bytes, `layout` already describes the array.
                 is_whole = layout.strides is None and (frame.shape, frame.dtype) == layout[:2]
                 layout, frame = found if is_whole else layout, data.data
             parts.append((layout, frame))
         return self._with(parts)
 
     def without_repeats(self) -> Parcel:
-        """This parcel on the host, with a byte of its own for each element of a broadcast."""
+        """This host parcel with its broadcasts expanded, so that no elements share bytes."""
         parts = []
         for layout, frame in zip(self.layouts, self.frames, strict=True):
             if (values := layout.on_host(frame)).nbytes != layout.nbytes:
@@ -158,10 +166,10 @@ class Parcel:
         ]
 
     def unpack(self, device: Device) -> Any:
-        """The value, on the device. If that raises OutOfDeviceMemory, nothing is lost."""
+        """Rebuild the value on *device*. After an OutOfDeviceMemory the parcel is still usable."""
         arrays = self.arrays(device)
         if this_thread.queue is None and (queue := device.working_queue()):
-            # Nobody will wait for what a deserializer or the caller queues here, so the blocks do.
+            # No task will wait for the work queued here, so fence the blocks against early reuse.
             for block in filter(None, map(device.block, arrays)):
                 block.queues.add(queue)
         if self.skeleton is None:
@@ -170,14 +178,14 @@ class Parcel:
         return Unpickler(self.skeleton, device, arrays, extras).load()
 
     def deliver(self) -> Any:
-        """The value, on whichever device serves its backend in this thread.
+        """Rebuild the value on the device that serves its backend in this thread.
 
         Where there is no GPU, CuPy's arrays become NumPy's.
         """
         return self.unpack(current_device(self.backend if can_run(self.backend) else "host"))
 
     def describe(self) -> tuple[Any, ...]:
-        """All but the frames, in plain types."""
+        """Everything except the frames and extras, in plain types."""
         return FORMAT_VERSION, self.backend, self.skeleton, [tuple(x) for x in self.layouts]
 
     @classmethod

@@ -48,7 +48,7 @@ Message = tuple[dict[str, Any], list[Any]]
 
 _REGISTRIES = (cuda_serialize, cuda_deserialize, dask_serialize, dask_deserialize)
 
-#: True while stored results are serialized, on which no work is pending.
+#: True while stored results are serialized. No device work is pending on those.
 values_are_complete: ContextVar[bool] = ContextVar("values_are_complete", default=False)
 
 
@@ -74,9 +74,9 @@ def _staged(value: Any) -> Parcel:
 
 
 def _direct(value: Any) -> Parcel:
-    """*value* with its own memory as frames. Declining makes Dask use the `dask` family."""
+    """Pack *value* with no copy. NotImplementedError makes Dask use the `dask` family instead."""
     device = _device_of(value)
-    # A worker's loop writes to peers that may have no GPU, and cannot tell us which.
+    # A worker's event loop may be writing to a peer with no GPU, and Dask does not say to whom.
     for_any_peer = not this_thread.scheduler and device in map(device_of, worker_schedulers)
     if not packing.get() and (for_any_peer or not device.direct):
         raise NotImplementedError("this transfer is staged")
@@ -101,7 +101,7 @@ def _dump_buffer(parcel: Parcel) -> Message:
 
 
 def _dump_array(parcel: Parcel) -> Message:
-    """The format of Dask's own CuPy serializer, so that any receiver can read it."""
+    """Serialize one array as Dask's own CuPy serializer does, so that any receiver can read it."""
     ((shape, dtype, strides),) = parcel.layouts
     strides = c_strides(shape, dtype.itemsize) if strides is None else strides
     header = {"shape": shape, "typestr": dtype.str, "strides": strides}
@@ -131,7 +131,7 @@ def reduce_staged(value: Any) -> Any:
 
 
 def _tokenize_array(array: Any) -> object:
-    """Equal tokens must mean equal contents, and reading the contents would copy them."""
+    """A unique token: equal tokens must mean equal contents, and hashing those needs a copy."""
     return ("device array", array.shape, str(array.dtype), uuid.uuid4().hex if array.size else "")
 
 
@@ -142,7 +142,7 @@ def _load_array(backend: str, header: dict[str, Any], frames: Sequence[Any]) -> 
 
 
 def _load_without_cupy(header: dict[str, Any], frames: Sequence[Any]) -> Any:
-    """Dask imports a value's type to find its deserializer, and a client may lack CuPy."""
+    """Like `dask_loads`, which imports the value's type, but also for a client without CuPy."""
     if header.get("type") == "cupy.ndarray" and not can_run("cuda"):
         return _load_array("cuda", header["sub-header"], frames)
     return dask_loads(header, frames)
@@ -181,7 +181,7 @@ def _register_rmm() -> None:
         return dump_direct(buffer)[0], [buffer.copy_to_host().data]
 
     def load(header: dict[str, Any], frames: Sequence[Any]) -> Any:
-        # RMM allocates and copies without asking the pool, which would have raised this.
+        # RMM allocates without asking our pool, so raise what the pool would have raised.
         if this_thread.effort is Effort.FORBIDDEN and not isinstance(frames[0], kind):
             raise DeviceNeeded
         return cuda_types.as_rmm_buffer(frames[0])

@@ -1,7 +1,6 @@
-"""Pickles a value with its device memory left out, and puts that memory back.
+"""Pickles a value without its device memory, as a *skeleton*, and rebuilds the value from that.
 
-Users' pickles refer to this module, and to `_array`, `_device_buffer` and `_communication_buffer`
-by name.
+Users' stored pickles name this module's `_array`, `_device_buffer` and `_communication_buffer`.
 """
 
 from __future__ import annotations
@@ -27,17 +26,17 @@ from dask_devbuf._device.device import Device
 from dask_devbuf._device.layout import Layout
 from dask_devbuf._device.storage import BufferBase, Storage, buffer_over, storage_of
 
-#: Less than this is not worth a frame of its own.
+#: Data smaller than this is not worth a frame of its own.
 SMALL_BYTES = 2**16
-#: Pickle is as good at these as Dask's own serializers are.
+#: Pickle handles these types as well as Dask's own serializers do.
 _PICKLED = (type, np.ndarray, memoryview, arrays_module.array)
 
-#: Where an array of a bundle is: the number of its frame, or an offset and a layout in the first.
+#: Where a bundled array is: the index of its own frame, or an offset and a layout in frame 0.
 Place = int | tuple[int, tuple[Any, ...]]
 
 
 def _array(*args: Any) -> Any:
-    """This and the next three are only names. `_Builder` has what they stand for."""
+    """A placeholder, like the next three. `Unpickler` swaps each for a method of `_Builder`."""
     raise pickle.UnpicklingError("a parcel's skeleton loads only with its frames")
 
 
@@ -54,7 +53,7 @@ def _bundle(*args: Any) -> Any:
 
 
 class Call:
-    """Its pickle loads as the result of the call."""
+    """An object whose pickle loads as ``func(*args)``."""
 
     def __init__(self, func: Any, *args: Any) -> None:
         self._reduced = func, args
@@ -155,7 +154,7 @@ class Unpickler(pickle.Unpickler):
 
 
 class _Builder:
-    """Apart from `Unpickler`, whose memo would make a cycle that holds the arrays."""
+    """Rebuilds device objects. As part of `Unpickler` it would be in a cycle, through the memo."""
 
     def __init__(self, device: Device, arrays: list[Array], extras: list[Any]) -> None:
         self._device = device

@@ -1,4 +1,4 @@
-"""A block of memory, and what keeps it alive."""
+"""Blocks of pooled memory, and the objects that keep them alive."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from dask_devbuf._device.thread import this_thread
 if TYPE_CHECKING:
     from dask_devbuf._device.ordering import AccessLog
 
-#: A queue, and the ticket that it must pass before a block is idle.
+#: A queue, and the ticket that the queue must pass before a block is idle.
 Fence = tuple[Queue, int]
 
 
 class Account:
-    """The bytes of the live blocks that were allocated for someone. The pool keeps it."""
+    """The bytes of the live blocks that one holder has allocated. Only the pool changes it."""
 
     __slots__ = ("held", "peak")
 
@@ -26,14 +26,14 @@ class Account:
 
 
 class Returns(deque[tuple[int, int, list[Fence], Account]]):
-    """A pool's dead blocks: the address, the size, the fences before reuse and the account."""
+    """The freed blocks that a pool has yet to count, as (address, size, fences, account)."""
 
-    #: Called from a finalizer after each, so it must take no lock.
+    #: Called after each append. That happens in a finalizer, so the callback must take no lock.
     notify: Callable[[], None] | None = None
 
 
 class Block:
-    """It goes back to its pool when this object dies."""
+    """One allocation. The memory returns to the pool *home* when this object is finalized."""
 
     __slots__ = ("account", "home", "log", "ptr", "queues", "size")
 
@@ -51,7 +51,7 @@ class Block:
         self.account = account
         #: Every queue that may have work on the block.
         self.queues: set[Queue] = {queue} if queue else set()
-        #: Only a buffer's block has one. Without it, all of `queues` count as viewers.
+        #: Only a buffer's block has a log. Without one, any of `queues` may be reading or writing.
         self.log: AccessLog | None = None
 
     def __del__(self) -> None:
@@ -65,13 +65,13 @@ class Block:
                 notify()
 
     def settle(self, idle: Queue | None = None) -> None:
-        """Wait for all work on the block. *idle* is a queue that has just been drained."""
+        """Wait for all work on the block, skipping *idle*, a queue that has just been drained."""
         for queue in tuple(self.queues):
             if queue is not idle:
                 queue.synchronize()
 
     def forget_queues(self) -> None:
-        """Note, after `settle`, that whoever uses the block next will hold it until done."""
+        """Forget past users, after `settle`. Later users must hold the block until they finish."""
         if self.log:
             self.log.viewers.clear()
         else:
@@ -92,7 +92,7 @@ class ForeignBlock(Block):
 
 
 class ViewToken:
-    """What a buffer's views hold, so that the buffer can tell whether any is alive."""
+    """Referenced by every view of a buffer, so that the buffer can tell whether any is alive."""
 
     __slots__ = ("__weakref__", "block")
 
@@ -101,25 +101,25 @@ class ViewToken:
 
 
 def block_of(owner: object) -> Block | None:
-    """The block behind the *owner* of an array's memory, if it has one."""
+    """The block behind *owner*, the object that keeps an array's memory alive, or None."""
     if isinstance(owner, ViewToken):
         return owner.block
     return owner if isinstance(owner, Block) else None
 
 
 def whole_block(block: Block) -> Block:
-    """The block that *block* is a part of, or else itself."""
+    """The block that *block* is a part of, or else *block* itself."""
     while isinstance(block, ForeignBlock) and (lender := block_of(block.owner)):
         block = lender
     return block
 
 
 def adopt_block(ptr: int, nbytes: int, owner: object) -> Block:
-    """A block for memory that has just arrived, and that no other buffer has."""
+    """A block for memory that has just been received, and that belongs to no other buffer."""
     if isinstance(owner, Block) and owner.ptr == ptr and owner.log is None:
         return owner
     block = ForeignBlock(ptr, nbytes, owner)
     if lender := block_of(owner):
-        # The lender fences its memory by this set, so it must see our queues.
+        # The enclosing block is fenced by this set, so it must see the part's queues too.
         block.queues = lender.queues
     return block

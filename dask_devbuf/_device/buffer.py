@@ -1,4 +1,4 @@
-"""A typed run of device memory."""
+"""`DeviceBuffer`: a typed, one-dimensional allocation of device memory."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Names a device."""
+"""`DeviceContext`: the value that identifies a device."""
 
 from __future__ import annotations
 

@@ -15,12 +15,12 @@ from dask_devbuf._device.queue import Mark, Queue
 #: Pageable memory is moved through two pinned slots of this size, so that the host
 #: fills or drains one while the device works on the other.
 SLOT_BYTES = 8 * 2**20
-#: Below this, the driver's own staging of pageable memory is quicker than ours.
+#: Below this many bytes, the driver's own staging of pageable memory is quicker than ours.
 PINNING_PAYS_FROM = 2**16
 
 
 def take_slots(nbytes: int, allocate: Callable[[int], Block | None]) -> list[Block]:
-    """Pinned slots to move *nbytes* through; none if it is better or only possible without."""
+    """Pinned slots to copy *nbytes* through; none for a small copy, or if too few are free."""
     if nbytes < PINNING_PAYS_FROM:
         return []
     size, count = min(SLOT_BYTES, nbytes), 1 + (nbytes > SLOT_BYTES)
@@ -50,7 +50,7 @@ def download(queue: Queue, data: NDArray[np.uint8], source: int, slots: list[Blo
 
 
 def download_rows(queue: Queue, data: NDArray[np.uint8], source: int, plan: Iterable[Rows]) -> None:
-    """Fill *data* from rows that lie around the device address *source*."""
+    """Fill *data* by the copies in *plan*, whose offsets are from the device address *source*."""
     target = address(data)
     try:
         for rows in plan:

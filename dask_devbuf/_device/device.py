@@ -1,4 +1,11 @@
-"""One device as the rest of the package uses it: its backend, its two pools and its copies."""
+"""One device as the rest of the package uses it: its backend, its two pools and its copies.
+
+>>> from dask_devbuf._device.kinds import create_device
+>>> device = create_device(DeviceContext("simulated"))
+>>> device.set_limits(pool=2**20, staging=2**20)
+>>> device.to_numpy(device.upload(np.arange(3)) * 2)
+array([0, 2, 4])
+"""
 
 from __future__ import annotations
 
@@ -37,14 +44,14 @@ submitted: ContextVar[dict[Queue, Mark] | None] = ContextVar("submitted", defaul
 
 
 class Device(ABC):
-    """The workers of a process share it. Thread-safe. Each copy is complete when it returns.
+    """A device, shared by a process's workers. Thread-safe. A copy is complete when it returns.
 
-    What depends on whether its memory is the host's is abstract here; `kinds` has the two forms.
+    The abstract methods depend on whether device memory is host memory; `kinds` has both forms.
     """
 
     #: Whether buffers travel from device memory, rather than through pinned memory.
     direct: bool
-    #: Whether a function that cannot be compiled is so much slower that it deserves a warning.
+    #: Whether to warn of a function that cannot be compiled, because it is much slower here.
     warns_of_unfused: bool
 
     def __init__(self, context: DeviceContext, backend: Backend) -> None:
@@ -54,13 +61,14 @@ class Device(ABC):
         self.pool = BlockPool(
             Upstream(name, backend.allocate, backend.free, backend.foreign_bytes, backend.poison), 0
         )
-        # Pinning takes longer than the copy that it serves, so the driver is seldom asked.
+        # Pinning memory takes longer than copying through it, so it is pinned in large slabs.
         self.slabs = slabs = Slabs(backend.allocate_pinned, backend.free_pinned)
         self.staging = BlockPool(
             Upstream("pinned", slabs.allocate, slabs.free, poison=backend.poison, trim=slabs.trim),
             0,
         )
         self._queues: weakref.WeakValueDictionary[int, Queue] = weakref.WeakValueDictionary()
+        # `_queues` holds weak references, so this keeps the current stream's queue alive.
         self._first_queue = self.current_queue()
         self.uploads = self.add_queue("upload")
         self.downloads = self.add_queue("download")
@@ -87,14 +95,14 @@ class Device(ABC):
 
     @abstractmethod
     def working_queue(self) -> Queue | None:
-        """The queue on which this thread's work waits; None where work is done at once."""
+        """The queue that this thread's work goes to; None on a device that does work at once."""
 
     @abstractmethod
     def run(self, queue: Queue, func: Callable[..., T], *args: Any) -> T:
         """Call *func* on *queue*, and wait for all the work that it has queued or submitted."""
 
     def pending_work(self) -> list[Mark]:
-        """The ends of what this thread has queued, and of what its task has submitted."""
+        """Events that follow all the work that this thread has queued, or its task submitted."""
         queue = self.working_queue()
         return [queue.record(), *(submitted.get() or {}).values()] if queue else []
 
@@ -113,7 +121,7 @@ class Device(ABC):
         return self.backend.view(block.ptr, block, (nbytes,), BYTE, None)
 
     def view(self, array: Array, layout: Layout, offset: int = 0) -> Array:
-        """The memory from *offset* bytes after the first element of *array*, as *layout*."""
+        """View as *layout* the memory that starts *offset* bytes after *array*'s first element."""
         ptr, owner = self.backend.locate(array)
         return self.backend.view(ptr + offset, owner, *layout)
 
@@ -122,7 +130,7 @@ class Device(ABC):
         return host_bytes(block.ptr, nbytes, block) if block else None
 
     def host_block(self, nbytes: int) -> NDArray[np.uint8]:
-        """Pinned memory if there is any left, else pageable."""
+        """*nbytes* of host memory: pinned if the staging pool has room, else pageable."""
         data = self.try_pinned(nbytes)
         return np.empty(nbytes, BYTE) if data is None else data
 
@@ -134,16 +142,16 @@ class Device(ABC):
         return block_of(self.backend.locate(array)[1])
 
     def owns(self, block: Block | None) -> bool:
-        """Whether *block* keeps a block of the pool in use."""
+        """Whether *block* is a block of the device pool, or a part of one."""
         return block is not None and whole_block(block).home is self.pool.returns
 
     @abstractmethod
     def is_array(self, value: object) -> bool:
-        """Whether *value* is an array that is moved as the device's."""
+        """Whether *value* is an array that the plugin sends and spills as device data."""
 
     @abstractmethod
     def is_resident(self, array: Array) -> bool:
-        """Whether the memory of one of the backend's arrays counts as the device's."""
+        """Whether *array*, which is of the backend's type, counts as being in device memory."""
 
     @abstractmethod
     def has_own_serializer(self, kind: type) -> bool:
@@ -172,7 +180,7 @@ class Device(ABC):
         return self.view(compact, repeated_like(layout, array))
 
     def download(self, array: Array, *, pinned: bool = True) -> tuple[Layout, NDArray[np.uint8]]:
-        """Copy *array* to the host at its real size, with no device allocation."""
+        """Copy *array* to the host without its gaps and repeats. Allocates no device memory."""
         allocate = self.host_block if pinned else lambda nbytes: np.empty(nbytes, BYTE)
         self.order_read(array, self.downloads)
         if (layout := gapless_layout(array)) is not None:
@@ -213,15 +221,15 @@ class Device(ABC):
 
     @abstractmethod
     def from_numpy(self, values: NDArray[Any]) -> Array:
-        """*values* as the backend's array, with no copy if they are that already."""
+        """*values* as the backend's array type, with no copy if that type is NumPy's."""
 
     @abstractmethod
     def array_behind(self, frame: Any) -> Array | None:
-        """An array over *frame*, if the host cannot read that memory."""
+        """An array over *frame* if that is device memory which the host cannot read, else None."""
 
     @abstractmethod
     def receive(self, frame: Any) -> Array:
-        """The bytes of a comm's or a pickle's *frame* on the device."""
+        """A device array with the bytes of *frame*, which comes from a comm or a pickle."""
 
     @abstractmethod
     def _fill(self, array: Array, block: Block, values: NDArray[Any]) -> None:

@@ -1,4 +1,4 @@
-"""The two kinds of device: one whose memory is the host's, and one whose memory is apart."""
+"""The two kinds of device: one that uses host memory, and one with separate memory."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from dask_devbuf._device.queue import Queue, wait_for_all
 
 T = TypeVar("T")
 
-#: Enough for every dtype.
+#: An alignment that suits every dtype.
 ALIGNMENT = 16
 
 
@@ -42,11 +42,11 @@ class HostDevice(Device):
         return func(*args)
 
     def is_array(self, value: object) -> bool:
-        # Dask's own serializer is better at subclasses and objects.
+        # Subclasses and object arrays are left to Dask's own serializer, which handles them better.
         return type(value) is np.ndarray and not value.dtype.hasobject
 
     def block(self, array: Array) -> Block | None:
-        # Every result is asked this, and NumPy is slow to give an address.
+        # This runs for every result, so it avoids `locate`: NumPy is slow to give an address.
         return block_of(host_owner(array))
 
     def is_resident(self, array: Array) -> bool:
@@ -68,7 +68,7 @@ class HostDevice(Device):
         if block := self.pool.try_allocate(data.nbytes):
             self.upload_into(block.ptr, data)
             return self.bytes_of(block, data.nbytes)
-        # Ordinary memory serves a host device as well as the pool's does.
+        # The pool is full, but on this device ordinary memory serves as well.
         is_usable = data.flags.writeable and address(data) % ALIGNMENT == 0
         return data if is_usable and not self.is_pinned(data) else data.copy()
 
@@ -93,7 +93,7 @@ class SeparateDevice(Device):
                 try:
                     result = func(*args)
                 except BaseException:
-                    # The function's own error comes before that of its queued work.
+                    # The function's own error takes precedence over an error of its queued work.
                     with suppress(Exception):
                         wait_for_all(self.pending_work())
                     raise

@@ -1,4 +1,4 @@
-"""How an array lies in its bytes."""
+"""Layouts, which map an array's elements to bytes, and plans for copying strided arrays."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class Layout(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        """The length of the run."""
+        """The length of the run of bytes."""
         if self.strides is None or 0 in self.shape:
             return math.prod(self.shape) * self.dtype.itemsize
         return span(self.shape, self.strides, self.dtype.itemsize)
@@ -34,7 +34,7 @@ class Layout(NamedTuple):
 
 
 def gapless_layout(array: Array) -> Layout | None:
-    """The layout of *array* if its elements cover a run of bytes that starts at its first."""
+    """The layout of *array*, or None unless it covers a run of bytes from its first element on."""
     if array.flags.c_contiguous or not array.size:
         return Layout(array.shape, array.dtype)
     strides = tuple(s if n > 1 else 0 for s, n in zip(array.strides, array.shape, strict=True))
@@ -66,13 +66,13 @@ def c_strides(shape: Shape, itemsize: int) -> Shape:
 
 
 def real_bytes(array: Array) -> int:
-    """The bytes that *array* takes when it is moved: no gap counts, and no repeat."""
+    """The bytes that *array* takes when it is moved, not counting gaps or broadcast repeats."""
     layout = gapless_layout(array)
     return int(without_repeats(array).nbytes) if layout is None else layout.nbytes
 
 
 class Rows(NamedTuple):
-    """Equal runs of bytes at equal distances, in the source and in the target."""
+    """A two-dimensional copy: *height* rows of *width* bytes, which start a pitch apart."""
 
     target: int
     target_pitch: int
@@ -87,10 +87,10 @@ class Gather:
 
     def __init__(self, array: Array) -> None:
         shape, strides = array.shape, array.strides
-        #: From the first element to the lowest address.
+        #: The offset of the lowest address from the first element.
         self._start = sum(s * (n - 1) for s, n in zip(strides, shape, strict=True) if s < 0)
         self._width = packed = array.itemsize
-        #: The length, the source's stride and the target's of each axis outside a run.
+        #: The length, source stride and target stride of each axis that is not part of a row.
         self._axes: list[tuple[int, int, int]] = []
         target_strides = [0] * len(shape)
         for axis in sorted(range(len(shape)), key=lambda axis: abs(strides[axis])):
@@ -102,11 +102,11 @@ class Gather:
                 self._axes.append((length, stride, packed))
             packed *= length
         self.layout = Layout(shape, array.dtype, tuple(target_strides))
-        #: The copy is in the order of addresses, so it has these axes the other way round.
+        #: The copy goes by rising address, so it reverses these axes, whose strides are negative.
         self.reversed_axes = tuple(axis for axis, s in enumerate(strides) if s < 0)
 
     def rows(self) -> Iterator[Rows]:
-        """The copies to make, with offsets from the first element and from the run's start."""
+        """The copies. Source offsets are from the first element, and target offsets from 0."""
         apart = [axis for axis in self._axes if axis[1] >= self._width]
         longest = max(apart, default=(1, self._width, self._width))
         others = [axis for axis in self._axes if axis is not longest]
@@ -123,7 +123,7 @@ def flat_bytes(array: NDArray[Any]) -> NDArray[np.uint8]:
 
 
 def plain_dtype(dtype: Any) -> np.dtype[Any]:
-    """*dtype*, if its elements are nothing but their own bytes."""
+    """*dtype* as a NumPy dtype. Raises TypeError unless its elements are plain bytes."""
     found: np.dtype[Any] = np.dtype(dtype)
     if found.hasobject or not found.itemsize or found.subdtype:
         raise TypeError(f"dtype {found} cannot be held in device memory: it is not plain data")
@@ -131,5 +131,5 @@ def plain_dtype(dtype: Any) -> np.dtype[Any]:
 
 
 def device_dtype(dtype: Any) -> np.dtype[Any]:
-    """The dtype that values of *dtype* have once uploaded: a device knows one byte order."""
+    """The dtype that values of *dtype* have once uploaded: devices use the native byte order."""
     return plain_dtype(dtype).newbyteorder("=")

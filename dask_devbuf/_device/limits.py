@@ -1,4 +1,4 @@
-"""The sizes that the options give a device's two pools."""
+"""Turns the options into the limits of a device's two pools."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ logger = logging.getLogger(__name__)
 AUTO_GPU_SHARE = 0.85
 AUTO_HOST_SHARE = 0.60
 AUTO_STAGING_SHARE = 0.10
-#: What an automatic limit takes of the memory that other processes have left.
+#: If other processes leave too little of a GPU, an automatic limit is this share of what is free.
 AUTO_FREE_SHARE = 0.90
-#: A kernel over this much outlasts the millisecond that Dask spends on its task.
+#: A kernel on a chunk of this size outlasts the millisecond that Dask spends on its task.
 CARD_CHUNK_BYTES = 2**30
 #: A pool holds at least this many chunks of a size that we choose or advise.
 CHUNKS_PER_POOL = 16
@@ -29,9 +29,9 @@ def choose_limits(
     sharers: int = 1,
     usable: int | None = None,
 ) -> tuple[int, int]:
-    """The pool's and the staging limit, for one of *sharers* processes on a device.
+    """The device pool's limit and the staging limit, for one of *sharers* processes on a device.
 
-    An automatic pool in *host_memory* is a share of the *usable* part of that.
+    Without a GPU's *capacity*, an automatic pool is a share of the *usable* part of *host_memory*.
     """
     host = "the worker's memory limit"
     wanted = options.pool_limit

@@ -1,10 +1,10 @@
-"""Orders work on buffers by what was declared of it.
+"""Orders work on buffers by the reads and writes that `submit` calls declare.
 
 One lock guards every log. It is never held across user code or a call to the device.
 
-While the function of a `submit` call runs, its thread has a turn on each declared block. Readers
-share a block, and a writer has it alone. A thread does not wait for one that waits for it: that
-one stands still, so nothing races.
+While the function of a `submit` call runs, its thread has a *turn* on each declared block. Readers
+share a block, and a writer has it alone. To avoid deadlock, a thread does not wait for a thread
+that is waiting for it. That other thread is blocked, so the two cannot race.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ class _Turn(NamedTuple):
 
 
 class AccessLog:
-    """The work that was declared on a buffer."""
+    """The reads and writes that have been declared on one buffer's block."""
 
     __slots__ = ("reads", "turns", "version", "viewers", "write")
 
@@ -40,7 +40,7 @@ class AccessLog:
         self.version = 0
 
 
-#: Logs, each with whether it is to be written.
+#: The logs on which a thread wants a turn, each with whether the thread will write.
 Wanted = Mapping[AccessLog, bool]
 
 _lock = threading.Condition()
@@ -48,7 +48,7 @@ _waiting: dict[int, Wanted] = {}
 
 
 def log_of(block: Block) -> AccessLog:
-    """The block's log, begun now if it has none."""
+    """The block's log, which is created on first use."""
     if block.log is None:
         with _lock:
             block.log = block.log or AccessLog(set(block.queues))
@@ -72,7 +72,7 @@ def order(block: Block, queue: Queue, *, write: bool) -> None:
 
 
 def wait_for_writers(block: Block) -> None:
-    """Let other threads finish the `submit` calls that write to *block*."""
+    """Wait for other threads' `submit` calls that write to *block*, if this thread may wait."""
     if block.log and block.log.turns and this_thread.waits_for_buffers:
         with _lock:
             _wait_for_turn({block.log: False})
@@ -80,7 +80,7 @@ def wait_for_writers(block: Block) -> None:
 
 @contextmanager
 def take_turn(blocks: Mapping[Block, bool], queue: Queue) -> Iterator[list[Mark]]:
-    """Queue work on *blocks*, each with whether it is written. The list gets the work's end."""
+    """Take a turn on *blocks* (True if written). On exit the yielded list gets the end event."""
     wanted = {block.log: writes for block, writes in blocks.items() if block.log}
     turns = {log: _Turn(threading.get_ident(), queue, writes) for log, writes in wanted.items()}
     ended: list[Mark] = []

@@ -1,7 +1,7 @@
 """The one check on arrays that come from users: their inputs, and their functions' results.
 
-A device holds nothing but elements. ``np.asarray`` would give those of almost anything, and drop
-its mask, its units or the last digits of its integers without a word.
+A device holds only plain elements. ``np.asarray`` accepts almost anything, and silently drops a
+mask, units or the last digits of large integers.
 """
 
 from __future__ import annotations
@@ -14,14 +14,14 @@ from dask_devbuf._backends.discovery import backend_of
 from dask_devbuf._device import tables
 
 _NUMBERS = frozenset([bool, int, float, complex])
-#: NumPy's own fill value for floats is 1e20.
+#: The advice names a value, because NumPy's default fill value for floats is 1e20.
 FILL_MASK = "call .filled(value) or dask.array.ma.filled(x, value) first, as with NaN for floats"
 
 
 def plain(value: Any, what: str) -> Any:
-    """*value* as a NumPy or device array that means the same, with no copy if it is one.
+    """*value* as an equivalent NumPy or device array, with no copy if it is one already.
 
-    Raises a TypeError that calls it *what*, if there is no such array.
+    If there is no such array, raises a TypeError that refers to the value as *what*.
     """
     if type(value) is np.ndarray or backend_of(value):
         return value
@@ -33,13 +33,13 @@ def plain(value: Any, what: str) -> Any:
 
 
 def require_plain(value: Any, what: str) -> None:
-    """Raise as `plain` does, but convert nothing. So *value* may be a file's array."""
+    """Raise as `plain` does, but convert nothing, so *value* may be an array in a file."""
     if reason := why_not_plain(value):
         raise TypeError(f"{what} {reason}")
 
 
 def why_not_plain(value: Any) -> str | None:
-    """What *value* is beyond its elements, and what to do about that."""
+    """What a device would lose of *value*, with advice for the user; None if nothing."""
     kind = type(value)
     package = kind.__module__.partition(".")[0]
     if isinstance(value, list | tuple):
@@ -76,7 +76,7 @@ def why_not_plain(value: Any) -> str | None:
 
 
 def _redefines_numpy(kind: type) -> bool:
-    # pandas and its like take ufuncs only to put their labels back.
+    # Types such as pandas' define `__array_ufunc__` only to put their labels back.
     hooks = ["__array_function__", *["__array_ufunc__"] * issubclass(kind, np.ndarray)]
     stock = [getattr(np.ndarray, hook) for hook in hooks]
     return any(getattr(kind, hook, own) is not own for hook, own in zip(hooks, stock, strict=True))

@@ -1,11 +1,17 @@
 """A capped cache of blocks, the same for device, pinned and host memory.
 
-The reuse rule: a block is handed out again only when its last view has died and every
-queue that used it has passed an event. The one exception is an array's temporary,
-which may take a block whose pending work is all on its own queue, and so ahead of it.
+The reuse rule: a block is handed out again only when its last view has died and every queue that
+used it has finished that work. The one exception is an array's temporary, which may take a block
+whose pending work is all on the temporary's own queue, and so runs first.
 
-A call to the source can wait for the whole device, so it is made under a lock of its own,
-which is taken before the counters' lock. Reading the counters never waits for the device.
+>>> pool = BlockPool(Upstream("fake", lambda size: 4096, lambda ptr, size: None), limit=2**20)
+>>> for _ in range(3):
+...     _ = pool.allocate(1000).ptr  # The block dies at once, and serves the next request.
+>>> pool.stats()
+PoolStats(limit=1048576, in_use=0, cached=1024, peak=1024, requests=3, recycled=2)
+
+A call to the upstream allocator can wait for the whole device, so it has its own lock, which is
+taken before the counters' lock. Reading the counters never waits for the device.
 """
 
 from __future__ import annotations
@@ -33,8 +39,8 @@ T = TypeVar("T")
 GRANULE = 256
 #: Sixteen size classes for each doubling, so a block wastes at most a sixteenth.
 CLASS_BITS = 5
-#: The cache gives way before the pool holds more than this, as a multiple of its peak
-#: use plus a slack, so that sizes which went out of use do not fill it to the limit.
+#: Cached blocks are freed before the pool grows past this multiple of its peak use, plus the slack.
+#: Otherwise sizes that went out of use would fill it to the limit.
 RETAIN_FACTOR = 1.5
 RETAIN_SLACK = 64 * 2**20
 #: How many of the most recently freed blocks a request looks at.
@@ -48,7 +54,7 @@ def size_class(nbytes: int) -> int:
 
 
 class PoolStats(NamedTuple):
-    """Bytes, but for the counts `requests` and `recycled`."""
+    """A pool's counters. `requests` and `recycled` count allocations, and the others are bytes."""
 
     limit: int
     in_use: int
@@ -59,7 +65,7 @@ class PoolStats(NamedTuple):
 
 
 class Obstacle(NamedTuple):
-    """Why no room can be made, and what to do about it, in the words of the error."""
+    """Why no room can be made and what to do about it, worded for an OutOfDeviceMemory."""
 
     reason: str
     remedy: str
@@ -70,14 +76,14 @@ TOO_LARGE = Obstacle("it can never fit", "Use smaller chunks")
 
 
 class Upstream(NamedTuple):
-    """Where a pool gets its blocks."""
+    """The allocator from which a pool gets its blocks."""
 
     name: str
     allocate: Callable[[int], int]
     free: Callable[[int, int], None]
     foreign_bytes: Callable[[], int] = lambda: 0
     poison: Callable[[int, int, Stream | None], None] | None = None
-    #: Gives back what the source itself keeps idle.
+    #: Frees the idle memory that the upstream allocator itself caches.
     trim: Callable[[], object] = lambda: None
 
 
@@ -86,17 +92,17 @@ class Payer(Protocol):
     def account(self) -> Account: ...
 
 
-#: Whom a pool with an arbiter charges for the blocks that are allocated in this context.
+#: The holder that is charged for blocks allocated in this context, if the pool has an arbiter.
 current_payer: ContextVar[Payer | None] = ContextVar("current_payer", default=None)
 
 
 class ShortageHandler(Protocol):
-    """Decides who gets memory when there is too little."""
+    """Decides who gets memory when there is too little. On a worker this is the `Arbiter`."""
 
     has_waiters: bool
 
     def serve(self, nbytes: int, attempt: Callable[[], T | None]) -> T:
-        """Make room and call *attempt* until it gives something, or raise OutOfDeviceMemory."""
+        """Make room until *attempt* returns other than None, or raise OutOfDeviceMemory."""
 
 
 class RecyclingPool(ABC):
@@ -123,13 +129,13 @@ class RecyclingPool(ABC):
 
 
 class BlockPool(RecyclingPool):
-    """Users see it as a `RecyclingPool`."""
+    """The implementation of `RecyclingPool`, with the methods that users do not see."""
 
     def __init__(self, upstream: Upstream, limit: int) -> None:
         self.source = upstream
         self.arbiter: ShortageHandler | None = None
         self.returns = Returns()
-        #: For the blocks that are charged to nobody.
+        #: The account of the blocks that are charged to no holder.
         self.unowned = Account()
         self.unowned_requests = 0
         #: What other libraries held of the budget when it was last counted.
@@ -149,7 +155,7 @@ class BlockPool(RecyclingPool):
     def _stats(self) -> PoolStats:
         with self._lock:
             self._collect_returns()
-            # In the middle of a call, the source would count our new block as foreign.
+            # During an upstream call, our own new block would be counted as foreign.
             if self._upstream_lock.acquire(blocking=False):
                 try:
                     self._count_foreign()
@@ -177,7 +183,7 @@ class BlockPool(RecyclingPool):
         return released
 
     def reset(self, limit: int) -> None:
-        """Start counting afresh under a new *limit*."""
+        """Empty the cache, and restart the counters under a new *limit*."""
         self.trim()
         with self._lock:
             self._limit, self._peak = limit, self._in_use
@@ -223,19 +229,19 @@ class BlockPool(RecyclingPool):
         def attempt() -> Block | None:
             while (block := self.try_allocate(nbytes, queue)) is None:
                 if self.stats().in_use + self.size_of(nbytes) > self._limit or not self.trim():
-                    # Another thread's trim may have made the room that ours did not find.
+                    # Our trim may have found nothing because another thread's made the room.
                     return self.try_allocate(nbytes, queue)
             return block
 
         return self._retry_or_raise(self.size_of(nbytes), attempt)
 
     def make_room(self, nbytes: int) -> bool:
-        """Free memory for another library's request that failed. True if it is worth a retry."""
+        """Free memory after another library's allocation failed. True if it should try again."""
         if this_thread.effort is Effort.FORBIDDEN or nbytes > self._limit:
             return False
-        # Counted before the trim, so that a block freed at any time is seen by one of them.
+        # Counted before the trim, so that either the trim or `attempt` sees every freed block.
         before = self.stats().in_use
-        # One may have been freed since the failure. If this retry fails too, the space is split.
+        # A block may have been freed since the failure. A second failure means fragmentation.
         if before + nbytes <= self._limit and this_thread.retried != (before, nbytes):
             this_thread.retried = before, nbytes
             self.trim()
@@ -254,13 +260,14 @@ class BlockPool(RecyclingPool):
             return False
 
     def _retry_or_raise(self, nbytes: int, attempt: Callable[[], T | None]) -> T:
+        """Have the arbiter make room for *attempt*. Without one, only collect garbage."""
         if nbytes > self._limit:
             raise self.exhausted(nbytes, TOO_LARGE)
         if not self.arbiter and (
             (found := attempt()) is not None or (found := after_collecting(attempt)) is not None
         ):
             return found
-        # One may have come meanwhile, with a plugin that has lowered the limit.
+        # An arbiter may have been set meanwhile, by a plugin that has also lowered the limit.
         if arbiter := self.arbiter:
             return arbiter.serve(nbytes, attempt)
         raise self.exhausted(nbytes, NOTHING_TO_SPILL)
@@ -273,7 +280,7 @@ class BlockPool(RecyclingPool):
             f"{obstacle.reason}. {obstacle.remedy}, or raise pool_limit."
         )
 
-    # These two need the source's lock.
+    # The next two methods need the upstream lock.
 
     def _take_fresh(self, size: int, queue: Queue | None) -> Block | None:
         with self._lock:
@@ -286,7 +293,7 @@ class BlockPool(RecyclingPool):
             excess = needed + self._cached - min(self._limit, retained)
         if excess > 0:
             self._release(excess)
-        # Without the source's lock, other threads can only move bytes between these two.
+        # Threads without the upstream lock can only move bytes between in use and cached.
         with self._lock:
             if self._in_use + self._cached + self.foreign + size > self._limit:
                 return None
@@ -294,7 +301,7 @@ class BlockPool(RecyclingPool):
             try:
                 ptr = self.source.allocate(size)
             except MemoryError:
-                # Cached blocks can split the source's free space.
+                # Cached blocks can fragment the upstream allocator's free space.
                 if not self._release(None):
                     return None
             else:
@@ -303,7 +310,7 @@ class BlockPool(RecyclingPool):
                     return self._hand_out(ptr, size, queue)
 
     def _release(self, nbytes: int | None) -> int:
-        """Give idle blocks back to the source until they add up to *nbytes*; or all."""
+        """Free idle blocks upstream until they add up to *nbytes*, or all of them if None."""
         blocks, released = [], 0
         with self._lock:
             self._collect_returns()
@@ -354,7 +361,7 @@ class BlockPool(RecyclingPool):
                     self.source.poison(ptr, size, None)
 
     def _take_cached(self, size: int, queue: Queue | None) -> int | None:
-        """A block of a *size* that has blocks in flight."""
+        """The address of a reusable block, or None. Some blocks of *size* must be in flight."""
         blocks = self._in_flight[size]
         for back in range(1, min(len(blocks), LOOKBACK) + 1):
             ptr, fences = blocks[-back]
@@ -388,7 +395,7 @@ class BlockPool(RecyclingPool):
 
 
 def after_collecting(attempt: Callable[[], T | None]) -> T | None:
-    """Call *attempt* once what only reference cycles held is free."""
+    """Run the garbage collector, to free blocks that only cycles hold, and then call *attempt*."""
     gc.collect()
     return attempt()
 

@@ -1,7 +1,14 @@
-"""Streams and events, with tickets that tell cheaply how far a stream has come.
+"""Streams and events. Events are numbered by *tickets*, so progress is often known with no call.
 
-`Event` and `DeviceQueue` are what users see of a `Mark` and a `Queue`. Their methods are not
-abstract, so that ``map(Event.wait, events)`` waits.
+>>> from dask_devbuf._backends.host import HostBackend
+>>> backend = HostBackend(0)
+>>> queue = Queue(backend, "task-0", backend.new_stream())
+>>> mark = queue.record()
+>>> mark.ticket, mark.done, queue.passed
+(1, True, 1)
+
+`Event` and `DeviceQueue` are the public bases of `Mark` and `Queue`. Their `wait` and `synchronize`
+delegate instead of being abstract, so that ``map(Event.wait, events)`` really waits.
 """
 
 from __future__ import annotations
@@ -97,13 +104,13 @@ class Queue(DeviceQueue):
             self.backend.order(self.stream, mark.marker)
 
     def follow(self, other: Queue) -> None:
-        """Order later work on this queue after all that is now on *other*."""
+        """Order later work on this queue after all the work that is now on *other*."""
         # The device itself orders the default stream against the others.
         if other is not self and not (other.is_default or self.is_default):
             self.wait_for(other.record())
 
     def has_passed(self, ticket: int) -> bool:
-        """Poll for *ticket*, recording its event if nobody has."""
+        """Whether *ticket* has passed, without waiting. Records an event to poll if needed."""
         if self.passed >= ticket:
             return True
         polled = Mark(self, *self._polled)
@@ -123,7 +130,7 @@ class Queue(DeviceQueue):
 
 
 def wait_for_all(marks: Iterable[Mark]) -> None:
-    """Wait for each even if one raises, or a later task would get its error."""
+    """Wait for every mark even if one raises, so that no error is left for a later task."""
     with ExitStack() as waits:
         for mark in marks:
             waits.callback(mark.wait)

@@ -27,7 +27,7 @@ from dask_devbuf._options import Options
 #: The task queues of a DeviceScheduler that belongs to no worker.
 DEFAULT_TASK_QUEUES = 4
 
-#: Those of this process's workers, oldest first.
+#: The DeviceSchedulers of this process's workers, oldest first.
 worker_schedulers: list[DeviceScheduler] = []
 
 
@@ -137,7 +137,7 @@ class DeviceScheduler:
 
 
 class WorkerScheduler(DeviceScheduler):
-    """That of a worker, whose device is the process's."""
+    """A worker's DeviceScheduler, which uses the device that the process's workers share."""
 
     def __init__(self, device: Device, task_queues: tuple[Queue, ...]) -> None:
         self._start(device, task_queues)
@@ -172,7 +172,7 @@ def _scheduler_for(backend: str | None) -> DeviceScheduler:
 
 @functools.lru_cache(maxsize=16)
 def _default(context: DeviceContext, *settings: object) -> DeviceScheduler:
-    """One for each state of the config, which *settings* stands for."""
+    """The default DeviceScheduler. *settings* only key the cache: a new config gets a new one."""
     return DeviceScheduler(context)
 
 

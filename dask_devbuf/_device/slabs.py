@@ -1,4 +1,4 @@
-"""Carves pinned blocks out of a few large allocations of the driver.
+"""Carves pinned blocks out of a few large driver allocations, called slabs.
 
 Pinning memory takes far longer than copying to it, and unpinning waits for the whole device. So
 blocks of any size share slabs, and a freed block joins the holes on either side of it.
@@ -12,7 +12,7 @@ from collections.abc import Callable
 from dask_devbuf._backends.hostmem import ALIGNMENT
 
 MIN_SLAB = 16 * 2**20
-#: A new slab has room for this many blocks like the one that it is made for.
+#: A new slab has room for this many blocks of the size that was requested.
 BLOCKS_PER_SLAB = 4
 #: A new slab adds at least this share to the total, so that the slabs stay few.
 GROWTH = 0.25
@@ -24,7 +24,7 @@ class Slabs:
     The caller serialises `allocate`, `free` and `trim`. Any thread may read the properties.
     """
 
-    #: The total of the slabs never grows above this. Lowering it gives nothing back.
+    #: The slabs' total size never grows above this. Lowering it frees nothing.
     limit: int
 
     def __init__(self, allocate: Callable[[int], int], free: Callable[[int, int], None]) -> None:
@@ -33,7 +33,7 @@ class Slabs:
         self._unpin = free
         self._nbytes = 0
         self._idle_bytes = 0
-        #: The sizes of the slabs, of the blocks that are out and of the holes, by address.
+        #: The sizes of the slabs, of the allocated blocks and of the free holes, by address.
         self._slabs: dict[int, int] = {}
         self._blocks: dict[int, int] = {}
         self._holes: dict[int, int] = {}
@@ -44,12 +44,12 @@ class Slabs:
 
     @property
     def nbytes(self) -> int:
-        """The total of the slabs."""
+        """The total size of the slabs."""
         return self._nbytes
 
     @property
     def idle_bytes(self) -> int:
-        """The total of the slabs that hold no block, which `trim` would give back."""
+        """The total size of the slabs that hold no block, which `trim` would give back."""
         return self._idle_bytes
 
     def allocate(self, nbytes: int) -> int:

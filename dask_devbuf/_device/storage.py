@@ -20,12 +20,12 @@ from dask_devbuf._device.device import Device
 from dask_devbuf._device.layout import Layout
 from dask_devbuf._device.thread import this_thread
 
-#: Dask's profiler holds a frame that it has sampled until its next sample, after half of this.
+#: Twice the time for which Dask's profiler holds a sampled stack frame, until its next sample.
 PROFILER_SECONDS = 0.02
 
 
 def check_count(name: str, value: int) -> int:
-    """*value* as a number of elements or bytes."""
+    """*value* as a non-negative integer. Errors refer to it as *name*."""
     try:
         number = operator.index(value)
     except TypeError:
@@ -36,7 +36,7 @@ def check_count(name: str, value: int) -> int:
 
 
 class Storage:
-    """The inside of a buffer. It has a block until it is closed; views keep the block longer."""
+    """A buffer's private state. It has a block until it is closed; views keep the block longer."""
 
     __slots__ = (
         "_token",
@@ -64,11 +64,11 @@ class Storage:
         self.block: Block | None = block
         self.nbytes = nbytes
         self.dtype = dtype
-        #: The offset and the layout of each array that is packed in it.
+        #: The offset and the layout of each array that is packed in the buffer.
         self.index = index
         #: False if the block is host memory.
         self.on_device = on_device
-        #: The buffer's class, for messages.
+        #: The name of the buffer's class, for error messages.
         self.kind = "buffer"
         self._views: weakref.ref[ViewToken] | None = None
         self._token: str | None = None
@@ -83,10 +83,10 @@ class Storage:
         ordering.log_of(self.live_block()).version += 1
 
     def token(self) -> object:
-        """An identity that changes whenever the contents may have, with no copy."""
+        """A token for Dask that changes whenever the contents may have. It reads no data."""
         version = ordering.log_of(self.live_block()).version
         token = self._token or uuid.uuid4().hex
-        # Through a live view the contents can change unseen, so that token is good only once.
+        # A live view can change the contents unnoticed, so the token is then used only once.
         if self._is_viewed():
             token, self._token = uuid.uuid4().hex, None
         else:
@@ -104,7 +104,7 @@ class Storage:
         return token
 
     def peek(self, start: int = 0, stop: int | None = None) -> Array:
-        """A view of bytes on the device. The caller orders the work on it."""
+        """A view of a range of the device bytes. The caller must order its work on the view."""
         length = (self.nbytes if stop is None else stop) - start
         ptr = self.live_block().ptr + start
         return self.device.backend.view(ptr, self._view_token(), (length,), BYTE, None)
@@ -121,7 +121,7 @@ class Storage:
         return self.device.backend.view(block.ptr + offset, self._view_token(), shape, dtype, None)
 
     def host_bytes(self) -> NDArray[np.uint8]:
-        """A view of a block that is not on the device."""
+        """A NumPy view of the bytes, for a buffer that is in host memory."""
         return host_view(self.live_block().ptr, self._view_token(), (self.nbytes,), BYTE, None)
 
     def require_no_views(self) -> None:
@@ -135,14 +135,14 @@ class Storage:
             raise BufferError(f"this {self.kind} cannot be consumed while views of it live")
 
     def surrender(self) -> Block:
-        """Close, and hand the block to a new owner."""
+        """Close the buffer, and return its block for a new owner."""
         self.require_no_views()
         block, self.block = self.live_block(), None
         return block
 
 
 class BufferBase:
-    """What users see of a `Storage`."""
+    """The public base of the buffer classes, which wraps a `Storage`."""
 
     __slots__ = ("__weakref__", "_storage")
 
@@ -155,7 +155,7 @@ class BufferBase:
         return self._storage.nbytes
 
     def close(self) -> None:
-        """Let go of the memory. Closing twice is harmless."""
+        """Release the memory. Closing twice is harmless."""
         self._storage.block = None
 
     def __enter__(self) -> Self:
@@ -182,7 +182,7 @@ def storage_of(buffer: BufferBase) -> Storage:
 
 
 def buffer_over(kind: type[Buffer], storage: Storage) -> Buffer:
-    """A buffer for memory that exists already; the public constructors allocate."""
+    """A buffer of *kind* over existing *storage*. The public constructors always allocate."""
     buffer = kind.__new__(kind)
     BufferBase.__init__(buffer, storage)
     return buffer

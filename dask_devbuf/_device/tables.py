@@ -1,4 +1,4 @@
-"""The numbers in a DataFrame or Series, as one array that has all their digits."""
+"""Converts a numeric DataFrame or Series to one array, and never rounds an integer silently."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ def is_table(x: object) -> bool:
 
 
 def as_table(x: Any) -> Any:
-    """*x*, or if it is pandas' or Arrow's array of numbers, a table that knows of its nulls."""
+    """A numeric pandas or Arrow array as a table, which tracks nulls; anything else unchanged."""
     if is_table(x):
         return x
     table, pd = None, sys.modules.get("pandas")
@@ -41,9 +41,9 @@ def is_numeric(table: Any) -> bool:
 
 
 def common_dtype(table: Any) -> np.dtype[Any]:
-    """The dtype for all the columns. Those that can hold nulls become floats, for NaN.
+    """One dtype for all the columns. Nullable integers and booleans become floats, to hold NaN.
 
-    But 64-bit integers, which a float may not hold, stay integers unless there is a null.
+    But 64-bit integers, which a float may round, stay integers unless there is a null.
     """
     dtypes, nullable = [], []
     for name, column in _columns(table):
@@ -64,7 +64,7 @@ def common_dtype(table: Any) -> np.dtype[Any]:
 
 
 def values_of(table: Any, dtype: np.dtype[Any]) -> Any:
-    """The values of *table*, where they are now, with NaN for nulls."""
+    """The values of *table*, with NaN for nulls: a CuPy array for cuDF, else a NumPy array."""
     nulls = {}
     if dtype.kind in "fc":
         nulls = {"na_value": np.nan}
@@ -104,6 +104,6 @@ def _columns(table: Any) -> list[tuple[Any, Any]]:
 
 
 def _numpy_dtype(column: Any) -> np.dtype[Any] | None:
-    """None unless *column* holds numbers."""
+    """The NumPy dtype of *column*, or None unless it holds numbers."""
     dtype = getattr(column.dtype, "numpy_dtype", column.dtype)
     return dtype if isinstance(dtype, np.dtype) and dtype.kind in "biufc" else None

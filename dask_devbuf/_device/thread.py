@@ -14,31 +14,31 @@ if TYPE_CHECKING:
 
 
 class Effort(Enum):
-    """How far an allocation goes before it fails."""
+    """What a thread may do to get device memory before its allocation fails."""
 
-    #: It raises `DeviceNeeded`, so that the work can be done on another thread.
+    #: Any allocation raises `DeviceNeeded`, so that the work can be moved to another thread.
     FORBIDDEN = auto()
     FREE_ONLY = auto()
     SPILL = auto()
-    #: It spills, and then waits for those who hold the rest.
+    #: Spill, and then wait for other holders to free memory.
     WAIT = auto()
 
 
 class DeviceNeeded(BaseException):
-    """Not an Exception, so that no deserializer on its way logs it or swallows it."""
+    """A forbidden allocation. It is no Exception, so that no deserializer logs or swallows it."""
 
 
 class _ThisThread(threading.local):
     #: The queue that this thread's work goes to, if one of ours is active.
     queue: Queue | None = None
-    #: Set while the thread works for a worker.
+    #: The worker's DeviceScheduler, while the thread works for a worker.
     scheduler: DeviceScheduler | None = None
     #: The blocks that the running `submit` call has ordered already.
     declared: tuple[object, ...] = ()
     effort: Effort = Effort.SPILL
-    #: False where the thread must not wait for another's `submit`: on a loop, and in a spill.
+    #: False if the thread must not wait for another's `submit`: on an event loop, or in a spill.
     waits_for_buffers: bool = True
-    #: The bytes in use, and those asked for, when another library was last told to try again.
+    #: The bytes in use and the bytes requested when `make_room` last allowed a plain retry.
     retried: tuple[int, int] | None = None
 
 

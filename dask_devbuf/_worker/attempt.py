@@ -1,4 +1,4 @@
-"""One run of a task: what Dask calls in place of the task itself."""
+"""One run of a task: the callable that Dask is given in place of the task's own."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ Data = dict[Key, Any]
 
 
 class Attempt:
-    """Dask's report of a failure keeps this object and the dict of inputs, so both are emptied."""
+    """Runs a task once. Dask's error report keeps this and the input dict, so both are emptied."""
 
     is_coro = False
 
@@ -49,11 +49,11 @@ class Attempt:
         self._inputs: deque[Data] = deque()
 
     def keep(self, inputs: Data) -> None:
-        """Have *inputs* here, and not in Dask's dict, while the task waits for a thread."""
+        """Hold *inputs* while the task is queued. In Dask's dict they could not be recalled."""
         self._inputs.append(inputs)
 
     def take_inputs(self) -> Data | None:
-        """Give them to the first thread that asks: the task's, or one that recalls the task."""
+        """Give the inputs to the first caller: the task's thread, or one that recalls the task."""
         self._holder.admission.recall = None
         try:
             return self._inputs.pop()
@@ -71,7 +71,7 @@ class Attempt:
         self._begin(data)
         rerun, queue = self._holder.rerun, self._threads.own_queue()
         find_fault = self._process.device.backend.fault
-        # A task that has not started is not blamed for it.
+        # `rerun.started` is still False, so this task is not blamed for an earlier fault.
         if fault := find_fault():
             data.clear()
             raise fault
@@ -80,7 +80,7 @@ class Attempt:
         try:
             result = self._threads.on_queue(queue, self._call, self.spec, data)
         except BaseException as error:
-            # The task's own clean-up has run since it gave up, and may have changed an input.
+            # The task's own clean-up has run since the refusal, and may have changed an input.
             was_refused = any(isinstance(cause, MemoryError) for cause in causes(error))
             rerun.gave_up = rerun.gave_up and was_refused and watch.obstacle() is None
             drop_locals(error)
@@ -97,11 +97,12 @@ class Attempt:
         finally:
             begin_step()
             watch.close()
-        # Out here it has no context. Even an emptied frame keeps its closure, and the arrays in it.
+        # Raise outside `except`, so that the old traceback's arrays are freed. Even a cleared frame
+        # keeps its closure, and the arrays in that.
         raise Reschedule
 
     def _finish(self, result: object, idle: Queue | None) -> None:
-        """Wait for work on *result* that is on other queues, and note what it holds."""
+        """Wait for work on *result* on queues other than *idle*, and record its footprint."""
         device, holder = self._process.device, self._holder
         pool = device.pool
         if holder.account.held or holder.admission.inputs or pool.foreign or pool.unowned.held:
@@ -120,13 +121,13 @@ class Attempt:
 
 
 class AsyncAttempt(Attempt):
-    """It runs on the event loop, so its own requests never wait, and it never runs again."""
+    """Runs an async task on the event loop, so it never waits for memory and never runs again."""
 
     is_coro = True
 
     async def __call__(self, data: Data) -> Any:
         self._begin(data)
-        # What it awaits from a client is loaded in its name, on a thread that does wait.
+        # What the task awaits from a client is charged to it, and loaded on a thread that may wait.
         self._holder.rerun.obstacle, self._holder.rerun.started = "it is async", True
         submitted.set({})
         gpu = self._process.gpu

@@ -1,10 +1,10 @@
-"""Ends the workers of a process whose device has had a fault, such as an illegal address.
+"""Closes the workers of a process whose device has had a fault, such as an illegal address.
 
-After one, every call to CUDA in the process fails in the same way. The task that caused it fails
-with that error. All else is left unanswered, so that Dask computes it again elsewhere.
+After a fault, every CUDA call in the process fails in the same way. The task that caused it fails
+with that error. Other tasks are left unanswered, so that Dask computes them again elsewhere.
 
-CUDA does not say whose kernel it was. If several tasks were running, each becomes a suspect and
-runs again apart from the others, and a suspect that meets a second fault is the one that fails.
+CUDA does not say whose kernel faulted. If several tasks were running, each becomes a *suspect* and
+runs again apart from the others. A suspect that is running at a second fault is blamed, and fails.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from dask_devbuf._worker.memory.holders import Holder
 
 logger = logging.getLogger(__name__)
 
-#: The annotation of a task that was running, beside others, at an earlier fault.
+#: The annotation that marks a suspect: a task that was running, beside others, at an earlier fault.
 SUSPECT = "devbuf-suspect"
 #: How long the scheduler has to answer, and then the failing tasks to end, before a worker closes.
 GRACE_SECONDS = 30.0
@@ -31,14 +31,14 @@ POLL_SECONDS = 0.01
 
 
 class FaultWatch:
-    """One for each device of a process. Use it on the event loop only."""
+    """Watches one device of a process for a fault. Use it on the event loop only."""
 
     def __init__(self, backend: Backend, tasks: Mapping[Worker, dict[Key, Holder]]) -> None:
         self._backend = backend
         self._is_gpu = backend.identity() is not None
         self._tasks = tasks
         self._workers: list[Worker] = []
-        #: From the fault on, for each worker: the keys of its tasks that are to fail.
+        #: After a fault, the keys of each worker's tasks that are to fail.
         self._blamed: dict[Worker, asyncio.Future[Collection[Key]]] = {}
         self._closings: list[asyncio.Task[None]] = []
 
@@ -47,14 +47,14 @@ class FaultWatch:
         undo.callback(self._workers.remove, worker)
 
     async def has_struck(self) -> bool:
-        """Ask this after any failure. If the device has had a fault, the workers start to close."""
+        """Whether the device has had a fault, which closes the workers. Ask after any failure."""
         is_unknown = self._is_gpu and not self._closings
         if is_unknown and (fault := await asyncio.to_thread(self._backend.fault)):
             self._close_workers(fault)
         return bool(self._closings)
 
     async def hold_unless_blamed(self, worker: Worker, key: Key) -> None:
-        """For a task that has failed. Closing the worker cancels it, if it is not to blame."""
+        """Keep a failed task unanswered until its worker closes, unless it caused the fault."""
         if worker in self._blamed and key not in await asyncio.shield(self._blamed[worker]):
             await asyncio.Event().wait()
 
@@ -92,7 +92,7 @@ class FaultWatch:
             async with asyncio.timeout(GRACE_SECONDS):
                 while any(task.key in blamed for task in worker.state.all_running_tasks):
                     await asyncio.sleep(POLL_SECONDS)
-        # A nanny that is not told of this starts a new process.
+        # With nanny=False the nanny is not told to close, so it starts a new process.
         await worker.close(nanny=False, executor_wait=False, reason="devbuf-device-fault")
 
 
@@ -112,11 +112,11 @@ def _explain(worker: Worker, fault: Exception, blamed: list[Key], suspects: list
 def _note_fault(
     address: str, blamed: list[Key], suspects: list[Key], dask_scheduler: Scheduler
 ) -> None:
-    """Runs on the scheduler."""
+    """On the scheduler: mark the suspects, and excuse unblamed tasks for the worker's death."""
     worker = dask_scheduler.workers[address]
     for task in worker.processing:
         if task.key in suspects:
             task.annotations = {**(task.annotations or {}), SUSPECT: True}
         if task.key not in blamed:
-            # Dask is about to count the worker's death against each, and gives up on it at three.
+            # Dask is about to count the death against each task, and fails a task at three.
             task.suspicious -= 1

@@ -1,4 +1,4 @@
-"""Keeps a worker from starting on what is left of a card that a dead worker's pool still holds.
+"""Refuses to start a worker on a GPU whose memory a dead worker's pool still occupies.
 
 The driver frees no memory that a peer has mapped through CUDA IPC, and UCX keeps its mappings.
 """
@@ -11,7 +11,7 @@ from dask_devbuf._backends.protocol import Gpu
 from dask_devbuf._compat import ucxx
 from dask_devbuf._device.limits import AUTO_FREE_SHARE
 
-#: Of a limit that the user has set, the least that must be free.
+#: At least this share of a limit that the user has set must be free.
 LEAST_OF_LIMIT = 0.75
 #: Automatic pools leave less than this share of a card free.
 LEAST_OF_CARD = 0.25
@@ -32,5 +32,5 @@ def refuse_shrunken_pool(gpu: Gpu, limit: int, *, is_automatic: bool) -> None:
 def is_shrunken(limit: int, free: int, total: int, *, is_automatic: bool) -> bool:
     if not is_automatic:
         return free < limit * LEAST_OF_LIMIT
-    # An automatic limit that did not fit has been cut to that share of what is free, and rounded.
+    # `choose_limits` cuts a limit that does not fit to AUTO_FREE_SHARE of what is free, and rounds.
     return free < total * LEAST_OF_CARD and limit >= free * (AUTO_FREE_SHARE - 0.01)

@@ -1,4 +1,4 @@
-"""A hostile stand-in for a GPU, for tests on machines that have none."""
+"""A simulated GPU for tests. It runs work late and poisons freed memory, to expose races."""
 
 from dask_devbuf._backends.simulated.array import SimulatedArray
 from dask_devbuf._backends.simulated.backend import SimulatedBackend

@@ -16,19 +16,19 @@ from dask_devbuf._backends.protocol import Owner, Shape
 from dask_devbuf._backends.simulated import rules
 from dask_devbuf._backends.simulated.engine import engine
 
-#: These never read elements when they give a view, so they need not wait for the stream.
+#: When these return a view they read no elements, so they need not wait for the stream.
 _VIEWS = {"transpose", "swapaxes", "moveaxis", "reshape", "ravel", "squeeze", "view"}
 _VIEWS |= {"expand_dims", "broadcast_to", "__getitem__"}
 _WRITES = {"__setitem__", "fill", "copyto"}
 
 
 class SimulatedArray(WrappedArray):
-    """Queued work holds the raw memory but not its owner, just as a kernel would."""
+    """A simulated device array. As with a kernel, its queued work does not keep its block alive."""
 
     __slots__ = ("_allocate", "_owner", "base")
     __array_priority__ = 100
 
-    #: Makes an array of a shape and a dtype on the current device. The layer above sets it.
+    #: Makes an array of a shape and a dtype on the current device. `_device.scheduler` sets it.
     make: ClassVar[Callable[[Shape, np.dtype[Any]], SimulatedArray]]
 
     base: SimulatedArray | None
@@ -36,7 +36,7 @@ class SimulatedArray(WrappedArray):
     _allocate: Callable[[int], Owner]
 
     def __new__(cls, shape: Any, dtype: DTypeLike = float) -> SimulatedArray:
-        """As CuPy's constructor, which flox calls."""
+        """Make an uninitialised array, as CuPy's constructor does. flox calls this."""
         return cls.make(np.broadcast_shapes(shape), np.dtype(dtype))
 
     def get(self) -> NDArray[Any]:
@@ -152,7 +152,7 @@ class SimulatedArray(WrappedArray):
 
 @dataclass(frozen=True)
 class OnDevice:
-    """One of SciPy's functions, as cupyx has it: for device arrays alone."""
+    """Wraps a SciPy function to accept only device arrays, as its cupyx counterpart does."""
 
     func: Callable[..., Any]
 

@@ -54,7 +54,7 @@ class SimulatedBackend(HostBackend):
         self._allocate_array = pools.allocate
 
     def install(self, limit: int) -> None:
-        """Its arrays draw on the pool already, and no other library knows this device."""
+        """Do nothing: simulated arrays use the pool already, and no other library allocates."""
 
     def uninstall(self) -> None:
         pass

@@ -10,7 +10,7 @@ from dask_devbuf._backends.simulated.array import SimulatedArray
 
 
 def _numel(x: SimulatedArray, **options: Any) -> Any:
-    """Dask counts the elements of an unknown type into a NumPy array."""
+    """Count elements into a device array. For an unknown type Dask would return NumPy's."""
     counts = dispatch.numel_lookup(np.broadcast_to(0, x.shape), **options)
     return np.array(counts, like=x) if isinstance(counts, np.ndarray) else counts
 

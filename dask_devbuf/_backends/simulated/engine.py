@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-#: How often a wait runs the stream that it waits for, if it can, ahead of all others.
+#: The probability that a step of a wait runs the awaited stream, if it is ready, and no other.
 AWAITED_FIRST = 0.75
 #: A stream with this much work on it is drained, as a driver's launch queue would be.
 QUEUE_DEPTH = 1024
@@ -30,7 +30,7 @@ class Marker(NamedTuple):
 class Stream:
     def __init__(self, ptr: int, blocking: bool = True) -> None:
         self.ptr = ptr
-        #: Whether its work is ordered against the default stream's, with no event.
+        #: Whether the stream's work is ordered against the default stream's, with no event.
         self.blocking = blocking
         self.work: deque[tuple[Callable[[], object] | None, list[Marker]]] = deque()
         self.finished = 0
@@ -73,7 +73,7 @@ class Engine:
             self._thread.stream = previous
 
     def enqueue(self, stream: Stream, work: Callable[[], object] | None, *after: Marker) -> Marker:
-        """Queue *work* (or nothing) behind the markers *after*; mark its end."""
+        """Queue *work* (or nothing) behind the markers *after*, and return a marker of its end."""
         with self._lock:
             if stream is self.default:
                 implied = [other for other in self._busy.values() if other.blocking]
@@ -93,7 +93,7 @@ class Engine:
                 stream.work.append((lambda: memory, []))
 
     def drain_default(self) -> None:
-        """Run the default stream's work, which blocking streams would follow. Errors wait."""
+        """Run the default stream's work. An error in it is kept for the next `wait`."""
         with self._lock:
             self._run_until(self.default.end())
 

@@ -1,4 +1,4 @@
-"""Which of NumPy's calls CuPy refuses. tests/backends/test_survey.py holds these against CuPy."""
+"""The NumPy calls that CuPy refuses. tests/backends/test_survey.py checks these against CuPy."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _UFUNC_METHODS = {
 }
 _COMPARISONS = _set("equal not_equal less less_equal greater greater_equal")
 
-#: No function has the first of these, and the others lack their own as well.
+#: The keywords that CuPy's functions lack, and further ones that single functions lack.
 _NO_KEYWORDS = _set("where initial subok")
 _FURTHER_NO_KEYWORDS = {
     "clip": _set("casting dtype order"),
@@ -44,32 +44,32 @@ _TAKE_HOST_ARRAYS = _set("""
     linspace logspace place real_if_close result_type setdiff1d setxor1d vstack linalg.matrix_rank
     linalg.solve ufunc.outer
 """)
-#: These take one anywhere but as their first argument.
+#: These take a NumPy array anywhere but as their first argument.
 _TAKE_HOST_OPTIONS = _set("""
     argpartition array_split at average delete dsplit fill_diagonal histogram hsplit nan_to_num pad
     partition percentile piecewise polyval put quantile reduceat resize roll split take tile vsplit
     ndarray.compress
 """)
-#: These take one as their first argument alone.
+#: These take a NumPy array only as their first argument.
 _TAKE_HOST_FIRST = _set("compress extract isin")
-#: Their second argument must be on the device, even if it is a number.
+#: These need their second argument on the device, even if it is a number.
 _NEED_TWO_ARRAYS = _set("""
     array_equal convolve correlate dot ediff1d inner intersect1d isin may_share_memory meshgrid
     outer shares_memory union1d
 """)
-#: Their second argument may be a number, but not a list.
+#: These take a number as their second argument, but not a list.
 _TAKE_NO_LIST = _set("""
     array_equiv bincount choose clip compress copyto corrcoef cov digitize extract
     full_like histogram2d kron polymul reduceat searchsorted tensordot trapezoid vdot linalg.lstsq
     linalg.matmul ufunc.outer
 """)
-#: Their arrays must have one axis.
+#: These take only arrays with one axis.
 _TAKE_VECTORS = _set("meshgrid polyadd polysub trim_zeros")
-#: Their second argument says how to arrange the first, and must be on the host.
+#: These need their second argument, which says how to arrange the first, on the host.
 _NEED_HOST_OPTION = _set("""
     argpartition array_split dsplit hsplit pad partition resize split tile vsplit
 """)
-#: Their first argument is a list of arrays.
+#: These take a list of arrays as their first argument.
 _TAKE_LISTS = _set("""
     array asanyarray asarray column_stack concatenate dstack histogramdd hstack ravel_multi_index
     select stack vstack
@@ -77,7 +77,7 @@ _TAKE_LISTS = _set("""
 
 
 def name_of(func: Any) -> str:
-    """Methods go by the name of the function that they are like."""
+    """The name of *func* in the lists above. Most methods share the matching function's name."""
     if isinstance(getattr(func, "__self__", None), np.ufunc) and func.__name__ == "outer":
         return "ufunc.outer"
     if func is np.ndarray.compress:
@@ -94,7 +94,7 @@ def is_missing(func: Any) -> bool:
 
 
 def check_call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """Raise if CuPy would, for the kind of an argument."""
+    """Raise if CuPy would refuse the call because of the type or the name of an argument."""
     name = name_of(func)
     is_ufunc = isinstance(func, np.ufunc)
     _check_keywords(name, kwargs, is_ufunc or name == "ufunc.outer")

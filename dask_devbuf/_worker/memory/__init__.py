@@ -1,1 +1,1 @@
-"""Who gets device memory, and where results wait when there is too little."""
+"""Shares device memory among tasks, and spills results when there is too little."""

@@ -1,21 +1,28 @@
 """Decides who gets device memory when there is too little.
 
+An allocation that the pool cannot meet joins the *line* as a `Request`, and its thread calls
+`Arbiter.step` until it is served or fails. Admission keeps that rare, by delaying tasks:
+
+>>> from dask_devbuf._device.pool import Upstream
+>>> arbiter = Arbiter(BlockPool(Upstream("fake", lambda size: 0, lambda *_: None), limit=1000))
+>>> a, b = Holder("a", is_task=True), Holder("b", is_task=True)
+>>> for task in a, b:
+...     task.admission.expected, task.admission.always_ends = 600, True
+>>> [arbiter.try_start(task, wake=lambda: None) is None for task in (a, b)]
+[True, False]
+
 Locks, in the order in which a thread may take them:
 
-1. the store's spill lock, held for the copy of one result
+1. the spiller's lock, held for the copy of one result
 2. the store's lock
 3. the arbiter's lock
-4. the pool's source lock, held for a call to RMM or the driver
+4. the pool's upstream lock, held for a call to RMM or the driver
 5. the pool's lock
 6. a queue's lock
 
 The lock of `_device.ordering` is held alone. Only the first and the fourth are held for long,
 and the event loop takes those only inside a user's async code. No lock is held while a thread
 waits for memory, and no waiting thread needs the loop: each spills for itself.
-
-A waiter sleeps until its bell rings, which it does when a block is freed, a result is stored, a
-holder ends or the line changes. Finalizers ring it too, so a bell is a SimpleQueue, whose `put`
-is reentrant.
 """
 
 from __future__ import annotations
@@ -56,7 +63,7 @@ T = TypeVar("T")
 class SpillSource(Protocol):
     @property
     def obstacle(self) -> Obstacle | None:
-        """Why it cannot spill, if that is anything but having nothing left."""
+        """Why spilling is impossible; None if it works, or if merely no result is left."""
 
     def spill_one(self) -> bool:
         """Move one result out of the pool, on this thread. False if there is none to move."""
@@ -64,7 +71,7 @@ class SpillSource(Protocol):
 
 @dataclass
 class _DelayedStart:
-    """A task that is kept from starting."""
+    """A task that waits for admission."""
 
     wake: Callable[[], object]
     since: float
@@ -72,7 +79,7 @@ class _DelayedStart:
 
 
 class Arbiter:
-    """One for each pool. Thread-safe."""
+    """Shares out the memory of one pool. Thread-safe."""
 
     def __init__(self, pool: BlockPool, clock: Callable[[], float] = time.monotonic) -> None:
         self.pool = pool
@@ -84,7 +91,8 @@ class Arbiter:
         self._clock = clock
         self._lock = threading.Lock()
         self._holders: dict[Holder, None] = {}
-        #: Holders first, then by arrival. Replaced, never changed, so finalizers may read it.
+        #: Requests whose holders have memory first, then by arrival. A tuple, for finalizers to
+        #: read.
         self._line: tuple[Request[Any], ...] = ()
         self._starts: dict[Holder, _DelayedStart] = {}
         self._progress_at = -math.inf
@@ -97,7 +105,7 @@ class Arbiter:
         return list(self._holders)
 
     def waits(self) -> dict[Holder, float]:
-        """For how long each has been kept waiting. One that is spilling for itself is not."""
+        """The seconds that each waiting holder has waited. Spilling for itself does not count."""
         since = {task: start.since for task, start in list(self._starts.items())}
         since |= {
             each.holder: each.since for each in self._line if each.failed or not each.has_turn
@@ -109,21 +117,21 @@ class Arbiter:
         return any(other is not holder and other.is_task for other in list(self._holders))
 
     def is_outranked(self, serial: int) -> bool:
-        """Whether that holder gave up for a request which still waits.
+        """Whether the holder numbered *serial* gave up for a request that is still waiting.
 
-        Were it back at once, it could meet the same deadlock and give up again without end.
+        If it restarted at once, it could meet the same deadlock and give up again without end.
         """
         return any(serial in request.outranks for request in self._line)
 
     def excess_of_views(self, task: Holder) -> int:
-        """The bytes that its inputs hold beyond their own size, being views of larger blocks."""
+        """The bytes that *task*'s inputs hold beyond their own size, as views of larger blocks."""
         own_size = sum(map(self.pool.size_of, task.admission.inputs.values()))
         return max(0, held_by([task]) - task.account.held - own_size)
 
     # Events
 
     def ring(self) -> None:
-        """Have the waiters look again. Safe from a finalizer."""
+        """Wake every request in the line. Takes no lock, so it is safe from a finalizer."""
         for request in self._line:
             request.ring()
 
@@ -132,12 +140,12 @@ class Arbiter:
         self.ring()
 
     def _watch_freed_blocks(self) -> None:
-        """Hear of freed blocks only while someone waits. Needs the lock."""
+        """Have the pool report freed blocks only while someone waits. Needs the lock."""
         self.has_waiters = bool(self._line)
         self.pool.returns.notify = self._note_progress if self._line or self._starts else None
 
     def reconsider(self) -> None:
-        """Have everyone look again, also the tasks that wait to start."""
+        """Wake every request in the line, and every task that waits for admission."""
         self.ring()
         for start in list(self._starts.values()):
             start.wake()
@@ -147,7 +155,7 @@ class Arbiter:
             self._admit(holder)
 
     def remove(self, holder: Holder) -> None:
-        """*holder* has let go, or no longer waits to start."""
+        """Forget *holder*, which has released its memory or no longer waits for admission."""
         with self._lock:
             if holder.is_task and holder in self._holders:
                 self._progress_at = self._clock()
@@ -160,14 +168,14 @@ class Arbiter:
     # Starting tasks
 
     def try_start(self, task: Holder, wake: Callable[[], object]) -> Wait | None:
-        """Add *task*, and give None; or else call *wake*, from any thread, when it may fit."""
+        """Admit *task* and return None; or return a `Wait`, and call *wake* later on any thread."""
         with self._lock:
             needs_memory = task.admission.inputs or task.admission.expected
             if not needs_memory or not (rivals := self._rivals_of(task)):
                 return self._admit(task)
             start = self._starts.setdefault(task, _DelayedStart(wake, self._clock()))
             self._watch_freed_blocks()
-            # Its rivals may be waiting for it, so in the end it starts regardless.
+            # The rivals may be waiting for this task, so after `wait_limit` it starts regardless.
             if (seconds := self._time_left(start.since)) <= 0:
                 return self._admit(task)
         return self._wait(start, seconds, f"{label(task)} has waited to start", rivals)
@@ -179,7 +187,7 @@ class Arbiter:
         return None
 
     def _rivals_of(self, task: Holder) -> list[Holder]:
-        """Those who keep *task* from starting now."""
+        """The holders that keep *task* from starting now. Needs the lock."""
         if self.is_outranked(task.serial) and not self._only_seceded_tasks_hold():
             return list(self._holders)
         inputs = task.admission.inputs
@@ -243,7 +251,7 @@ class Arbiter:
             self.reconsider()
 
     def step(self, request: Request[T]) -> T | Wait:
-        """Do what can be done for *request* now. Raises OutOfDeviceMemory if it is to end."""
+        """Try once, on the requester's thread, to serve *request*. May raise OutOfDeviceMemory."""
         request.failed = False
         while not request.bell.empty():
             request.bell.get()
@@ -271,7 +279,7 @@ class Arbiter:
         return request.holds or self._may_pass(ahead, request.holder, request.nbytes)
 
     def _may_pass(self, line: tuple[Request[Any], ...], holder: Holder, nbytes: int) -> bool:
-        """Whether *holder* can take *nbytes* and leave each in *line* the room that it needs."""
+        """Whether *holder* can take *nbytes* and leave room for all in *line*. Needs the lock."""
         if not line or self._only_seceded_tasks_hold():
             return True
         for request in line:
@@ -284,17 +292,17 @@ class Arbiter:
         return True
 
     def _only_seceded_tasks_hold(self) -> bool:
-        """Such tasks wait for others as a rule, so keeping others back would never end."""
+        """If so, nobody is held back: seceded tasks usually wait for others. Needs the lock."""
         waiting = {request.holder for request in self._line}
         holding = [h for h in self._holders if h not in waiting and h.is_task and held_by([h])]
         return bool(holding) and all(holder.seceded for holder in holding)
 
     def _reason_to_end(self, request: Request[Any]) -> Obstacle | None:
-        """Why *request* is to end, or None if it should wait."""
+        """Why *request* must fail or give up, or None if it should wait. Needs the lock."""
         stats, holders = self.pool.stats(), self._holders
         untracked = set(filter(self._may_hold_untracked_memory, holders))
         standoff = Standoff(stats, holders, self._line, untracked=untracked)
-        # A bell puts a obstacle off but does not lift it, or a busy worker would never reach one.
+        # A wake-up delays failure but keeps `doomed_since`, or a busy worker would never fail it.
         if request.failed and standoff.is_hopeless(request):
             return self._reason_for_hopeless(request, standoff) if request.is_stuck else None
         self._recall_for(request, standoff)
@@ -309,13 +317,13 @@ class Arbiter:
         return None
 
     def _may_hold_untracked_memory(self, holder: Holder) -> bool:
-        """Whether it is a task that may hold memory for which it is not charged."""
+        """Whether *holder* is a task that may hold memory for which it is not charged."""
         pool = self.pool
         has_helpers = pool.unowned.held > 0 and pool.unowned_requests > holder.memory.unowned_before
         return holder.is_task and (pool.foreign > 0 or has_helpers or holder.memory.has_borrowed)
 
     def _reason_for_hopeless(self, request: Request[Any], standoff: Standoff) -> Obstacle:
-        """It fails, unless it would fit once its inputs had been spilled and brought back."""
+        """Why *request* fails, or GIVING_UP if reloading its inputs would make enough room."""
         rerun, obstacle = request.holder.rerun, self._spill_obstacle()
         excess = self.excess_of_views(request.holder)
         may_try = rerun.obstacle is None and not rerun.had_empty_device
@@ -324,7 +332,7 @@ class Arbiter:
         return GIVING_UP if rerun.fragmented else obstacle
 
     def _recall_for(self, request: Request[Any], standoff: Standoff) -> None:
-        """Take their inputs from tasks that wait for a thread, which *request* may be on."""
+        """Recall queued tasks whose inputs block *request*: they may be waiting for its thread."""
         queued = {holder: recall for holder in self._holders if (recall := holder.admission.recall)}
         is_due = queued and request.holder.rerun.started and request.is_stuck
         if is_due and standoff.is_kept_waiting_by(request, queued):
@@ -393,7 +401,7 @@ class Arbiter:
         return next(filter(None, obstacles), NOTHING_TO_SPILL)
 
     def clear_device(self) -> None:
-        """Spill all that can be, so that the free space joins up."""
+        """Spill every result that can be spilled, to defragment the pool. Call it off the loop."""
         while self._spill():
             pass
         self.pool.trim()

@@ -1,4 +1,4 @@
-"""What Dask's own mapping of results has spent on its disk, by its own account."""
+"""The time and bytes that Dask's own spilling to disk has taken, from Dask's metrics."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ READING = ("disk-read", "decompress", "deserialize")
 
 
 class DasksDisk:
-    """Dask gives its seconds only afterwards, so they are fitted in among those of the tasks."""
+    """Fits Dask's disk time into the tasks' timesheet, since Dask reports it only afterwards."""
 
     def __init__(
         self, totals: Mapping[tuple[str, str], float], now: Callable[[], float] = time.monotonic
     ) -> None:
-        #: The seconds that are charged to it, and those of them in which no task was under way.
+        #: The seconds charged to Dask's disk, and the part of them in which no task was running.
         self.seconds = self.busy_seconds = 0.0
         self._totals, self._at_start = totals, dict(totals)
         self._now = now
@@ -28,7 +28,7 @@ class DasksDisk:
         return self._gained("bytes", "disk-read")
 
     def update(self, busy: float, charged: float) -> None:
-        """Takes the timesheet's *busy* seconds so far, and those of them that are *charged*."""
+        """Catch up, given the timesheet's *busy* seconds so far and the part already *charged*."""
         writing, reading = self._gained("seconds", *WRITING), self._gained("seconds", *READING)
         last, self._last = self._last, (self._now(), busy, charged, writing, reading)
         elapsed, busy, charged, writing, reading = (

@@ -10,7 +10,7 @@ from dask.typing import Key
 from dask.utils import key_split
 
 MOST_KINDS = 1024
-#: A kind's peak is the highest of so many of its latest runs.
+#: A kind's peak is the highest among this many of its latest runs.
 RUNS_REMEMBERED = 16
 
 
@@ -25,7 +25,7 @@ class Demand:
 
     @property
     def peak(self) -> int | None:
-        """None until one has run."""
+        """The most bytes that a recent run allocated; None until a task of this kind has run."""
         return max(self._peaks, default=None)
 
     def record(self, peak: int) -> None:
@@ -33,15 +33,15 @@ class Demand:
 
 
 class Demands:
-    """Use it on the event loop only."""
+    """The `Demand` of each recent kind of task. Use it on the event loop only."""
 
     def __init__(self) -> None:
         self._kinds: zict.LRU[Hashable, Demand] = zict.LRU(MOST_KINDS, {})
 
     def of(self, key: Key, spec: object, input_bytes: int) -> Demand:
-        """Tasks are of one kind if their names, functions and sizes of inputs are alike."""
+        """The record for a task's kind: the tasks with a like name, function and input size."""
         code = getattr(getattr(spec, "func", None), "__code__", None)
-        # Every lambda has the same name.
+        # The line number tells lambdas apart, which all have the same name.
         line = getattr(code, "co_firstlineno", None)
         kind = key_split(key[0] if type(key) is tuple else key), line, input_bytes.bit_length()
         try:

@@ -1,4 +1,4 @@
-"""Results that a thread has written to disk. Dask would write them on the event loop."""
+"""Writes spilled results to disk from any thread. Dask would write them on the event loop."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What a value holds of a device."""
+"""Measures the device memory that a value holds: its *footprint*."""
 
 from __future__ import annotations
 
@@ -18,20 +18,20 @@ MOST_EXPECTED = 1024
 
 
 class Footprint(NamedTuple):
-    #: Its device data, with no gaps and no repeats.
+    #: The bytes of the value's device data, not counting gaps or broadcast repeats.
     nbytes: int
-    #: The blocks that it keeps alive. Other memory stands under the identity of its object.
+    #: The blocks that the value keeps alive. Memory outside a block is keyed by its object's `id`.
     blocks: Blocks
-    #: It holds a buffer, which tasks may write to or consume.
+    #: Whether the value holds a buffer, which tasks may write to or consume.
     mutable: bool = False
-    #: How many arrays and buffers it holds.
+    #: How many arrays and buffers the value holds.
     parts: int = 0
-    #: Its size beside those.
+    #: The value's size apart from its device data.
     host_bytes: int = 0
 
     @classmethod
     def of(cls, value: object, parts: list[Any], device: Device) -> Footprint | None:
-        """That of a *value* with these *parts*; None if it holds nothing that needs watching."""
+        """The footprint of *value*, given its *parts*; None with no device memory and no buffer."""
         resident = [part for part in parts if is_resident(part, device)]
         mutable = any(isinstance(part, BufferBase) for part in parts)
         if not (resident or mutable):
@@ -49,12 +49,12 @@ class Footprint(NamedTuple):
 
     @classmethod
     def survey(cls, value: object, device: Device) -> Footprint | None:
-        """Look at all of *value*, which takes as long as it is large."""
+        """The footprint of *value*, from a full search, whose time grows with the value's size."""
         return cls.of(value, find_parts(value, device), device)
 
 
 class Surveys:
-    """Footprints that a thread has found, until the event loop stores their values."""
+    """Keeps footprints that other threads have measured, until the event loop stores the values."""
 
     def __init__(self, device: Device) -> None:
         self._device = device
@@ -65,7 +65,7 @@ class Surveys:
             self._expected[key] = id(value), footprint
 
     def take(self, key: Key, value: object) -> Footprint | None:
-        """The footprint of *value*. If none was found before, a glance decides whether to look."""
+        """The footprint of *value*. If none was kept, a quick look decides whether to search."""
         if key in self._expected:
             identity, footprint = self._expected.pop(key, (0, None))
             if identity == id(value):

@@ -14,13 +14,13 @@ from dask_devbuf._worker.memory.policy import MiB
 
 #: What a worker's first array task imports, where CuPy, pandas and SciPy are installed.
 ARRAY_IMPORTS = 160 * MiB
-#: Anything beyond this is taken for results and running tasks, which will go.
+#: Resident memory beyond this is assumed to be results and running tasks, which will be freed.
 MOST_IDLE = 512 * MiB
 #: The idle process and a full pool stay under this share of the limit, where Dask would pause.
 FULL_SHARE = 0.8
 #: However little is left, the budgets are shares of at least this much of the limit.
 LEAST_SHARE = 0.3
-#: With less than this share usable, malloc keeps no large temporaries either.
+#: If less than this share of the limit is usable, malloc is told to keep no large temporaries.
 CRAMPED_SHARE = 0.5
 #: Above this share of the limit, Dask spills by the size of the process.
 SPILL_SHARE = 0.7
@@ -34,7 +34,7 @@ def idle_bytes() -> int:
 
 
 def usable_memory(limit: int, idle: int) -> int:
-    """What the automatic budgets are shares of. For all but small workers it is *limit*."""
+    """The bytes that automatic budgets are shares of. For all but small workers it is *limit*."""
     fitting = (limit * FULL_SHARE - idle) / AUTO_HOST_SHARE
     return int(min(limit, max(fitting, limit * LEAST_SHARE)))
 
@@ -42,8 +42,8 @@ def usable_memory(limit: int, idle: int) -> int:
 def lower_dasks_target(undo: ExitStack, results: Any, limit: int, idle: int) -> None:
     """On a small worker, have Dask's mapping of *results* spill earlier, until *undo* closes.
 
-    Dask would spill as much anyway once it saw the process's size, but it looks only ten times a
-    second. What it reads back from disk is outside the pool, and can pass the limit by then.
+    Dask would spill as much once it saw the process's size, but it checks only ten times a second.
+    Results that it reads back from disk are outside the pool, and can pass the limit by then.
     """
     is_small = usable_memory(limit, idle) < limit
     # A target above the limit is one that the user has turned off.

@@ -1,4 +1,4 @@
-"""What holds device memory for a while and then lets go: a task, a transfer, an actor's call."""
+"""*Holders*: the tasks, transfers and actor calls that hold device memory for a limited time."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from dask.utils import format_bytes
 from dask_devbuf._device.block import Account
 from dask_devbuf._device.pool import current_payer
 
-#: Sizes by address.
+#: The sizes of blocks, by address.
 Blocks = dict[int, int]
 
 MOST_NAMED = 8
@@ -46,15 +46,15 @@ class HeldMemory:
 
     #: The blocks that the holder has allocated.
     account: Account = field(default_factory=Account)
-    #: The blocks that it keeps alive and did not allocate.
+    #: The blocks that the holder keeps alive and did not allocate.
     blocks: list[Blocks] = field(default_factory=list)
-    #: Removes from `blocks` the inputs that it has closed. Call it on the holder's own thread.
+    #: Removes from `blocks` the inputs that the holder has closed. Call it on the holder's thread.
     recount: Callable[[], None] = lambda: None
     #: The pool's count of unowned blocks at admission. A task's helper threads add to that count.
     unowned_before: int = 0
     #: The holder may free memory that it did not allocate, as an actor's method may.
     may_free_anything: bool = False
-    #: It has gathered stored results, and nobody knows how long it will keep them.
+    #: The holder has fetched stored results itself, and may keep them for any length of time.
     has_borrowed: bool = False
 
 
@@ -70,11 +70,11 @@ class RerunState:
     started: bool = False
     #: The task's last request was refused so that it would run again.
     gave_up: bool = False
-    #: It gave up with no rival: the free bytes were not in one piece, or its inputs were views.
+    #: The task gave up with no rival: the pool was fragmented, or its inputs were views.
     fragmented: bool = False
-    #: The most bytes that it has held and asked for together in a deadlock.
+    #: The most bytes that the task has held and asked for together in a deadlock.
     needed: int = 0
-    #: It has already been given an empty device to run on, so a second one would not help.
+    #: The task has already run on an emptied device, so emptying it again would not help.
     had_empty_device: bool = False
 
 
@@ -114,7 +114,7 @@ def current_holder() -> Holder | None:
 
 
 def held_by(holders: Iterable[Holder]) -> int:
-    """The bytes that cannot be freed before one of *holders* lets go."""
+    """The bytes that *holders* keep in use, counting a shared block once."""
     shared: dict[int, int] = {}
     own = 0
     for holder in holders:
@@ -125,7 +125,7 @@ def held_by(holders: Iterable[Holder]) -> int:
 
 
 def reserved_by(holders: Iterable[Holder]) -> int:
-    """The most that the tasks among *holders* are expected to hold together."""
+    """The most bytes that the tasks among *holders* are expected to hold together."""
     inputs: dict[Key, int] = {}
     own = 0
     for holder in holders:
@@ -135,7 +135,7 @@ def reserved_by(holders: Iterable[Holder]) -> int:
 
 
 def describe(holders: Iterable[Holder]) -> str:
-    """Who holds how much, the largest first."""
+    """List *holders* with their bytes, the largest first, for a message."""
     sizes = [(held_by([holder]), holder) for holder in holders]
     sizes = [(size, holder) for size, holder in sizes if size or holder.memory.may_free_anything]
     sizes.sort(key=lambda pair: -pair[0])

@@ -1,6 +1,6 @@
-"""Lets a task of ours take its inputs in turn, when together they would crowd the pool.
+"""Lets the plugin's own tasks load inputs one at a time, when together they would crowd the pool.
 
-So a graph that was planned for large pools, or for none, still runs on small ones.
+A graph that was planned for large pools, or with no cluster, then still runs on small ones.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ _LAZY_FUNCTIONS: set[int] = set()
 
 
 def loads_inputs_lazily(step: Function) -> Function:
-    """Marks the function of a task that gets at its inputs only through `loaded` or `read_each`."""
+    """Mark a task's function as reading its inputs only through `loaded` or `read_each`."""
     _LAZY_FUNCTIONS.add(id(step))
     return step
 
@@ -36,14 +36,14 @@ def can_load_lazily(spec: object) -> bool:
 
 
 class Deferred:
-    """Stands for an input that stays where it is, in the pool or spilled. Make it on the loop."""
+    """A placeholder for an input that is left in the store. Create it on the event loop."""
 
     def __init__(self, store: ResultStore, key: Key) -> None:
         self._store, self._key = store, key
         self._loop = asyncio.get_running_loop()
 
     def value(self) -> Any:
-        """For the task's thread. A spilled input is loaded for this task alone."""
+        """Fetch the input, on the task's thread. A spilled one is loaded for this task alone."""
         is_spilled, found = asyncio.run_coroutine_threadsafe(self._find(), self._loop).result()
         if is_spilled:
             with Spending(Cause.SPILLING):
@@ -53,9 +53,9 @@ class Deferred:
         return found
 
     async def _find(self) -> tuple[bool, Any]:
-        """Only the event loop may have Dask's mapping read its disk."""
+        """Whether the input is spilled, and its stored form. Only the loop may read Dask's disk."""
         store, key = self._store, self._key
-        # What Dask reads back is a stored result again, and no memory of the task's.
+        # What Dask reads back becomes a stored result again, so do not charge it to the task.
         current_payer.set(None)
         with store.lock:
             if key not in store:
@@ -69,7 +69,7 @@ class Deferred:
 
 @contextmanager
 def loaded(inputs: Sequence[Any]) -> Iterator[list[Any]]:
-    """The values of *inputs*, for the length of the block."""
+    """Load the values of *inputs* for the length of a ``with`` block."""
     values = [x.value() if type(x) is Deferred else x for x in inputs]
     try:
         yield values
@@ -81,7 +81,7 @@ def loaded(inputs: Sequence[Any]) -> Iterator[list[Any]]:
 
 
 def read_each(inputs: Sequence[Any], read: Callable[[Sequence[int], list[Any]], None]) -> None:
-    """Call *read* with positions and values: of all that are at hand, then of each other input."""
+    """Call ``read(positions, values)`` for all ordinary inputs, then for each deferred one."""
     present = [i for i, x in enumerate(inputs) if type(x) is not Deferred]
     others = ([i] for i, x in enumerate(inputs) if type(x) is Deferred)
     for positions in (present, *others):

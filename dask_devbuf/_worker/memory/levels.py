@@ -9,7 +9,7 @@ from dask_devbuf._device.device import Device
 
 
 class HostLevels:
-    """Change it under the store's lock."""
+    """The pinned and pageable bytes of spilled results. Change it only under the store's lock."""
 
     def __init__(self) -> None:
         self.pinned = self.pageable = 0

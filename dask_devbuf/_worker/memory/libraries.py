@@ -13,24 +13,24 @@ from dask_devbuf._device.thread import Effort, thread_state
 
 
 class Libraries:
-    """Those of a device that no other library uses."""
+    """The base class, which does nothing. It serves a device that no other library uses."""
 
     def enter_task(self) -> None:
-        """This thread is about to run user code."""
+        """Note that this thread is about to run user code."""
 
     def leave_task(self) -> None:
-        """It has finished with that."""
+        """Note that this thread has finished running user code."""
 
     def spill_one(self) -> bool:
-        """Have one of them give up some memory. False if none can."""
+        """Have one library free some device memory. False if none can."""
         return False
 
     def hand_back(self) -> None:
-        """The plugin's budget has just gone."""
+        """Let the libraries manage their own memory again, once the plugin's budget is removed."""
 
 
 class GpuLibraries(Libraries):
-    """CuPy and cuDF. Thread-safe.
+    """Frees the device memory that CuPy and cuDF keep. Thread-safe.
 
     CuPy caches FFT plans for each thread, and a plan's work area is as large as its input. Such a
     cache has no lock, so only its own thread may clear it while that thread runs a task.
@@ -75,6 +75,6 @@ def libraries_of(backend: Backend) -> Libraries:
 
 
 def _own_plans() -> Any:
-    """This thread's cache of plans, if those hold any memory."""
+    """This thread's cache of FFT plans, or None if they hold no memory."""
     cache = sys.modules["cupy"].fft.config.get_plan_cache()
     return cache if cache.get_curr_memsize() else None

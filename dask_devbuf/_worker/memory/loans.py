@@ -1,4 +1,4 @@
-"""What a task's own client may take straight from its worker's results."""
+"""Lets a task's own client gather results straight from its worker's store."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class Loans:
         self._found: dict[Key, object] = {}
 
     def __contains__(self, key: Key) -> bool:
-        # The value is taken at once, since another thread may spill it before it is asked for.
+        # Take the value now, since another thread may spill it before `__getitem__` is called.
         with self._store.lock:
             if key not in self._store or self._store.is_spilled(key):
                 return False

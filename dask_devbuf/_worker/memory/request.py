@@ -1,4 +1,8 @@
-"""A request for device memory that the pool could not meet at once."""
+"""A request for device memory that the pool could not meet at once.
+
+Its thread sleeps until its *bell* rings: when a block is freed, a result is stored, a holder ends
+or the line changes. Finalizers ring it too, so a bell is a SimpleQueue, whose `put` is reentrant.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +20,7 @@ GIVING_UP = Obstacle("this task gives up, to run again later", "Use fewer thread
 
 
 class Wait(NamedTuple):
-    """Look again when the bell rings, or after so many seconds."""
+    """Tells a waiter to try again when it is woken, or after *seconds* at the latest."""
 
     seconds: float
 
@@ -27,18 +31,19 @@ class Request(Generic[T]):
     nbytes: int
     attempt: Callable[[], T | None]
     since: float
-    #: Whether its holder had memory when it asked.
+    #: Whether the holder had memory when it asked.
     holds: bool
     bell: SimpleQueue[None] = field(default_factory=SimpleQueue)
-    #: Whether it was allowed to try when it last looked.
+    #: Whether the request was allowed to try the pool in its last step.
     has_turn: bool = False
     failed: bool = False
-    #: Set before the bell rings, because the bell is empty again while the waiter wakes.
+    #: Whether it was woken since its last step began. The bell is empty while the waiter wakes.
     is_rung: bool = False
-    #: Those who went ahead of it because they left it room.
+    #: The holders that were let ahead of this request because they left it room.
     passed_by: set[Holder] = field(default_factory=set)
-    #: The serials of the tasks that have given up for it.
+    #: The serials of the tasks that have given up for this request.
     outranks: set[int] = field(default_factory=set)
+    #: When the request was found unable to succeed. It fails `policy.LAST_CHANCE` later.
     doomed_since: float | None = None
     is_logged: bool = False
 
@@ -51,7 +56,7 @@ class Request(Generic[T]):
         self.bell.put(None)
 
     def lose(self, contenders: list[Request[Any]], is_fragmented: bool) -> Obstacle:
-        """How *request* is to end the deadlock of the *contenders*."""
+        """Lose a deadlock: return GIVING_UP, or why the request fails. Needs the arbiter's lock."""
         for other in contenders:
             other.outranks.add(self.holder.serial)
             rerun, admission = other.holder.rerun, other.holder.admission

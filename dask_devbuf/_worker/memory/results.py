@@ -1,4 +1,4 @@
-"""Puts a worker's results under the pool's budget, and takes them out again."""
+"""Installs a worker's `ResultStore` and `Spiller`, and removes them at teardown."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ def manage_results(
 
 
 def fit_under_limit(process: Process, spill_one: Callable[[], bool]) -> None:
-    """Spill what an earlier plugin's higher limit has left. Call this off the loop."""
+    """Spill down to the limit, if an earlier plugin's was higher. Call this off the event loop."""
     pool = process.device.pool
     while pool.stats().in_use > pool.limit and spill_one():
         pass

@@ -29,11 +29,11 @@ DISK_REFUSES = Obstacle(
 
 
 class DiskError(OSError):
-    """The disk has refused a result, which says nothing against that result."""
+    """A write to disk failed. The result is not at fault, so it stays spillable."""
 
 
 class Spiller:
-    """Thread-safe. A spill that fails, or that a use of the result overtakes, changes nothing."""
+    """Spills results. Thread-safe. A spill is void if it fails, or the result is used meanwhile."""
 
     def __init__(
         self,
@@ -59,11 +59,11 @@ class Spiller:
         return DISK_REFUSES if self._disk_refuses else None
 
     def spill_one(self) -> bool:
-        """Move the least recently used result that would free memory."""
+        """Spill the least recently used result that would free memory. False if there is none."""
         return self._spill_first(lambda: self._store.spillable)
 
     def spill_early(self) -> None:
-        """If the pool is crowded, have a thread spill all but the newest result until it is not."""
+        """Have a thread spill all but the newest result, while the pool is above `spill_from`."""
         if self.enabled and not self._is_scheduled and self._is_crowded():
             self._is_scheduled = True
             self._in_background(self._spill_while_crowded)
@@ -81,12 +81,12 @@ class Spiller:
             self.enabled = False
 
     def drop(self, value: object, footprint: Footprint) -> None:
-        """Let a thread have the last reference to a value that takes long to free."""
+        """Free a value that has many parts on a background thread, since that takes long."""
         if footprint.parts > MOST_SMALL_FRAMES:
             last = [value]
 
             def let_go() -> None:
-                # The store's own reference has gone once it has let go of its lock.
+                # Wait for the store to release its lock, by when it has dropped its reference.
                 with self._store.lock:
                     pass
                 last.clear()
@@ -109,7 +109,7 @@ class Spiller:
             self._is_scheduled = False
 
     def _spill_first(self, candidates: Callable[[], Iterable[Key]]) -> bool:
-        # A serializer that allocates must not come back here through the pool.
+        # FREE_ONLY keeps a serializer that allocates from starting a spill within this one.
         with self._lock, thread_state(effort=Effort.FREE_ONLY, waits_for_buffers=False):
             try:
                 return self.enabled and self._spill(candidates)
@@ -131,7 +131,7 @@ class Spiller:
         except DiskError:
             raise
         except OutOfDeviceMemory:
-            # To try again with no more room would look like progress, and never end.
+            # Skip this result until there is more room: retries would count as progress for ever.
             entry.too_full_at = in_use
             return True
         except Exception as error:
@@ -140,7 +140,7 @@ class Spiller:
                     store.spillable.pop(key, None)
             # A buffer that a task has consumed holds nothing any more.
             if (footprint := Footprint.survey(value, store.device)) and footprint.blocks:
-                # As text: a log record would keep the frames, and so the result.
+                # Log the error as text: a record would keep its frames, and so the result.
                 logger.warning("%r cannot be spilled, so it stays: %s", key, repr(error))
             return True
         with store.lock:
@@ -156,7 +156,7 @@ class Spiller:
         is_free = (all(ptr not in others for others in pinned) for ptr in entry.footprint.blocks)
         return key not in store.pins and any(is_free)
 
-    # Where a tier puts a result.
+    # The `Destination` protocol, through which a tier stores a spilled result.
 
     def has_host_room(self, nbytes: int) -> bool:
         memory: Any = getattr(self._store.host, "fast", None)

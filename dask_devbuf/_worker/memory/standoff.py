@@ -1,4 +1,4 @@
-"""Reads, from who holds what, whether a request can ever be met and whether there is a deadlock."""
+"""Decides from who holds what whether a request can ever be met, and if there is a deadlock."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ Waiter = Request[Any]
 
 
 class Standoff:
-    """A snapshot. The *untracked* are tasks that may hold more than they are charged for."""
+    """A snapshot, used under the arbiter's lock. *untracked* tasks may hold uncharged memory."""
 
     def __init__(
         self,
@@ -28,7 +28,7 @@ class Standoff:
         self._waiting = {waiter.holder for waiter in waiters}
         self._untracked = untracked
         self._held = min(held_by(holders), stats.in_use)
-        #: The most that could be free if every holder let go.
+        #: The most bytes that could be free if every holder ended.
         self._at_best = stats.limit - (stats.in_use - self._held)
 
     def is_hopeless(self, waiter: Waiter) -> bool:
@@ -44,17 +44,17 @@ class Standoff:
         return self._needed(waiter) - nbytes <= self._at_best
 
     def is_kept_waiting_by(self, waiter: Waiter, others: Collection[Holder]) -> bool:
-        """Whether the request fails for as long as *others*, and those who wait, hold on."""
+        """Whether the request must fail while *others* and the waiters keep their memory."""
         return held_by({*self._waiting, *others}) + waiter.nbytes > self._at_best
 
     def is_fragmented(self, waiter: Waiter) -> bool:
-        """Whether a stuck request has bytes enough, but not in one piece."""
+        """Whether a stuck request failed only because the free bytes are not contiguous."""
         return self._stats.in_use + waiter.nbytes <= self._stats.limit
 
     def is_deadlock(self, contenders: Sequence[Waiter]) -> bool:
-        """Whether none of the *contenders* can go on, whatever those who are running do.
+        """Whether none of the *contenders* can go on, whatever the running holders do.
 
-        That is certain only if each has failed to get or spill memory since the last change.
+        The answer is certain only if each has failed to get or spill memory since the last change.
         """
         running = [holder for holder in self._holders if holder not in self._waiting]
         if not contenders or any(holder in self._untracked for holder in running):
@@ -66,7 +66,7 @@ class Standoff:
         stuck_bytes = min(held_by(self._waiting), self._held)
 
         def may_go_on(waiter: Waiter) -> bool:
-            # One that is hopeless will fail, and so let go.
+            # A hopeless request will fail, which frees its holder's memory.
             if self.is_hopeless(waiter):
                 return True
             if self.is_fragmented(waiter):
@@ -76,7 +76,7 @@ class Standoff:
         return not any(map(may_go_on, contenders))
 
     def loser(self, contenders: Sequence[Waiter]) -> Waiter:
-        """The one whose giving up would free something, at the least cost."""
+        """The contender that should give up: one that would free memory, at the least cost."""
         staying = {holder for holder in self._waiting if holder.rerun.obstacle is not None}
 
         def adds_to(holder: Holder, others: set[Holder]) -> bool:

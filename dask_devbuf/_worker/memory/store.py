@@ -1,4 +1,11 @@
-"""A worker's results: Dask's own mapping, with an account of those that hold device data."""
+"""The mapping that replaces ``Worker.data``: Dask's own, plus a record of results with device data.
+
+With a store that `results.manage_results` has set up::
+
+    store["x"] = device_array  # Tracked in `entries`, and listed in `spillable`.
+    spiller.spill_one()        # Now a parcel on the host, or a file: store.is_spilled("x").
+    store["x"]                 # Loads a copy. Only `restore` stores it on the device again.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +29,7 @@ from dask_devbuf._worker.memory.footprint import Footprint, Surveys
 from dask_devbuf._worker.memory.levels import HostLevels
 from dask_devbuf._worker.memory.tiers import Spilled, Tier
 
-#: True while a request for data is answered, which takes spilled results as they are.
+#: True while a request for data is answered. The store then returns spilled results unloaded.
 serving: ContextVar[bool] = ContextVar("serving", default=False)
 #: Inputs that Dask is given as None, because the plugin hands them to the task itself.
 withheld: ContextVar[Container[Key]] = ContextVar("withheld", default=())
@@ -32,14 +39,14 @@ withheld: ContextVar[Container[Key]] = ContextVar("withheld", default=())
 class Entry:
     footprint: Footprint
     is_spilled: bool = False
-    #: Goes up when someone gets the value who may write to it.
+    #: Counts the reads by callers that may write to the value. One during a spill voids the spill.
     uses: int = 0
-    #: The bytes in use when its serializer last found no room to spill it.
+    #: The pool's bytes in use when the result's serializer last had no room to spill it.
     too_full_at: int | None = None
 
 
 class ResultStore(MutableMapping[Key, object]):
-    """Thread-safe. Only the event loop lets Dask's mapping read or write its disk."""
+    """A worker's results. Thread-safe, but only the event loop may make Dask's mapping use disk."""
 
     device: Device
     tier: Tier
@@ -56,7 +63,7 @@ class ResultStore(MutableMapping[Key, object]):
         self.host = host
         #: The mapping that the worker had before. It is `host`, except under dask-cuda.
         self.original = original
-        #: What Dask must not have: device data, buffers that tasks are using, and our own files.
+        #: Results kept out of Dask's mapping: device data, buffers in use, and the plugin's files.
         self.kept: dict[Key, object] = {}
         self.entries: dict[Key, Entry] = {}
         #: The results that hold blocks, least recently used first.
@@ -68,10 +75,10 @@ class ResultStore(MutableMapping[Key, object]):
         self.on_idle = None
         self.own_disk = SpilledSize(0, 0)
         self.on_host = HostLevels()
-        #: Those of `kept` that have much host data beside their device data.
+        #: The keys in `kept` whose values have much host data beside their device data.
         self.host_heavy: set[Key] = set()
         self._users = self._spilled = 0
-        # What Dask has on disk may turn out to hold device data when it is read.
+        # The keys on Dask's disk, which may turn out to hold device data when they are read.
         self._unsurveyed: set[Key] = set(getattr(host, "slow", ()))
         self._eviction_callbacks = getattr(host, "fast_to_slow_callbacks", [])
         self._eviction_callbacks.append(self._note_eviction)
@@ -143,7 +150,7 @@ class ResultStore(MutableMapping[Key, object]):
                 self._discard(key)
 
     def _place(self, key: Key, value: object, entry: Entry, *, may_write: bool = True) -> None:
-        """Unless it *may_write*, Dask's mapping is left above its target until the next time."""
+        """Store *value*. Unless *may_write*, Dask evicts nothing to disk until its next write."""
         footprint = entry.footprint
         with self.lock:
             # The new entry replaces the old in one step, since readers look without the lock.
@@ -201,7 +208,7 @@ class ResultStore(MutableMapping[Key, object]):
             del self.host[key]
 
     def peek(self, key: Key) -> object:
-        """A result that is in memory, or None. It does not count as a use. Needs the lock."""
+        """A result that is in memory, or None. This does not count as a use. Needs the lock."""
         if key in self.kept:
             return self.kept[key]
         return (self.host.fast.d if hasattr(self.host, "fast") else self.host).get(key)
@@ -229,7 +236,7 @@ class ResultStore(MutableMapping[Key, object]):
         return value
 
     def survey_again(self) -> None:
-        """Take stock of the results in memory, for a new device or tier."""
+        """Measure the footprints of the results in memory again, for a new device or tier."""
         with self.lock:
             for key in [*self.kept, *getattr(self.host, "fast", self.host)]:
                 if not self.is_spilled(key) and (value := self.peek(key)) is not None:
@@ -255,12 +262,12 @@ class ResultStore(MutableMapping[Key, object]):
             if entry and entry.footprint.mutable:
                 now, blocks = Footprint.survey(value, self.device), entry.footprint.blocks
                 with self.lock:
-                    # In place, since every task that reads it has this dict.
+                    # Change the dict in place: the holders of all tasks that read the key share it.
                     for ptr in blocks.keys() - (now.blocks if now else {}):
                         del blocks[ptr]
 
     def pin(self, keys: Iterable[Key]) -> None:
-        """Keep *keys* in the pool, and the store in place, until `unpin`."""
+        """Keep *keys* from being spilled, and the store from being removed, until `unpin`."""
         self._users += 1
         for key in keys:
             with self.lock:
@@ -314,7 +321,7 @@ class ResultStore(MutableMapping[Key, object]):
         on_host, on_disk = self.on_host, self.spilled_total.disk
         return {"pinned": on_host.pinned, "host": on_host.pageable, "disk": on_disk}
 
-    # The end
+    # Teardown
 
     def _check_idle(self) -> None:
         if self.on_idle and not (self._spilled or self._users):
@@ -325,7 +332,7 @@ class ResultStore(MutableMapping[Key, object]):
         self._check_idle()
 
     def detach(self) -> dict[Key, object]:
-        """Stop watching Dask's mapping, and give up the results that were kept from it."""
+        """Stop watching Dask's mapping, and return the results that were kept out of it."""
         with self.lock:
             self._eviction_callbacks.remove(self._note_eviction)
             self._return_callbacks.remove(self._note_return)

@@ -23,21 +23,21 @@ class Destination(Protocol):
 
 
 class Tier(Protocol):
-    #: The share of the limit above which results are spilled before anyone asks.
+    #: The share of the limit above which results are spilled before any request fails.
     spill_from: float
 
     def keeps_from_dask(self, footprint: Footprint) -> bool:
-        """Whether such a result must stay out of Dask's own mapping."""
+        """Whether a result with *footprint* must stay out of Dask's own mapping."""
 
     def spill(self, value: object, destination: Destination) -> tuple[Spilled, int]:
         """A copy of *value* outside the pool, and the device bytes in it."""
 
     def trim(self, in_background: Callable[[Callable[[], object]], object]) -> int:
-        """Give idle host memory back. Returns the bytes that will go in a moment."""
+        """Free idle host memory. Returns the bytes that a background thread is about to free."""
 
 
 class DeviceTier:
-    """Dask never sees a device byte. Results go to the host, and to disk once that is full."""
+    """For separate device memory, which is kept from Dask. Spills to the host, then to disk."""
 
     spill_from = policy.SPILL_FROM
 
@@ -53,7 +53,7 @@ class DeviceTier:
         room = pinned.in_use + parcel.array_bytes <= pinned.limit * policy.PINNED_SPILL_SHARE
         parcel = parcel.to_host(device, pinned=room)
         if not destination.has_host_room(parcel.__sizeof__()):
-            # With the disk full too, the host is still the better place.
+            # If the disk is full too, keep the result on the host, to free the device.
             with suppress(OSError):
                 return destination.write(parcel), parcel.array_bytes
         return parcel, parcel.array_bytes
@@ -68,7 +68,7 @@ class DeviceTier:
 
 
 class HostTier:
-    """The pool is ordinary memory, so Dask counts its results, and they go straight to disk."""
+    """For a pool in host memory. Dask counts its results, and they spill straight to disk."""
 
     spill_from = 1.0
 
@@ -80,7 +80,7 @@ class HostTier:
 
     def spill(self, value: object, destination: Destination) -> tuple[Spilled, int]:
         device = self._device
-        # Freeing a temporary would look like progress, and wake a waiter to try again for ever.
+        # Not in the pool: freeing a temporary would count as progress, and wake waiters for ever.
         parcel = Parcel.pack(value, device).gapless(device, in_pool=False).exported(device)
         return destination.write(parcel), parcel.array_bytes
 

@@ -16,7 +16,7 @@ THE_REST = "stored results and other memory"
 
 
 def waiting_among(tasks: Collection[Holder], arbiter: Arbiter) -> dict[str, Any]:
-    """*tasks* are one worker's. The holders are the whole pool's, and listed if anyone waits."""
+    """Report on one worker's *tasks*. If anyone waits, list the holders of the whole pool."""
     waits = arbiter.waits()
     own = {task: waits[task] for task in tasks if task in waits}
     return {
