@@ -9,16 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dask_devbuf._backends import malloc
-from dask_devbuf._backends.hostmem import (
-    BYTE,
-    Pages,
-    address,
-    copy_bytes,
-    copy_rows,
-    host_owner,
-    host_view,
-)
+from dask_devbuf._backends import hostmem, malloc
+from dask_devbuf._backends.hostmem import BYTE, Pages, address, host_owner, host_view
 from dask_devbuf._backends.protocol import Array, Marker, Pools, Shape, Stream
 from dask_devbuf._kernels.host.target import HostTarget
 from dask_devbuf._kernels.target import Target
@@ -117,7 +109,7 @@ class HostBackend:
         pass
 
     def copy(self, target: int, source: int, nbytes: int, stream: Stream) -> None:
-        copy_bytes(target, source, nbytes)
+        hostmem.copy_bytes(target, source, nbytes)
 
     def copy_rows(
         self,
@@ -129,7 +121,7 @@ class HostBackend:
         height: int,
         stream: Stream,
     ) -> None:
-        copy_rows(target, target_pitch, source, source_pitch, width, height)
+        hostmem.copy_rows(target, target_pitch, source, source_pitch, width, height)
 
     def view(
         self, ptr: int, owner: object, shape: Shape, dtype: np.dtype[Any], strides: Shape | None

@@ -8,16 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from dask_devbuf._backends import hostmem
 from dask_devbuf._backends.host import HostBackend
-from dask_devbuf._backends.hostmem import (
-    BYTE,
-    address,
-    copy_bytes,
-    copy_rows,
-    host_bytes,
-    host_owner,
-    host_view,
-)
+from dask_devbuf._backends.hostmem import BYTE, address, host_bytes, host_owner, host_view
 from dask_devbuf._backends.protocol import Array, Marker, Pools, Shape, Stream
 from dask_devbuf._backends.simulated.array import SimulatedArray, array_over
 from dask_devbuf._backends.simulated.engine import engine
@@ -99,7 +92,7 @@ class SimulatedBackend(HostBackend):
         engine.wait(marker)
 
     def copy(self, target: int, source: int, nbytes: int, stream: Any) -> None:
-        engine.enqueue(stream, lambda: copy_bytes(target, source, nbytes))
+        engine.enqueue(stream, lambda: hostmem.copy_bytes(target, source, nbytes))
 
     def copy_rows(
         self,
@@ -111,9 +104,8 @@ class SimulatedBackend(HostBackend):
         height: int,
         stream: Any,
     ) -> None:
-        engine.enqueue(
-            stream, lambda: copy_rows(target, target_pitch, source, source_pitch, width, height)
-        )
+        rows = target, target_pitch, source, source_pitch, width, height
+        engine.enqueue(stream, lambda: hostmem.copy_rows(*rows))
 
     def view(
         self, ptr: int, owner: object, shape: Shape, dtype: np.dtype[Any], strides: Shape | None
