@@ -91,8 +91,8 @@ class Arbiter:
         self._clock = clock
         self._lock = threading.Lock()
         self._holders: dict[Holder, None] = {}
-        #: Requests whose holders have memory first, then by arrival. A tuple, for finalizers to
-        #: read.
+        #: The waiting requests: first those whose holders have memory, then by arrival. The tuple
+        #: is replaced and never changed, so finalizers may read it without the lock.
         self._line: tuple[Request[Any], ...] = ()
         self._starts: dict[Holder, _DelayedStart] = {}
         self._progress_at = -math.inf
@@ -242,7 +242,7 @@ class Arbiter:
             self._watch_freed_blocks()
         try:
             if holds:
-                self.reconsider()  # It may have been the last holder that had not seceded.
+                self.reconsider()  # Now only seceded tasks may be left running with memory.
             yield request
         finally:
             with self._lock:
@@ -292,7 +292,10 @@ class Arbiter:
         return True
 
     def _only_seceded_tasks_hold(self) -> bool:
-        """If so, nobody is held back: seceded tasks usually wait for others. Needs the lock."""
+        """Whether all running tasks that hold memory have seceded. Needs the lock.
+
+        Seceded tasks usually wait for other tasks, so holding those back would never end.
+        """
         waiting = {request.holder for request in self._line}
         holding = [h for h in self._holders if h not in waiting and h.is_task and held_by([h])]
         return bool(holding) and all(holder.seceded for holder in holding)
