@@ -96,8 +96,6 @@ def arguments_for(record):
         return func, "a", DataNode(None, (1,)), 0
     if record.fold:
         return functools.partial(func, axis=(1,), keepdims=True), (operator.neg, "a")
-    if isinstance(func, np.ufunc):
-        return func, *"ab"[: func.nin]
     special = {
         "where": (func, (operator.gt, "a", 0), "a", "b"),
         "_select": (func, (operator.gt, "a", 0), "b"),
@@ -106,7 +104,7 @@ def arguments_for(record):
         "round": (func, "a", 2),
         "around": (func, "a", 2),
     }
-    is_unary = name in ("neg", "pos", "abs", "invert", "nan_to_num", "_sqrt")
+    is_unary = name in ("neg", "pos", "abs", "invert", "_sqrt") or record.most_arguments == 1
     return special.get(name, (func, *"ab"[: 1 if is_unary else 2]))
 
 
