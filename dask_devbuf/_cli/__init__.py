@@ -40,7 +40,7 @@ def _demo(
     With --sample photo, it runs ordinary Dask code on a photograph instead: as compiled
     kernels, checked against NumPy, and timed beside fuse=False.
     """
-    from dask_devbuf._cli import demo, demo_photo
+    from dask_devbuf._cli import demo_photo, demo_table
 
     if scheduler is not None and protocol:
         raise click.UsageError("--protocol is for a local cluster: --scheduler names its own")
@@ -48,7 +48,7 @@ def _demo(
     if file is None and sample == "photo":
         demo_photo.run(scheduler, protocol, given)
     else:
-        demo.run(file, scheduler, protocol, given)
+        demo_table.run(file, scheduler, protocol, given)
 
 
 @devbuf.command("doctor")

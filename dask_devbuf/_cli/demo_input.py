@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from dask_devbuf._cli.terminal import explained, failure
 
 
-class MadeUp:
+class GeneratedTable:
     """A table of which any process can work out any part, so that none of it is in the graph."""
 
     shape = (4096, 2048)

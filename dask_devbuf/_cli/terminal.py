@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import time
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
 
@@ -43,9 +43,9 @@ def explained(doing: str) -> Iterator[None]:
         raise failure(f"{doing}: {cause(error)}") from error
 
 
-def progress(label: str, items: Iterable[T], total: int, unit: str = "chunks") -> Generator[T]:
-    """Yield *items* behind a bar. A terminal sees it move, and a log gets its last state."""
-    start, live, done = time.perf_counter(), sys.stdout.isatty(), 0
+def progress(label: str, items: Sequence[T], unit: str = "chunks") -> Generator[T]:
+    """Yield *items* and draw a progress bar. If stdout is no terminal, draw only its last state."""
+    start, live, done, total = time.perf_counter(), sys.stdout.isatty(), 0, len(items)
 
     def draw() -> None:
         bar = "#" * (BAR_WIDTH * done // total)

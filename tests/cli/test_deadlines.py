@@ -8,7 +8,7 @@ import click
 import pytest
 
 import dask_devbuf as db
-from dask_devbuf._cli import connection, demo, demo_photo, doctor_bandwidth, lifecycle, watch
+from dask_devbuf._cli import connection, demo_photo, demo_table, doctor_bandwidth, lifecycle, watch
 from tests.support import eventually
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(120)]
@@ -30,9 +30,11 @@ def stop(client, monkeypatch):
 
 
 def test_each_command_names_a_worker_that_stops(run, client, stop, monkeypatch):
-    scheduler, standardise, stopped = client.scheduler.address, demo.standardise, []
-    monkeypatch.setattr(demo.MadeUp, "shape", (300, 200))
-    monkeypatch.setattr(demo, "standardise", lambda x: stopped.extend(stop()) or standardise(x))
+    scheduler, standardise, stopped = client.scheduler.address, demo_table.standardise, []
+    monkeypatch.setattr(demo_table.GeneratedTable, "shape", (300, 200))
+    monkeypatch.setattr(
+        demo_table, "standardise", lambda x: stopped.extend(stop()) or standardise(x)
+    )
     monkeypatch.setattr(demo_photo, "load_photo", lambda: None)
 
     statuses = db.report(client).to_dict()

@@ -9,7 +9,7 @@ import pytest
 from dask.utils import parse_bytes
 
 import dask_devbuf as db
-from dask_devbuf._cli import demo, demo_check, terminal
+from dask_devbuf._cli import demo_table, terminal
 from tests.support import eventually
 
 UCX, GPU = pytest.mark.ucx, pytest.mark.gpu
@@ -105,7 +105,7 @@ def test_ordinary_file_matches_numpy(run, client, tmp_path, array):
 
 
 def test_generated_data_needs_no_file(run, client, monkeypatch):
-    monkeypatch.setattr(demo.MadeUp, "shape", (300, 200))
+    monkeypatch.setattr(demo_table.GeneratedTable, "shape", (300, 200))
     result = run("demo", "--scheduler", client.scheduler.address)
     assert "generated data: 300 x 200 float64" in result.output
     assert moved(result.output)["staged"] > 0
@@ -124,9 +124,9 @@ def test_workers_need_not_see_the_file(run, client, tmp_path, monkeypatch, name,
 
 
 def test_reference_in_slabs_is_numpys_own_answer(monkeypatch):
-    monkeypatch.setattr(demo_check, "SLAB_BYTES", 3000)
+    monkeypatch.setattr(demo_table, "SLAB_BYTES", 3000)
     x = awkward()
-    reference = demo_check.Reference(x)
+    reference = demo_table.Reference(x)
     found = np.concatenate([reference.expected(slab) for slab in reference.slabs])
     plain = x[:, [0, *range(7, 40)]]
     assert len(reference.slabs) > 5
@@ -141,8 +141,8 @@ def test_reference_in_slabs_is_numpys_own_answer(monkeypatch):
 
 
 def test_wrong_result_fails_and_names_an_element(run, client, small, monkeypatch):
-    right = demo.standardise
-    monkeypatch.setattr(demo, "standardise", lambda x: right(x) * 1.0001)
+    right = demo_table.standardise
+    monkeypatch.setattr(demo_table, "standardise", lambda x: right(x) * 1.0001)
     line = error_line(run("demo", small, "--scheduler", client.scheduler.address))
     assert "differs from NumPy's: element (0, 0)" in line
 
@@ -252,7 +252,7 @@ def test_unusable_flags_get_one_line(run, small):
 @pytest.mark.parametrize(("is_terminal", "draws"), [(True, 5), (False, 1)])
 def test_bar_moves_only_on_a_terminal(capsys, monkeypatch, is_terminal, draws):
     monkeypatch.setattr(sys.stdout, "isatty", lambda: is_terminal)
-    assert list(terminal.progress("Load", "abc", 3)) == ["a", "b", "c"]
+    assert list(terminal.progress("Load", "abc")) == ["a", "b", "c"]
     printed = capsys.readouterr().out
     assert (printed.count("Load"), printed.count("\n")) == (draws, 1)
     assert "3/3" in printed

@@ -4,7 +4,9 @@ import sys
 import numpy as np
 import pytest
 
-from dask_devbuf._cli import demo_photo, demo_tone
+import dask_devbuf as db
+from dask_devbuf._cli import demo, demo_photo, demo_tone
+from dask_devbuf._monitor.kernel_counts import KernelCounts
 from tests.cli.test_demo import error_line, state
 from tests.support import CUDA, MiB, eventually
 
@@ -14,7 +16,8 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(autouse=True)
 def small_mosaic(monkeypatch):
     pytest.importorskip("skimage")
-    for name in ("HOST_CHUNK", "COLUMNS", "LATER_RUNS"):
+    monkeypatch.setattr(demo, "LATER_RUNS", 1)
+    for name in ("HOST_CHUNK", "COLUMNS"):
         monkeypatch.setattr(demo_photo, name, 1)
     # On CUDA, a chunk of one photograph is too small to be compiled.
     monkeypatch.setattr(demo_photo, "CUDA_CHUNK", 64 * MiB)
@@ -35,15 +38,15 @@ def lines(result):
 
 @pytest.mark.parametrize("backend", ["host", CUDA])
 def test_photograph_runs_as_kernels_and_is_timed_beside_fuse_false(run, backend, monkeypatch):
-    counts, time = {}, demo_photo._time
+    counts, time = {}, demo.Runner.time
 
-    def counted(client, label, image):
-        found = time(client, label, image)
-        counts[label] = demo_photo._kernels(demo_photo.report(client))
+    def counted(runner, label, job, image):
+        found = time(runner, label, job, image)
+        counts[label] = KernelCounts.total(db.report(runner.client).to_dict().values())
         assert type(image._meta).__module__ == {"host": "numpy", "cuda": "cupy"}[backend]
         return found
 
-    monkeypatch.setattr(demo_photo, "_time", counted)
+    monkeypatch.setattr(demo.Runner, "time", counted)
     printed = lines(run("demo", "--sample", "photo", "--backend", backend))
     assert "NASA" in printed["Photograph"]
     assert printed["Result"].startswith("matches NumPy")
@@ -54,7 +57,7 @@ def test_photograph_runs_as_kernels_and_is_timed_beside_fuse_false(run, backend,
 
 
 def test_every_run_does_the_whole_job(run, bare, corner, monkeypatch):
-    monkeypatch.setattr(demo_photo, "LATER_RUNS", 2)
+    monkeypatch.setattr(demo, "LATER_RUNS", 2)
     before = state(bare)
     lines(run("demo", "--sample", "photo", "--scheduler", bare.scheduler.address))
     last_step = bare.cluster.scheduler.task_prefixes["astype"]

@@ -93,7 +93,7 @@ def test_doctor_and_demo_take_tls_from_the_config(run, examine, tmp_path, monkey
     (tmp_path / "key").write_text(security.tls_client_key)
     tls = {"ca-file": "cert", "client.cert": "cert", "client.key": "key"}
     config = {f"distributed.comm.tls.{key}": str(tmp_path / file) for key, file in tls.items()}
-    monkeypatch.setattr("dask_devbuf._cli.demo.MadeUp.shape", (64, 64))
+    monkeypatch.setattr("dask_devbuf._cli.demo_table.GeneratedTable.shape", (64, 64))
     options = {"processes": False, "protocol": "tls", "host": "127.0.0.1", "security": security}
     with cluster_client("host", pool_limit="8 MiB", **options) as client:
         address = client.scheduler.address
