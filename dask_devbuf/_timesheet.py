@@ -2,7 +2,15 @@
 
 Each moment is divided evenly among the tasks that the worker has begun or, while there are none,
 among its fetches. So a second counts once, however many threads there are, and a transfer costs
-nothing while it is hidden behind a task.
+nothing while it overlaps a task. Here one of two tasks waits for memory for 8 s:
+
+>>> now = 0.0
+>>> sheet = Timesheet(lambda: now)
+>>> working, waiting = sheet.task(), sheet.task()
+>>> waiting.interrupt(Cost(Cause.WAITING))
+>>> now = 8.0
+>>> sheet.read()
+(8.0, {Cost(cause=<Cause.WAITING: 'waiting'>, name=''): 4.0})
 """
 
 from __future__ import annotations
@@ -15,7 +23,7 @@ from contextvars import ContextVar
 from enum import StrEnum
 from typing import NamedTuple
 
-#: Names come from users' functions, so each cause keeps only so many. Others count as unnamed.
+#: Names come from users' functions, so a cause keeps this many. Later ones count as unnamed.
 MOST_NAMES = 64
 
 
@@ -28,11 +36,11 @@ class Cause(StrEnum):
     SMALL_CHUNKS = "small_chunks"
 
 
-#: Spilling that Dask does, between the host and its disk.
+#: The name of the cost of Dask's own spilling, between host memory and disk.
 BY_DASK = "dask"
-#: Why a fetch was staged: the receiver's own route, its full pool, or something of the sender's.
+#: Why a fetch was staged: the receiver's own route, the receiver's full pool, or the sender.
 OWN_ROUTE, NO_ROOM, AS_SENT = "route", "full", "sender"
-#: Small chunks that are not arrays.
+#: The name of the cost of small chunks that are not arrays, such as a bag's or a dataframe's.
 PARTITIONS = "partitions"
 
 
@@ -42,12 +50,12 @@ class Cost(NamedTuple):
     name: str = ""
 
 
-#: How many clocks are at each cost. None stands for ordinary work.
+#: How many running clocks are charged to each cost. None stands for ordinary work.
 Clocks = Counter[Cost | None]
 
 
 class Timesheet:
-    """One for each worker. Thread-safe."""
+    """Adds up one worker's busy time, and the part of it that each cost takes. Thread-safe."""
 
     def __init__(self, now: Callable[[], float] = time.monotonic) -> None:
         self.lock = threading.RLock()
@@ -57,7 +65,7 @@ class Timesheet:
         self._fetches: Clocks = Counter()
         self._busy = 0.0
         self._costs: dict[Cause, dict[str, float]] = {cause: {} for cause in Cause}
-        #: The seconds that would have fallen to a task which had been there from the start.
+        #: The seconds that a clock would have been charged if it had run from the start.
         self.share = 0.0
 
     def task(self) -> Clock:
@@ -67,7 +75,7 @@ class Timesheet:
         return Clock(self, self._fetches)
 
     def read(self) -> tuple[float, dict[Cost, float]]:
-        """The busy seconds so far, and each cost's part of them. What is under way counts too."""
+        """Return the busy seconds so far, and each cost's part. Running clocks count too."""
         with self.lock:
             self.settle()
             return self._busy, {
@@ -77,7 +85,7 @@ class Timesheet:
             }
 
     def settle(self) -> None:
-        """Share out the time since the last call. Needs the lock."""
+        """Divide the time since the last call among the running clocks. Needs the lock."""
         now = self._now()
         seconds, self._settled_at = now - self._settled_at, now
         if clocks := self._tasks or self._fetches:
@@ -89,23 +97,23 @@ class Timesheet:
                     self.charge(cost, each * count)
 
     def charge(self, cost: Cost, seconds: float) -> None:
-        """Needs the lock."""
+        """Add *seconds* to *cost*. Needs the lock."""
         named = self._costs[cost.cause]
         name = cost.name if cost.name in named or len(named) < MOST_NAMES else ""
         named[name] = named.get(name, 0.0) + seconds
 
 
 class Clock:
-    """The time of one task or fetch, from now until `stop`. Thread-safe."""
+    """Measures one task or fetch, from its creation until `stop`. Thread-safe."""
 
     def __init__(self, sheet: Timesheet, clocks: Clocks) -> None:
         self._sheet = sheet
         self._clocks = clocks
         self._step: Cost | None = None
-        #: The latest of these comes before the others, and before the step's cost.
+        #: Time is charged to the latest interruption or, if there is none, to the step's cost.
         self._interruptions: list[Cost] = []
         self._is_aside = self._has_stopped = False
-        #: Whether it is among the *clocks* now, and at what cost.
+        #: Whether this clock is counted in *clocks* now, and under which cost.
         self._is_counted = False
         self._cost: Cost | None = None
         self._share = self._ordinary_seconds = 0.0
@@ -127,12 +135,12 @@ class Clock:
             self._switch()
 
     def set_aside(self) -> None:
-        """Count only its interruptions. A task that has seceded is as a rule waiting for others."""
+        """Count only interruptions from now on. A task that has seceded mostly waits for others."""
         self._is_aside = True
         self._switch()
 
     def stop(self, cost: Cost | None = None) -> None:
-        """The time that has gone to no other cost is charged to *cost*."""
+        """Stop the clock, and charge the time that had no other cost to *cost*."""
         with self._sheet.lock:
             # A coroutine that a task has started may keep its context, and go on using its clock.
             self._has_stopped = True
@@ -161,7 +169,7 @@ current_clock: ContextVar[Clock | None] = ContextVar("current_clock", default=No
 
 
 def begin_step(cost: Cost | None = None) -> None:
-    """Charge the current task or fetch to *cost*, or to none, until its next step begins."""
+    """Charge the current task or fetch to *cost*, or to ordinary work, until its next step."""
     if clock := current_clock.get():
         clock.begin_step(cost)
 

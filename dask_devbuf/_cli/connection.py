@@ -1,4 +1,4 @@
-"""Joins a running cluster, and lends its workers the plugin."""
+"""Connects to a running cluster, and installs the plugin on its workers for one command."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ CONNECT_SECONDS = 5
 UCX_CONNECT_SECONDS = 15
 HANDSHAKE_SECONDS = 4
 
-#: A plugin as a worker holds it: its name there, and itself.
+#: The name under which a worker has a plugin, and that plugin.
 Installed = tuple[str, DevbufPlugin]
 
 
@@ -44,10 +44,10 @@ def quiet() -> Iterator[None]:
         logging.disable(level)
 
 
-class _TidyClient(WatchedClient):
-    """Dask leaves a client half open after some failures, such as missing TLS settings.
+class _SelfClosingClient(WatchedClient):
+    """Closes itself if it fails to start, as it does when the TLS settings are missing.
 
-    Collected while another client starts, it would hold that one up for ten seconds.
+    Dask leaves such a client half open. Collecting it delays another's start by ten seconds.
     """
 
     def start(self, **options: Any) -> None:
@@ -59,7 +59,7 @@ class _TidyClient(WatchedClient):
 
 
 def connect(address: str) -> WatchedClient:
-    """A client with the credentials of Dask's config, or an error within seconds."""
+    """Connect with the credentials in Dask's config, or raise within seconds."""
     if not address.strip():
         # Client would start a cluster of its own.
         raise ValueError("the address is empty")
@@ -68,14 +68,14 @@ def connect(address: str) -> WatchedClient:
 
     def attempt() -> None:
         try:
-            kind: type[WatchedClient] = _TidyClient
+            kind: type[WatchedClient] = _SelfClosingClient
             outcome.set_result(kind(address, timeout=seconds, set_as_default=False))
         except Exception as error:
             outcome.set_exception(error)
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", VersionMismatchWarning)
-        # Dask's timeout leaves out the handshake, for which a frozen peer keeps it for ever.
+        # Dask's timeout does not cover the handshake, which a frozen peer blocks for ever.
         threading.Thread(target=attempt, name="devbuf-connect", daemon=True).start()
         if not wait([outcome], seconds + HANDSHAKE_SECONDS).done:
             raise TimeoutError("something listens there, but it does not answer as a scheduler")
@@ -84,7 +84,7 @@ def connect(address: str) -> WatchedClient:
 
 @contextmanager
 def plugin_on_workers(client: Client, options: dict[str, Any]) -> Iterator[None]:
-    """Give every worker the plugin, with *options*, and afterwards what it had before.
+    """Run the plugin with *options* on every worker, and afterwards restore what each had.
 
     The scheduler is not told, because it could not bring back a plugin that came from a
     worker's preload. A worker that has the plugin is left alone unless *options* change it.
@@ -115,7 +115,7 @@ def _installed(dask_worker: Worker) -> Installed | None:
 
 
 async def _install(wanted: dict[str, Installed], dask_worker: Worker) -> str | None:
-    """Why the plugin could not start, if it could not."""
+    """Start the plugin that is *wanted* for this worker. If that fails, return the reason."""
     if dask_worker.address not in wanted:
         return None
     name, plugin = wanted[dask_worker.address]

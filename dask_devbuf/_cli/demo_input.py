@@ -1,4 +1,4 @@
-"""The demo's array: made up, or opened from a file."""
+"""Generates the demo's array, or opens it from a file."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from dask_devbuf._cli.terminal import explained, failure
 
 
 class GeneratedTable:
-    """A table of which any process can work out any part, so that none of it is in the graph."""
+    """Computes any slice on demand, in any process, so that the graph holds none of the data."""
 
     shape = (4096, 2048)
     dtype = np.dtype("f8")
@@ -30,7 +30,7 @@ class GeneratedTable:
 
 
 def open_array(path: Path) -> Any:
-    """The array at *path*, unread. Raises one line if the demo cannot use it."""
+    """Open the array at *path* without reading it. Raise if the demo cannot use it."""
     with explained(f"cannot read {path}"):
         if not path.exists():
             raise ValueError("no such file or directory")

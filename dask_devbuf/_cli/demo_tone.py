@@ -30,7 +30,7 @@ def tone_map(image: Any) -> Any:
 
 
 def mosaic(photo: NDArray[Any], copies: int, grid: tuple[int, int]) -> da.Array:
-    """A *grid* of chunks, each of which holds *photo* so many times down and across."""
+    """Make a *grid* of chunks, each of which repeats *photo* *copies* times down and across."""
     height, width, channels = photo.shape
     chunks = (height * copies,) * grid[0], (width * copies,) * grid[1], (channels,)
     make_chunk = partial(np.tile, photo, (copies, copies, 1))

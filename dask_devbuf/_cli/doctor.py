@@ -19,7 +19,7 @@ TITLES = {"machine": "This machine", "cluster": "Cluster"}
 
 
 def run(address: str | None, *, as_json: bool) -> bool:
-    """Print the findings, and say whether none is an error."""
+    """Print the findings. Return True unless one of them is an error."""
     sections = {"machine": check_machine()}
     if address is not None:
         sections = {"machine": _as_client(sections["machine"]), "cluster": check_cluster(address)}
@@ -41,7 +41,7 @@ def run(address: str | None, *, as_json: bool) -> bool:
 
 
 def _as_client(findings: Iterable[Finding]) -> Iterator[Finding]:
-    """A client computes nothing, so what is wrong with its GPU does not stop the cluster."""
+    """Turn errors into warnings, except in the config: a client's own GPU computes nothing."""
     for finding in findings:
         harmless = finding.level == "error" and finding.check != "config"
         yield replace(finding, level="warning") if harmless else finding

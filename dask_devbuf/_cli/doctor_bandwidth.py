@@ -25,9 +25,9 @@ from dask_devbuf._worker.agent import agents
 
 MOST_PAIRS = 8
 SAMPLE_BYTES = 32 * 2**20
-#: The share of the smaller pool that the sample may take.
+#: The share of the smallest pool that the sample may take.
 POOL_SHARE = 1 / 8
-#: The first also opens the connection and fills the pools.
+#: Each pair's best of this many transfers counts. The first also connects, and fills the pools.
 ROUNDS = 3
 #: How long the senders have to find a free thread, and each pair to finish.
 START_SECONDS = 5
@@ -37,9 +37,9 @@ TOTAL_SECONDS = 20
 
 
 def sample_pairs(workers: Sequence[str]) -> list[tuple[str, str]]:
-    """Senders from all over *workers*, which are sorted by address and so by machine.
+    """Choose (sender, receiver) pairs from all over *workers*, which are sorted by address.
 
-    They take turns to send to a neighbour and to the far side of the cluster.
+    The receiver is by turns the next worker, probably on the same machine, and a distant one.
     """
     total = len(workers)
     count = min(total, MOST_PAIRS) if total > 1 else 0
@@ -51,7 +51,7 @@ def sample_pairs(workers: Sequence[str]) -> list[tuple[str, str]]:
 
 
 def check_bandwidth(client: Client, workers: dict[str, dict[str, Any]]) -> Iterator[Finding]:
-    """*workers* maps each address to its part of the report."""
+    """Time transfers between some of *workers*, which maps each address to its status."""
     pairs = sample_pairs(sorted(workers))
     if not pairs:
         yield ok("bandwidth", "not measured: that takes two running workers with the plugin")
@@ -131,13 +131,13 @@ def _make(nbytes: int) -> Array:
 
 
 async def _fetch(key: Key, sender: str, nbytes: int, dask_worker: Worker) -> float:
-    """The best time of the call by which this worker gets any task's input."""
+    """Fetch *key* several times, as a task's input is fetched, and return the best seconds."""
     device, times = agents[dask_worker.address].device, list[float]()
     async with asyncio.timeout(PAIR_SECONDS):
         while len(times) < ROUNDS:
             response: Any = None
             start = time.perf_counter()
-            # Looked up now, because the plugin replaces it.
+            # The plugin replaces this function, so it must not be imported by name.
             fetch = distributed.worker.get_data_from_worker
             # A fetch counts as holding memory until its asyncio task ends.
             response = await asyncio.create_task(

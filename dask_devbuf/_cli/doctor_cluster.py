@@ -25,27 +25,27 @@ from dask_devbuf._compat.ucxx import SCHEMES
 from dask_devbuf._monitor.figures import is_status
 from dask_devbuf._monitor.overview import Overview
 from dask_devbuf._monitor.silence import REMEDY, Answer, ask_workers
-from dask_devbuf._monitor.words import duration, name_order, some, told_apart
+from dask_devbuf._monitor.words import duration, first_few, name_order, short_names
 from dask_devbuf._worker.agent import Agent, agents
 from dask_devbuf._worker.plugin import DevbufPlugin
 
 ANSWER_SECONDS = 10
-#: The same in every container of a machine, unlike the host name.
+#: Identifies a machine. Unlike the host name, it is the same in all of the machine's containers.
 BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
-#: These must agree everywhere. The GPU libraries need only agree among the workers.
+#: The versions of these must agree everywhere. GPU libraries need only agree among the workers.
 SHARED = ("python", *doctor_machine.CORE)
 
 
 class Facts(NamedTuple):
-    """What a worker says of itself."""
+    """A worker's answer to the doctor."""
 
-    #: Its part of the report, if the plugin runs.
+    #: The worker's part of the report, or None if the plugin does not run.
     status: dict[str, Any] | None
     registered: bool
     paused: bool
     versions: dict[str, str]
     process: tuple[str, int]
-    #: The same for all workers on one GPU, in the whole cluster.
+    #: Identifies the worker's GPU within the whole cluster.
     gpu: tuple[str, ...] | None
     gpu_bytes: int | None
     problems: list[Finding]
@@ -79,7 +79,7 @@ def _check_connected(client: Client, address: str) -> Iterator[Finding]:
         return
     count = f"{len(names)} worker{'s' * (len(names) != 1)}"
     yield ok("scheduler", f"{address}, {count}", workers=len(names))
-    short = told_apart(names.values())
+    short = short_names(names.values())
     for worker, answer in answers.items():
         for finding in check_worker(answer):
             data = {"address": worker, "name": names[worker], **finding.data}
@@ -100,14 +100,14 @@ def _check_connected(client: Client, address: str) -> Iterator[Finding]:
 
 
 async def _survey(client: Client) -> tuple[dict[str, str], dict[str, Answer]]:
-    """The scheduler's versions, and each worker's answer, in the order of their names."""
+    """Get the scheduler's versions, and the workers' answers in the order of their names."""
     assert client.scheduler is not None
     async with asyncio.timeout(ANSWER_SECONDS):
         # The scheduler may lack this package, so ask only for what Dask itself reports.
         packages = (await client.scheduler.versions())["packages"]
     versions = {name: packages[name] for name in SHARED if packages.get(name)}
     versions["python"] = ".".join(versions["python"].split(".")[:3])
-    # The workers' own wait ends first, so this one is for a scheduler that stops meanwhile.
+    # ask_workers has a shorter timeout of its own. This one is for a scheduler that stops.
     async with asyncio.timeout(2 * ANSWER_SECONDS):
         answers = await ask_workers(client, _facts, ANSWER_SECONDS)
     for address, answer in answers.items():
@@ -133,7 +133,7 @@ async def _facts(dask_worker: Worker) -> Facts:
             for check in (doctor_machine.check_shm, doctor_machine.check_memlock)
         ]
         if agent:
-            found += _second_bests(agent, uses_ucx=uses_ucx)
+            found += _check_auto_options(agent, uses_ucx=uses_ucx)
         gpu, gpu_bytes = _locate(identity) if identity else (None, None)
         return Facts(
             status=status,
@@ -149,8 +149,8 @@ async def _facts(dask_worker: Worker) -> Facts:
     return await asyncio.to_thread(look)
 
 
-def _second_bests(agent: Agent, *, uses_ucx: bool) -> Iterator[Finding]:
-    """Where an option left at auto had to settle for less than the machine offers."""
+def _check_auto_options(agent: Agent, *, uses_ucx: bool) -> Iterator[Finding]:
+    """Warn if ``auto`` chose the host backend beside a GPU, or the staged route over UCX."""
     on_host = agent.options.backend == "auto" and agent.device.context.backend == "host"
     if on_host and (driver := discovery.find_driver()) and driver.gpus:
         fix = f"install dask-devbuf[{driver.extra}] in its environment"
@@ -161,7 +161,7 @@ def _second_bests(agent: Agent, *, uses_ucx: bool) -> Iterator[Finding]:
 
 
 def _locate(identity: str) -> tuple[tuple[str, ...], int | None]:
-    """A cluster-wide name for this process's GPU, and its memory if NVML knows it."""
+    """Return a cluster-wide name for this process's GPU, and its memory if NVML knows it."""
     machine, first = socket.gethostname(), None
     with suppress(OSError):
         machine = BOOT_ID.read_text().strip()
@@ -170,7 +170,7 @@ def _locate(identity: str) -> tuple[tuple[str, ...], int | None]:
             chosen, _ = doctor_gpus.select(found.gpus, os.environ.get(doctor_gpus.VISIBLE))
             first = next(iter(chosen), None)
     if first and first.alias:
-        # Containers that hold different slices of a card all see the same bus.
+        # Containers that hold different slices of a card all see the same PCI address.
         return (machine, first.uuid), first.total
     return (machine, identity), first.total if first else None
 
@@ -237,7 +237,7 @@ def check_versions(
             holders[name.partition("-cu1")[0].partition("-cuda1")[0]][version].append(who)
     mixed = {name: dict(found) for name, found in sorted(holders.items()) if len(found) > 1}
     for name, found in mixed.items():
-        detail = "; ".join(f"{version} on {some(who)}" for version, who in found.items())
+        detail = "; ".join(f"{version} on {first_few(who)}" for version, who in found.items())
         fix = f"install one version of {name} everywhere"
         yield warning("versions", f"{name} is {detail}", fix, package=name, versions=found)
     if not mixed:
@@ -255,7 +255,7 @@ def check_sharing(workers: dict[str, Facts]) -> Iterator[Finding]:
         pools = {f.process: f.status["pool"]["limit"] for f in sharers.values() if f.status}
         if len(pools) < 2:
             continue
-        detail = f"workers {some(list(sharers))} are on one GPU, {gpu[-1]}"
+        detail = f"workers {first_few(list(sharers))} are on one GPU, {gpu[-1]}"
         wanted, total = sum(pools.values()), next(iter(sharers.values())).gpu_bytes
         if total and wanted > total:
             detail += f", and their pools take {format_bytes(wanted)} of {format_bytes(total)}"
@@ -270,7 +270,7 @@ def check_backends(workers: dict[str, Facts]) -> Iterator[Finding]:
         if facts.status:
             users[facts.status["backend"]].append(name)
     if len(users) > 1:
-        detail = "; ".join(f"{backend} on {some(names)}" for backend, names in users.items())
+        detail = "; ".join(f"{backend} on {first_few(names)}" for backend, names in users.items())
         fix = "give every worker the same backend, and the libraries for it"
         yield warning("backend", f"the workers differ: {detail}", fix)
 

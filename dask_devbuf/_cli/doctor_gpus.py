@@ -17,14 +17,14 @@ VISIBLE = "CUDA_VISIBLE_DEVICES"
 HIDE_ALL = ("", "-1", "none", "nodevfiles")
 
 
-class Gpu(NamedTuple):
-    """A card, or one MIG slice of it."""
+class NvmlGpu(NamedTuple):
+    """A card, or one MIG slice of a card, as NVML describes it."""
 
     #: The card's index.
     card: int
     uuid: str
     name: str
-    #: None where the GPU shares the host's memory.
+    #: Bytes of memory, or None where the GPU shares the host's.
     total: int | None
     free: int | None
     #: The older name of a MIG slice, ``MIG-<card's UUID>/<GPU instance>/<compute instance>``.
@@ -33,11 +33,11 @@ class Gpu(NamedTuple):
 
 class Inventory(NamedTuple):
     driver: str
-    gpus: list[Gpu]
+    gpus: list[NvmlGpu]
 
 
 def inventory() -> Inventory | None:
-    """What NVML knows; None without it or its binding. Raises OSError if it is broken."""
+    """List the GPUs. Return None without NVML or pynvml, and raise OSError if NVML fails."""
     try:
         nvml = importlib.import_module("pynvml")
     except ImportError:
@@ -56,13 +56,13 @@ def inventory() -> Inventory | None:
         raise OSError(str(error)) from error
 
 
-def _gpus_of(nvml: Any, card: int) -> Iterator[Gpu]:
-    def describe(handle: Any) -> Gpu:
+def _gpus_of(nvml: Any, card: int) -> Iterator[NvmlGpu]:
+    def describe(handle: Any) -> NvmlGpu:
         total = free = None
         with suppress(nvml.NVMLError_NotSupported, nvml.NVMLError_NoPermission):
             memory = nvml.nvmlDeviceGetMemoryInfo(handle)
             total, free = memory.total, memory.free
-        return Gpu(
+        return NvmlGpu(
             card, nvml.nvmlDeviceGetUUID(handle), nvml.nvmlDeviceGetName(handle), total, free
         )
 
@@ -83,11 +83,11 @@ def _gpus_of(nvml: Any, card: int) -> Iterator[Gpu]:
             yield describe(part)._replace(alias=f"MIG-{whole.uuid}/{ids[0]}/{ids[1]}")
 
 
-def select(gpus: Sequence[Gpu], visible: str | None) -> tuple[list[Gpu], str | None]:
-    """The GPUs that *visible* names, up to its first bad entry; and what is wrong with that."""
+def select(gpus: Sequence[NvmlGpu], visible: str | None) -> tuple[list[NvmlGpu], str | None]:
+    """Return the GPUs that *visible* names before its first bad entry, and that entry's fault."""
     if visible is None:
         return list(gpus), None
-    chosen: list[Gpu] = []
+    chosen: list[NvmlGpu] = []
     if visible.strip().lower() in HIDE_ALL:
         return chosen, None
     for entry in map(str.strip, visible.rstrip(",").split(",")):
@@ -100,7 +100,7 @@ def select(gpus: Sequence[Gpu], visible: str | None) -> tuple[list[Gpu], str | N
     return chosen, None
 
 
-def _named(gpus: Sequence[Gpu], entry: str) -> list[Gpu]:
+def _named(gpus: Sequence[NvmlGpu], entry: str) -> list[NvmlGpu]:
     # The index or the UUID of a card in MIG mode stands for its first slice.
     if entry.isdecimal():
         return [gpu for gpu in gpus if gpu.card == int(entry)][:1]
@@ -113,7 +113,7 @@ def _named(gpus: Sequence[Gpu], entry: str) -> list[Gpu]:
     return []
 
 
-def check_gpus(gpus: Sequence[Gpu]) -> Iterator[Finding]:
+def check_gpus(gpus: Sequence[NvmlGpu]) -> Iterator[Finding]:
     visible = os.environ.get(VISIBLE)
     chosen, problem = select(gpus, visible)
     for gpu in chosen:

@@ -21,7 +21,7 @@ from dask_devbuf._cli.finding import Finding, error, ok, warning
 from dask_devbuf._options import Options
 
 CORE = ("dask-devbuf", "dask", "distributed", "numpy")
-#: Each of these is published under one name for each CUDA, and by conda under none.
+#: The suffixes of each library's packages: one for each CUDA version on PyPI, and none on conda.
 BUILDS = {
     "cupy": ("", "-cuda12x", "-cuda13x"),
     **dict.fromkeys(("rmm", "ucxx", "distributed-ucxx"), ("", "-cu12", "-cu13")),
@@ -35,7 +35,7 @@ SHM = Path("/dev/shm")
 SMALLEST_SHM = 256 * 2**20
 RDMA_DEVICES = Path("/sys/class/infiniband")
 
-#: UCX reads its settings once in a process, and it can crash or hang, so ask in another.
+#: Runs in a subprocess, because UCX reads its settings once in a process, and can crash or hang.
 #: With a progress thread, a process that has started UCX can hang in a normal exit.
 UCX_PROBE = (
     "import os, ucxx; print('transports:', *ucxx.get_active_transports(), flush=True); os._exit(0)"
@@ -44,7 +44,7 @@ UCX_SECONDS = 20
 
 
 def libraries() -> dict[str, str]:
-    """The installed versions of what matters to the plugin. Nothing is imported."""
+    """Return the versions of Python and of the plugin's libraries, without importing those."""
     found = {"python": platform.python_version()}
     for name in (*CORE, *GPU_LIBRARIES, *MONITORING):
         for distribution in importlib.metadata.distributions(name=name):
@@ -123,7 +123,7 @@ def _check_libraries(
     if len(set(builds.values())) > 1:
         yield warning("libraries", f"builds for two CUDAs are mixed: {', '.join(builds)}", fix)
     elif driver and driver.gpus and max(builds.values(), default=0) > driver.version // 1000:
-        # These import well, so "auto" picks CUDA and then every call fails.
+        # These builds still import, so "auto" picks CUDA and then every call fails.
         yield error("libraries", f"the driver is too old for {', '.join(builds)}", fix)
 
 
@@ -176,7 +176,7 @@ def _check_ucx(*, has_gpu: bool) -> Finding:
 
 
 def check_shm(*, needed: bool) -> Finding:
-    """*needed* says whether UCX may run here, which is what uses shared memory."""
+    """Check the free shared memory. It is *needed* only if UCX may run here."""
     free = shutil.disk_usage(SHM).free if os.access(SHM, os.W_OK) else None
     detail = "missing or read-only" if free is None else f"{format_bytes(free)} free"
     if needed and (free or 0) < SMALLEST_SHM:
@@ -190,7 +190,7 @@ def check_shm(*, needed: bool) -> Finding:
 
 
 def check_memlock(*, needed: bool) -> Finding:
-    """The limit binds RDMA. CUDA's pinned memory is not counted against it."""
+    """Check the limit on locked memory, which applies to RDMA but not to CUDA's pinned memory."""
     limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
     if limit == resource.RLIM_INFINITY:
         return ok("memlock", "unlimited", limit=None)

@@ -1,4 +1,4 @@
-"""One line of the doctor's verdict."""
+"""The outcome of one of the doctor's checks."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ class Finding:
     level: Literal["ok", "warning", "error"]
     detail: str
     fix: str | None = None
-    #: What *detail* says, for programs.
+    #: The facts of *detail* in machine-readable form, for ``--json``.
     data: Mapping[str, Any] = field(default_factory=dict)
 
 

@@ -1,7 +1,7 @@
 """The probe and the preStop hook of a worker Pod.
 
 Both act on the workers that listen on the given ports at ``$POD_IP``, and both go through the
-scheduler. That proves that it can reach them, and spares the probe from starting UCX.
+scheduler. This proves that the scheduler can reach them, and spares the probe from starting UCX.
 """
 
 from __future__ import annotations
@@ -20,21 +20,21 @@ from dask_devbuf._cli.terminal import cause
 from dask_devbuf._compat.distributed import run_on_scheduler
 from dask_devbuf._deploy import pod
 from dask_devbuf._monitor.silence import roll_call
-from dask_devbuf._monitor.words import duration, some
+from dask_devbuf._monitor.words import duration, first_few
 from dask_devbuf._scheduler import handover
 
 # The scheduler may be gone for good, as in an uninstall, and the Pod should not linger for it.
 CONNECT_SECONDS = 5
 
-#: The end of the hook's time is kept for saying what went wrong.
-LAST_WORD_SECONDS = 2.0
+#: This much of an action's timeout is reserved for saying what went wrong.
+EXPLAIN_SECONDS = 2.0
 
-#: Takes the scheduler, the workers' addresses, and the seconds that it has.
+#: An action takes the scheduler, the workers' addresses, and its timeout in seconds.
 Action = Callable[[rpc, list[str], float], Awaitable[None]]
 
 
-def _before_last_word(seconds: float) -> float:
-    return max(seconds - LAST_WORD_SECONDS, seconds / 2)
+def _working_seconds(seconds: float) -> float:
+    return max(seconds - EXPLAIN_SECONDS, seconds / 2)
 
 
 async def ready(scheduler: rpc, workers: list[str], seconds: float) -> None:
@@ -45,7 +45,7 @@ async def ready(scheduler: rpc, workers: list[str], seconds: float) -> None:
 
     async def has_plugin(worker: str) -> bool:
         with suppress(TimeoutError):
-            async with asyncio.timeout(_before_last_word(seconds)):
+            async with asyncio.timeout(_working_seconds(seconds)):
                 statuses = await scheduler.broadcast(
                     msg={"op": "devbuf_status"}, workers=[worker], on_error="ignore"
                 )
@@ -61,13 +61,13 @@ async def ready(scheduler: rpc, workers: list[str], seconds: float) -> None:
 async def retire(scheduler: rpc, workers: list[str], seconds: float) -> None:
     """Move the data of *workers* to the rest of the cluster and close them, or say what is lost."""
     pod.note_stopping()
-    seconds = _before_last_word(seconds)
+    seconds = _working_seconds(seconds)
     try:
         async with asyncio.timeout(seconds):
             # If the scheduler is gone, this raises, and no later call waits for it again.
             await scheduler.ncores(workers=workers)
             await _try_on_scheduler(scheduler, handover.copy_ahead, workers)
-            # One call for them all, or each could hand its data to a neighbour that stops too.
+            # Retire the workers together, or one could hand its data to another that stops too.
             await scheduler.retire_workers(workers=workers, close_workers=True)
         if not (remaining := await scheduler.ncores(workers=workers)):
             return
@@ -79,9 +79,9 @@ async def retire(scheduler: rpc, workers: list[str], seconds: float) -> None:
         problem = f"Gave up waiting for the hand-over after {seconds:g} s"
     loss = await _try_on_scheduler(scheduler, handover.announce_loss, workers)
     with suppress(TimeoutError):
-        roll = await roll_call(scheduler, LAST_WORD_SECONDS / 2)
+        roll = await roll_call(scheduler, EXPLAIN_SECONDS / 2)
         if silent := [f"{who} for {duration(age)}" for who, _, age, _ in roll.values() if age]:
-            problem += f". Silent: {some(silent)}"
+            problem += f". Silent: {first_few(silent)}"
     raise click.ClickException(f"{problem}. {loss or 'The scheduler cannot say what is lost.'}")
 
 

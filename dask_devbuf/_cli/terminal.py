@@ -1,4 +1,4 @@
-"""What the commands print."""
+"""Prints the commands' labelled lines, errors and progress bars."""
 
 from __future__ import annotations
 
@@ -23,12 +23,12 @@ def say(label: str, text: str) -> None:
 
 
 def cause(error: BaseException) -> str:
-    """*error* on one line."""
+    """Describe *error* in one line."""
     return " ".join(str(error).split()) or type(error).__name__
 
 
 def failure(message: str) -> click.ClickException:
-    """An error that click prints as one line, before it exits with status 1."""
+    """Make an error that click prints as one line, before it exits with status 1."""
     return click.ClickException(printable(message))
 
 

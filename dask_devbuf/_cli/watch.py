@@ -10,21 +10,21 @@ from distributed import Client
 
 from dask_devbuf._cli.terminal import failure
 from dask_devbuf._monitor.silence import REMEDY, ROLL_CALL_SECONDS, WHY_SILENT, roll_call
-from dask_devbuf._monitor.words import duration, some
+from dask_devbuf._monitor.words import duration, first_few
 
 #: A command gives up on a scheduler or a worker that has been silent for this long.
 DEADLINE_SECONDS = 12
 
 
 class WatchedClient(Client):
-    """Every blocking call of a client goes through `sync`, and so has the deadline.
+    """Checks that the cluster still answers while a blocking call waits in `sync`.
 
-    A call that is merely slow goes on for as long as it takes.
+    On a cluster that answers, a call may take as long as it needs.
     """
 
-    #: Whether a silent worker ends a call too.
+    #: Whether a silent worker makes a call fail, as a silent scheduler always does.
     needs_all_workers = False
-    #: Once the scheduler has missed its deadline, the calls that tidy up do not wait for it again.
+    #: The error of a scheduler that missed its deadline. Later calls raise it without waiting.
     _lost: TimeoutError | None = None
 
     def sync(self, func: Callable[..., Awaitable[Any]], *args: Any, **kwargs: Any) -> Any:
@@ -59,5 +59,5 @@ class WatchedClient(Client):
                 if age and age >= DEADLINE_SECONDS
             ]
             if silent and self.needs_all_workers:
-                raise failure(f"{some(silent)}. {WHY_SILENT} {REMEDY}")
+                raise failure(f"{first_few(silent)}. {WHY_SILENT} {REMEDY}")
         raise self._lost

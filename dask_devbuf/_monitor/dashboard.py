@@ -12,19 +12,19 @@ from distributed import Scheduler
 from dask_devbuf._compat.dashboard import REFRESH_MILLISECONDS
 from dask_devbuf._compat.distributed import heartbeat_seconds
 from dask_devbuf._monitor import page
-from dask_devbuf._monitor.heartbeats import listen
+from dask_devbuf._monitor.heartbeats import read_heartbeats
 from dask_devbuf._monitor.history import History
 
-#: Large clusters have slower heartbeats, and the page slows down with them as far as this. Its
-#: stylesheet says that it is stale if it goes for much longer without a change.
+#: The longest time between refreshes, which otherwise follow a large cluster's slower heartbeats.
+#: It must stay well under the delay after which page.css warns that the page is stale.
 SLOWEST_SECONDS = 4.0
 
 
 class Devbuf:
     """One browser's view, drawn from the workers' heartbeats.
 
-    Bokeh would rebuild a part at each change, and so end any selection in it. Its models are
-    therefore hidden, and only carry the HTML to the page's own script.
+    Bokeh would rebuild a part of the page at each change, and so clear any text selection in it.
+    The Bokeh models are therefore hidden, and only carry the HTML to page.js.
     """
 
     def __init__(self, scheduler: Scheduler, **layout: Any) -> None:
@@ -44,12 +44,12 @@ class Devbuf:
         now, usual = time.monotonic(), REFRESH_MILLISECONDS / 1000
         stalled, self._called_at = max(0.0, now - self._called_at - usual), now
         if self.root.document and not self._is_attached:
-            # The browser draws at once, whether it loads the document before this or after.
+            # Draw at once, whether the browser loads the document before this update or after it.
             self.root.document.js_on_event("document_ready", self._draw)
             self._is_attached, self._due_at = True, now
         if now < self._due_at:
             return
-        heard = listen(self._scheduler, time.time(), stalled)
-        self._due_at = now + min(heartbeat_seconds(heard.workers), SLOWEST_SECONDS) - usual / 2
-        for name, text in page.render(heard, self._history, now).items():
+        beats = read_heartbeats(self._scheduler, time.time(), stalled)
+        self._due_at = now + min(heartbeat_seconds(beats.workers), SLOWEST_SECONDS) - usual / 2
+        for name, text in page.render(beats, self._history, now).items():
             self.parts[name].text = text

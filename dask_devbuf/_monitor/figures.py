@@ -12,15 +12,15 @@ Status = Mapping[str, Any]
 
 
 class Figure(NamedTuple):
-    #: The keys that lead to it in a status.
+    #: The keys that lead to the figure in a status.
     path: tuple[str, ...]
-    #: Its name in Prometheus, where a counter's ends in ``_total``. Rates are left to Prometheus.
+    #: The Prometheus name, which ends in ``_total`` for a counter. Prometheus derives rates itself.
     metric: str | None = None
     help: str = ""
-    #: If the figure is a mapping, the label that takes its keys.
+    #: If the figure is a mapping, the Prometheus label whose values are its keys.
     label: str | None = None
-    #: The workers of one process have one pool, so each of them gives the same value for this.
-    is_of_pool: bool = False
+    #: The workers of one process share a pool and all give the same value, so it counts once.
+    is_per_pool: bool = False
     merge: Callable[[Iterable[float]], float] = sum
 
     def of(self, status: Status) -> Any:
@@ -36,14 +36,14 @@ def _of_worker(path: str, metric: str, help: str, label: str | None = None) -> F
 
 
 def _of_pool(path: str, metric: str, help: str, label: str | None = None) -> Figure:
-    return _of_worker(path, metric, help, label)._replace(is_of_pool=True)
+    return _of_worker(path, metric, help, label)._replace(is_per_pool=True)
 
 
 FIGURES = (
-    # The metric has all three kinds of memory, but only one of them is the worker's own.
+    # The metric has all three kinds of memory, but only "host" is per worker and not per pool.
     _of_worker("memory", "memory_bytes", "Memory that the plugin holds", "kind"),
-    Figure(("memory", "device"), is_of_pool=True),
-    Figure(("memory", "zero_copy"), is_of_pool=True),
+    Figure(("memory", "device"), is_per_pool=True),
+    Figure(("memory", "zero_copy"), is_per_pool=True),
     _of_pool("pool.limit", "pool_limit_bytes", "The most that the pool may hold"),
     _of_pool("pool.in_use", "pool_in_use_bytes", "Pool memory that is in use"),
     _of_pool("pool.cached", "pool_cached_bytes", "Pool memory that waits for reuse"),
@@ -51,8 +51,8 @@ FIGURES = (
     _of_pool("pool.requests", "pool_requests_total", "Blocks asked of the pool"),
     _of_pool("pool.recycled", "pool_recycled_total", "Requests met by a cached block"),
     _of_pool("pool_workers", "pool_workers", "The workers that share the pool"),
-    # Dask's own metrics have this one.
-    Figure(("process_memory",), is_of_pool=True),
+    # Dask already publishes a metric for the process's memory.
+    Figure(("process_memory",), is_per_pool=True),
     _of_worker("outside_pool", "outside_pool_bytes", "Results that are in ordinary host memory"),
     _of_worker("spilled_now", "spilled_now_bytes", "Results that are spilled now", "place"),
     _of_worker(
@@ -90,8 +90,8 @@ FIGURES = (
     *(Figure(("recent", "costliest", cause.value), label="name") for cause in Cause),
     Figure(("rates",), label="flow"),
 )
-#: These describe a moment that has passed, if the worker has gone silent.
-FLEETING = ("waiting", "recent", "rates", "paused", "longest_task")
+#: These keys describe the present moment, so they are dropped from a silent worker's status.
+MOMENTARY = ("waiting", "recent", "rates", "paused", "longest_task")
 _NOT_FIGURES = "name backend device route route_reason pool_id pool_is_automatic chunk_advice"
 _KEYS = {*_NOT_FIGURES.split(), *(figure.path[0] for figure in FIGURES)}
 
@@ -108,21 +108,21 @@ def _one_for_each_pool(statuses: Iterable[Status]) -> list[Status]:
     pools: dict[str, Status] = {}
     for status in statuses:
         pool = status["pool_id"]
-        # The others' heartbeats may be from before its wait, and so name no holders.
+        # Prefer a worker that waits. The others' heartbeats may be older, and name no holders.
         if pool not in pools or status.get("waiting", {}).get("tasks"):
             pools[pool] = status
     return list(pools.values())
 
 
 def add_up(statuses: Sequence[Status], beside: Sequence[Status] = ()) -> dict[str, Any]:
-    """Every figure, over those of *statuses* that have it.
+    """Add up every figure over *statuses*, of which those of silent workers lack some.
 
-    A pool counts once, and not at all if it is that of a status *beside* them.
+    A shared pool counts once, and not at all if a status in *beside* has the same pool.
     """
     pools = _one_for_each_pool([*beside, *statuses])[len(_one_for_each_pool(beside)) :]
     total: dict[str, Any] = {}
     for figure in FIGURES:
-        found = map(figure.of, pools if figure.is_of_pool else statuses)
+        found = map(figure.of, pools if figure.is_per_pool else statuses)
         values = [value for value in found if value is not None]
         *parents, key = figure.path
         place = total

@@ -7,14 +7,14 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 HISTORY_SECONDS = 60
-#: So that a trickle does not fill a chart.
+#: A chart's scale reaches at least this rate, so that a tiny rate does not fill it.
 LOWEST_TOP = 2**20
 
 
 class Chart(NamedTuple):
-    #: The rate at its upper edge.
+    #: The rate at the chart's upper edge.
     top: int
-    #: For each flow that has moved anything, the corners of its area in a box of 100 by 100.
+    #: For each flow that has moved anything, the points of an SVG polygon in a 100 by 100 box.
     areas: dict[str, str]
 
 

@@ -15,7 +15,7 @@ class KernelCounts:
     tasks: int = 0
     compiled: int = 0
     compile_seconds: float = 0.0
-    #: For each reason, the tasks in which a step ran uncompiled because of it.
+    #: For each reason, the number of tasks in which it kept a step from being compiled.
     unfused: Counter[str] = field(default_factory=Counter)
 
     @classmethod

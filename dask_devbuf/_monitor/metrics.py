@@ -18,7 +18,7 @@ INFO = ("name", "backend", "device", "route")
 
 
 class Collector:
-    """A process has one registry, so one collector speaks for all its workers."""
+    """Collects the figures of all the workers in a process, which has only one registry."""
 
     def describe(self) -> Iterator[Metric]:
         return _families({})

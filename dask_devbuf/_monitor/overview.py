@@ -13,14 +13,14 @@ from dask_devbuf._monitor.verdict import judge
 from dask_devbuf._monitor.words import (
     counted,
     duration,
+    first_few,
     name_order,
     ranking,
+    short_names,
     shortened,
-    some,
-    told_apart,
 )
 
-#: Up to so many workers each have a row. Of more, the worst few have, and the rest share one.
+#: Each worker has a row, up to `MOST_ROWS`. Beyond that the `WORST` do, and the rest share one.
 MOST_ROWS = 32
 WORST = 10
 #: A running task is named once it is this old.
@@ -30,24 +30,24 @@ LONG_TASK_SECONDS = 5
 class Row(NamedTuple):
     name: str
     status: Status
-    #: The name of an earlier row that has this worker's pool, and so shows that pool's figures.
+    #: If an earlier row has the same pool, its name. Only that row shows the pool's figures.
     pool_of: str | None = None
     is_sum: bool = False
 
 
 class Overview:
-    """The status of a silent worker has ``silent_seconds``, and none of the fleeting figures."""
+    """Summarises *statuses*. A silent worker's has ``silent_seconds``, and no `MOMENTARY` keys."""
 
     def __init__(self, statuses: Sequence[Status], *, any_silent: bool) -> None:
         self.statuses = statuses
         self.total = add_up(statuses)
         #: The short form of each worker's name.
-        self.names = told_apart(status["name"] for status in statuses)
+        self.names = short_names(status["name"] for status in statuses)
         self.verdict = judge(statuses, self.total, self.names, any_silent=any_silent)
         self.rows = _rows(statuses)
 
     def alerts(self) -> dict[str, str]:
-        """Sentences on what keeps tasks from running at this moment, by their kind."""
+        """Return sentences on what keeps tasks from running at this moment, by their kind."""
         alerts = {}
         waiting = self.total["waiting"]
         if count := sum(waiting["tasks"].values()):
@@ -57,14 +57,15 @@ class Overview:
                 f"It is held by {ranking(waiting['holders'], format_bytes) or 'another library'}."
             )
         if paused := sorted((s["name"] for s in self.statuses if s.get("paused")), key=name_order):
+            who = first_few([f"worker {self.names[name]}" for name in paused])
             alerts["paused"] = (
-                f"Dask has paused {some([f'worker {self.names[name]}' for name in paused])}, as it "
-                "does when a process is near its memory_limit. Release results, or raise that."
+                f"Dask has paused {who}, as it does when a process is near its memory_limit. "
+                "Release results, or raise that."
             )
         return alerts
 
     def longest_task(self) -> str | None:
-        """A long task need not be a stuck one, so this is no alert."""
+        """Describe the oldest running task, if it is old. This is no alert: it may be healthy."""
         if (seconds := self.total["longest_task"]["seconds"]) < LONG_TASK_SECONDS:
             return None
         status = next(
@@ -81,7 +82,7 @@ def spilled_now(status: Status) -> int:
 
 
 def spill_rate(status: Status) -> int | None:
-    """The bytes a second that are spilled or brought back."""
+    """Return the bytes a second that are spilled or restored, or None if the heartbeat is late."""
     rates = status.get("rates")
     return rates["spill"] + rates["restore"] if rates else None
 
@@ -90,14 +91,14 @@ def waiting_tasks(status: Status) -> int | None:
     return sum(status["waiting"]["tasks"].values()) if "waiting" in status else None
 
 
-def _trouble(status: Status) -> tuple[float, ...]:
-    """The greater, the sooner a worker is named."""
+def _severity(status: Status) -> tuple[float, ...]:
+    """Return a sort key that is greatest for the worker that most needs attention."""
     costs = status["recent"]["cost_seconds"].values() if "recent" in status else ()
     return (
         status.get("silent_seconds", 0),
         status.get("paused", False),
         status["waiting"]["longest_seconds"] // 1 if "waiting" in status else 0,
-        # In whole seconds, or the rows of a healthy cluster would change at every look.
+        # Whole seconds keep the rows of a healthy cluster from changing at every refresh.
         sum(costs) // 1,
         spilled_now(status),
         status["pool"]["in_use"] / max(status["pool"]["limit"], 1),
@@ -108,7 +109,7 @@ def _rows(statuses: Sequence[Status]) -> list[Row]:
     if len(statuses) <= MOST_ROWS:
         named = sorted(statuses, key=lambda status: name_order(status["name"]))
     else:
-        named = heapq.nlargest(WORST, statuses, key=_trouble)
+        named = heapq.nlargest(WORST, statuses, key=_severity)
     rows, pools = [], dict[str, str]()
     for status in named:
         rows.append(Row(status["name"], status, pools.get(status["pool_id"])))

@@ -1,6 +1,6 @@
 """The HTML of the page ``/individual-devbuf``.
 
-It is laid out by the browser, so that it fits any width, and its figures stand beside their bars.
+The browser lays the page out, so it fits any width, and each figure stands beside its bar.
 """
 
 from __future__ import annotations
@@ -14,21 +14,21 @@ import jinja2
 from dask.utils import format_bytes
 
 from dask_devbuf._monitor import overview, words
-from dask_devbuf._monitor.heartbeats import Heard
+from dask_devbuf._monitor.heartbeats import Heartbeats
 from dask_devbuf._monitor.history import HISTORY_SECONDS, History
 from dask_devbuf._monitor.overview import Overview
 from dask_devbuf._monitor.silence import REMEDY, WHY_SILENT
 from dask_devbuf._monitor.verdict import TITLES
-from dask_devbuf._monitor.words import MOST_LISTED, by_route, counted, told_apart
+from dask_devbuf._monitor.words import MOST_LISTED, by_route, counted, short_names
 from dask_devbuf._worker.timing.pace import RECENT_SECONDS
 
-#: Each has a macro of its name in the template, and is sent to the browser when it has changed.
+#: Each part of the page is a macro in page.html, and is sent to the browser when it changes.
 PARTS = ("verdict", "summary", "workers", "charts")
 STYLESHEET = (files(__package__) / "templates" / "page.css").read_text(encoding="utf-8")
 SCRIPT = (files(__package__) / "templates" / "page.js").read_text(encoding="utf-8")
-#: The reasons that get a bar. The report has them all.
+#: How many of the reasons for not compiling a step get a bar. The report has them all.
 MOST_REASONS_DRAWN = 7
-#: So that a few bytes do not fill a bar.
+#: A full bar of sent bytes stands for at least this many, so that a few bytes do not fill it.
 SHORTEST_SCALE = 2**20
 
 
@@ -70,37 +70,37 @@ _environment.globals.update(
 _macros: Any = _environment.get_template("page.html").module
 
 
-def render(heard: Heard, history: History, now: float) -> dict[str, str]:
-    """Each of the `PARTS`. The present rates are added to *history*."""
-    view = Overview(heard.statuses, any_silent=bool(heard.silent))
+def render(beats: Heartbeats, history: History, now: float) -> dict[str, str]:
+    """Return the HTML of each of the `PARTS`, and add the present rates to *history*."""
+    view = Overview(beats.statuses, any_silent=bool(beats.silent))
     history.add(now, view.total["rates"])
     sent = (sum(row.status["sent"].values()) for row in view.rows if not row.is_sum)
-    silent = sorted(heard.silent.items(), key=lambda item: (-item[1], item[0].address))
+    silent = sorted(beats.silent.items(), key=lambda item: (-item[1], item[0].address))
     names = (
-        told_apart([*view.names, *(each.name for each in heard.silent)]) if silent else view.names
+        short_names([*view.names, *(each.name for each in beats.silent)]) if silent else view.names
     )
     parts = (
         _macros.verdict(silent, names, view.verdict),
-        _macros.summary(dict(_facts(heard, view)), view.alerts()),
+        _macros.summary(dict(_facts(beats, view)), view.alerts()),
         _macros.workers(view.rows, names, max([SHORTEST_SCALE, *sent])),
-        _macros.charts(view.total if heard.statuses else None, history, now),
+        _macros.charts(view.total if beats.statuses else None, history, now),
     )
     return dict(zip(PARTS, map(str, parts), strict=True))
 
 
-def _facts(heard: Heard, view: Overview) -> Iterator[tuple[str, str]]:
-    """Each comes with a key, by which the browser knows it from one refresh to the next."""
-    if not heard.workers:
+def _facts(beats: Heartbeats, view: Overview) -> Iterator[tuple[str, str]]:
+    """Yield the summary's phrases, each with a key by which page.js matches it across refreshes."""
+    if not beats.workers:
         yield "empty", "The cluster has no workers."
-    elif heard.without_plugin == heard.workers:
+    elif beats.without_plugin == beats.workers:
         yield "bare", "No worker has the dask-devbuf plugin."
     else:
-        if heard.statuses:
+        if beats.statuses:
             yield from _figures(view)
-        if heard.starting:
-            yield "starting", f"{counted(heard.starting, 'worker')} starting"
-        if heard.without_plugin:
-            yield "without", f"{heard.without_plugin:,} without the plugin"
+        if beats.starting:
+            yield "starting", f"{counted(beats.starting, 'worker')} starting"
+        if beats.without_plugin:
+            yield "without", f"{beats.without_plugin:,} without the plugin"
 
 
 def _figures(view: Overview) -> Iterator[tuple[str, str]]:

@@ -1,4 +1,11 @@
-"""What each worker holds and has done."""
+"""`report` asks every worker what it holds and has done, and a `Report` shows the answers.
+
+`report(client)` builds a `Report` from a mapping like this one, in which a worker that has the
+plugin answers with its status:
+
+>>> Report({"tcp://127.0.0.1:4001": None})
+tcp://127.0.0.1:4001 does not have the plugin
+"""
 
 from __future__ import annotations
 
@@ -14,7 +21,7 @@ from dask_devbuf._monitor.figures import is_status
 from dask_devbuf._monitor.kernel_counts import KernelCounts
 from dask_devbuf._monitor.overview import Overview, Row, spill_rate, spilled_now, waiting_tasks
 from dask_devbuf._monitor.silence import REMEDY, WHY_SILENT, Answer, ask_workers
-from dask_devbuf._monitor.table import Table
+from dask_devbuf._monitor.table import ReportTable
 from dask_devbuf._monitor.verdict import TITLES, set_chunks
 from dask_devbuf._monitor.words import (
     MOST_LISTED,
@@ -24,7 +31,7 @@ from dask_devbuf._monitor.words import (
     name_order,
     per_second,
     ranking,
-    told_apart,
+    short_names,
 )
 from dask_devbuf._timesheet import Cause
 from dask_devbuf._worker.timing.pace import RECENT_SECONDS
@@ -73,7 +80,7 @@ class Report:
     def __init__(self, answers: Mapping[str, object], roll: Mapping[str, Answer] = {}) -> None:
         workers = {address: got for address, got in answers.items() if is_status(got)}
         self._workers = dict(sorted(workers.items(), key=lambda item: name_order(item[1]["name"])))
-        names = told_apart(answer.worker.name for answer in roll.values())
+        names = short_names(answer.worker.name for answer in roll.values())
         self._absent = {
             address: _why_absent(got, roll.get(address), names)
             for address, got in sorted(answers.items())
@@ -81,7 +88,7 @@ class Report:
         }
 
     def to_dict(self) -> dict[str, dict[str, Any]]:
-        """The figures of each worker that has the plugin, by its address."""
+        """Return the figures of each worker that has the plugin, by its address."""
         return copy.deepcopy(self._workers)
 
     def _absent_for(self, why: str) -> list[str]:
@@ -93,7 +100,7 @@ class Report:
             lines[MOST_LISTED:] = [f"{rest:,} more workers {plural}"]
         return lines
 
-    def _tables(self) -> Iterator[Table]:
+    def _tables(self) -> Iterator[ReportTable]:
         silent = self._absent_for(_SILENT)
         overview = Overview(list(self._workers.values()), any_silent=bool(silent))
         alerts = [*silent[:-1], f"{silent[-1]}. {WHY_SILENT} {REMEDY}"] if silent else []
@@ -102,11 +109,11 @@ class Report:
         notes = [*_notes(overview), *self._absent_for(_STARTING), *self._absent_for(_WITHOUT)]
         if not (self._workers or self._absent):
             notes.append("the cluster has no workers")
-        yield Table(_HEADINGS, list(map(_main_cells, overview.rows)), notes, 3, alerts)
+        yield ReportTable(_HEADINGS, list(map(_main_cells, overview.rows)), notes, 3, alerts)
         total = overview.total
         has_spilled = spilled_now(total) or spill_rate(total) or any(total["spill"].values())
         if has_spilled or overview.alerts():
-            yield Table(_SPILL_HEADINGS, list(map(_spill_cells, overview.rows)))
+            yield ReportTable(_SPILL_HEADINGS, list(map(_spill_cells, overview.rows)))
         if max(total["cost_seconds"].values(), default=0) >= LEAST_SECONDS_SHOWN:
             yield _time_table(overview)
         yield from _kernel_tables(overview)
@@ -197,18 +204,18 @@ def _advise(chunk_bytes: int, advised_bytes: int, cost_ratio: int) -> str:
     )
 
 
-def _time_table(overview: Overview) -> Table:
+def _time_table(overview: Overview) -> ReportTable:
     periods = overview.total["recent"], overview.total
     rows = [("busy", *(f"{period['busy_seconds']:,.1f} s" for period in periods))]
     for cause, title in TITLES.items():
         if round(overview.total["cost_seconds"][cause], 1):
             seconds = (f"{period['cost_seconds'][cause]:,.1f} s" for period in periods)
             rows.append((f"of that, {title}", *seconds))
-    return Table(_TIME_HEADINGS, rows)
+    return ReportTable(_TIME_HEADINGS, rows)
 
 
-def _kernel_tables(overview: Overview) -> Iterator[Table]:
-    """There are none until a worker has something to count."""
+def _kernel_tables(overview: Overview) -> Iterator[ReportTable]:
+    """Yield the tables of kernels and of unfused steps, if any worker has counted either."""
     if not (total := KernelCounts.total([overview.total])):
         return
     rows = []
@@ -217,11 +224,13 @@ def _kernel_tables(overview: Overview) -> Iterator[Table]:
         rows.append(
             (row.name, f"{own.tasks:,}", f"{own.compiled:,}", f"{own.compile_seconds:.2f} s")
         )
-    yield Table(_KERNEL_HEADINGS, rows)
+    yield ReportTable(_KERNEL_HEADINGS, rows)
     if reasons := [(reason, f"{tasks:,}") for reason, tasks in total.reasons()]:
         hidden = len(reasons) - MOST_REASONS_SHOWN
         notes = [f"and {hidden} more: see to_dict()"] if hidden > 0 else []
-        yield Table(_REASON_HEADINGS, reasons[:MOST_REASONS_SHOWN], notes, longest=LONGEST_REASON)
+        yield ReportTable(
+            _REASON_HEADINGS, reasons[:MOST_REASONS_SHOWN], notes, longest=LONGEST_REASON
+        )
 
 
 def _make_question() -> Callable[[Worker], Any]:

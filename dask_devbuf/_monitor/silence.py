@@ -1,4 +1,4 @@
-"""Tells which workers have gone silent, and asks the others without waiting long for any."""
+"""Finds the silent workers, whose heartbeats have stopped, and calls the others with a timeout."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from dask_devbuf._compat.first_heartbeat import is_from_joining
 from dask_devbuf._monitor.words import shortened
 from dask_devbuf._worker.agent import HEARTBEAT
 
-#: How often the scheduler is asked who has been heard from, while an answer is missing.
+#: While an answer is missing, the scheduler is asked this often which workers are silent.
 ROLL_CALL_SECONDS = 1.0
 WHY_SILENT = (
     "Such a worker is stopped, cut off, slow to start, or held up by a task that keeps the GIL."
@@ -26,7 +26,7 @@ REMEDY = "Read its log. If it stays silent, kill its process, and Dask gives its
 
 
 class Identity(NamedTuple):
-    """What it takes to find a worker's process."""
+    """What a user needs to find a worker's process."""
 
     name: str
     address: str
@@ -45,17 +45,17 @@ class Answer(NamedTuple):
     is_starting: bool
     #: If the worker is silent, the seconds since its last heartbeat.
     silent_seconds: float | None
-    #: What the function gave or raised. With no answer in time, a TimeoutError.
+    #: What the function returned or raised on the worker, or a TimeoutError if it did not answer.
     value: object
 
 
 def is_starting(status: str, metrics: Mapping[str, Any]) -> bool:
-    """Takes a worker's *status* in Dask's words, and its last *metrics*."""
+    """Whether a worker is still starting, to judge by Dask's *status* and its last *metrics*."""
     return status == "init" or (HEARTBEAT not in metrics and is_from_joining(metrics))
 
 
 def silent_after(workers: int) -> float:
-    """The seconds without a heartbeat after which one of so many workers is silent."""
+    """Return the seconds without a heartbeat that count as silence, in a cluster of this size."""
     return 2 * heartbeat_seconds(workers) + 2
 
 
@@ -64,8 +64,8 @@ async def ask_workers(
 ) -> dict[str, Answer]:
     """Run *func* on every worker, and wait for *seconds* at most, however many do not answer.
 
-    A worker is not asked while it is silent. The scheduler's call could not be withdrawn, and
-    would hold one of its limited connections for as long as the worker stays stopped.
+    A worker is not asked while it is silent. The scheduler relays the call and cannot cancel it,
+    so the call would hold one of the scheduler's limited connections until the worker resumes.
     Raises TimeoutError if the scheduler is silent for as long as Dask waits for a connection.
     """
     patience = parse_timedelta(dask.config.get("distributed.comm.timeouts.connect"))
@@ -73,7 +73,8 @@ async def ask_workers(
     deadline = time.monotonic() + seconds
     calls = _Calls(client, func)
     try:
-        # One call is much the cheapest, but it gives no answer until it has them all.
+        # One call to all workers is cheapest, but returns nothing until all have answered. If it
+        # is slow, the loop asks each worker by itself.
         calls.start(_heard(roll))
         unasked = set(roll)
         while not await calls.wait_for(set(roll), until=deadline):
@@ -91,15 +92,15 @@ async def ask_workers(
 
 
 async def roll_call(scheduler: Any, seconds: float) -> dict[str, Answer]:
-    """Who is there and who is silent, through a connection to a *scheduler* that has *seconds*."""
+    """List the workers and how long each has been silent. *scheduler* must answer in *seconds*."""
     try:
         async with asyncio.timeout(seconds):
             workers = (await scheduler.identity(n_workers=-1))["workers"]
             try:
-                # This clock may differ, and the scheduler may lack this package.
+                # Use the scheduler's clock, through a function that needs none of this package.
                 now = await run_on_scheduler(scheduler, time.time)
             except ValueError:
-                # Its ``blocked-handlers`` forbid that.
+                # The scheduler's ``blocked-handlers`` forbid running functions.
                 now = max((worker["last_seen"] for worker in workers.values()), default=0.0)
             # A worker sends no heartbeats until it runs.
             ages = {a: now - w["last_seen"] for a, w in workers.items() if w["status"] != "init"}
@@ -123,7 +124,7 @@ async def roll_call(scheduler: Any, seconds: float) -> dict[str, Answer]:
 async def _find_pids(
     scheduler: Any, workers: Mapping[str, Any], needed: Iterable[str]
 ) -> dict[str, int | None]:
-    """Dask's list of workers has no pids. Our heartbeats have, and so has the scheduler's state."""
+    """Get the pids that Dask's list lacks from our heartbeats, or else the scheduler's state."""
     pids = {a: worker["metrics"].get(HEARTBEAT, {}).get("pid") for a, worker in workers.items()}
     if not all(map(pids.get, needed)):
         # The scheduler may lack this package, or refuse to run functions.
@@ -154,7 +155,7 @@ class _Calls:
         self._running.add(asyncio.ensure_future(call))
 
     async def wait_for(self, workers: set[str], until: float) -> bool:
-        """Whether all *workers* have answered, by the next roll call and by *until*."""
+        """Wait until the next roll call or *until*. Return whether all *workers* have answered."""
         with suppress(TimeoutError):
             async with asyncio.timeout(min(ROLL_CALL_SECONDS, until - time.monotonic())):
                 while not workers <= self.values.keys():

@@ -6,7 +6,7 @@ import html
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from dask_devbuf._monitor.words import LONGEST_NAME, printable, told_apart
+from dask_devbuf._monitor.words import LONGEST_NAME, printable, short_names
 
 _TABLE = "border-collapse: collapse; font-variant-numeric: tabular-nums; margin-top: 1em"
 #: Translucent grey suits light and dark notebooks alike.
@@ -15,11 +15,11 @@ _NOTE = "margin: 0.5em 0.7em; opacity: 0.75"
 _VERDICT = "margin: 0.7em; padding: 0.3em 0.7em; border-left: 4px solid #e6851f"
 
 
-class Table(NamedTuple):
+class ReportTable(NamedTuple):
     headings: Sequence[str]
     rows: Sequence[Sequence[str]]
     notes: Sequence[str] = ()
-    #: The columns after these hold figures, and are set to the right.
+    #: The columns after these hold figures, and are aligned to the right.
     text_columns: int = 1
     #: Notes that come first, and stand out.
     alerts: Sequence[str] = ()
@@ -46,7 +46,7 @@ class Table(NamedTuple):
         return f'<div style="overflow-x: auto">{table}</div>{notes}' if self.rows else notes
 
     def _short_rows(self) -> list[list[str]]:
-        short = told_apart((cell for row in self.rows for cell in row), self.longest)
+        short = short_names((cell for row in self.rows for cell in row), self.longest)
         return [[short[cell] for cell in row] for row in self.rows]
 
     def _html_row(self, cells: Sequence[str], shorts: Sequence[str], tag: str) -> str:

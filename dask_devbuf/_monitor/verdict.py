@@ -1,4 +1,10 @@
-"""Says what now costs a cluster the most time, and what helps."""
+"""Names the cause that has recently cost a cluster the most time, and suggests a remedy.
+
+For example, a worker that was busy for 30 s and spent 20 s of that on spilling gets this verdict:
+
+    Spilling took 67% of the workers' busy time in the last 30 s. The results do not fit in the
+    pools: persist less, release what you no longer need, add workers, or raise pool_limit.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +20,7 @@ from dask_devbuf._timesheet import AS_SENT, BY_DASK, OWN_ROUTE, PARTITIONS, Caus
 from dask_devbuf._worker.timing.chunk_advice import DASKS_CHUNK_BYTES, QUICK_SECONDS, advised_chunk
 from dask_devbuf._worker.timing.pace import RECENT_SECONDS
 
-#: A cause is named from this share of the workers' busy time, once it has cost one of them so long.
+#: A cause must take this share of all workers' busy time, and this many seconds on one worker.
 LEAST_SHARE = 0.25
 LEAST_SECONDS = 1.0
 
@@ -38,10 +44,10 @@ class Verdict(NamedTuple):
         return f"{self.finding} {self.fix}"
 
 
-class _Case(NamedTuple):
-    #: The cause's costliest step, reason or kind. Those that had no room for a name have none.
+class _Evidence(NamedTuple):
+    #: The cause's costliest step, reason or kind. It is empty for costs that have no name.
     name: str
-    #: The worker whom the cause has cost the most, and all of them.
+    #: The status of the worker that lost the most time to the cause.
     worst: Status
     statuses: Sequence[Status]
 
@@ -49,13 +55,13 @@ class _Case(NamedTuple):
 def judge(
     statuses: Sequence[Status], total: Status, names: Mapping[str, str], *, any_silent: bool
 ) -> Verdict | None:
-    """*total* is the sum of *statuses*, and *names* has the short form of each one's name."""
+    """Give the verdict, if any. *total* sums *statuses*, and *names* has their short names."""
     timed = [status for status in statuses if "recent" in status]
     busy = total["recent"]["busy_seconds"]
     for name, seconds in ranked(total["recent"]["cost_seconds"]):
         if not seconds or seconds < LEAST_SHARE * busy:
             break
-        # A fetch from a silent worker goes on and on, which says nothing of its route.
+        # A fetch from a silent worker never ends, whatever its route, so the route is not blamed.
         if name not in TITLES or (any_silent and name == Cause.STAGED):
             continue
         own = [status["recent"]["cost_seconds"].get(name, 0) for status in timed]
@@ -68,42 +74,42 @@ def judge(
                 f"in the last {RECENT_SECONDS} s{where if is_one else ''}."
             )
             costliest = ranked(total["recent"]["costliest"][cause])
-            fix = _FIXES[cause](_Case(costliest[0][0] if costliest else "", worst, statuses))
+            fix = _FIXES[cause](_Evidence(costliest[0][0] if costliest else "", worst, statuses))
             return Verdict(cause, seconds / busy, finding, fix)
     return None
 
 
-def _enlarge_pool(case: _Case) -> str:
-    """An automatic pool already has about all the memory that it safely can."""
-    if not case.worst["pool_is_automatic"]:
+def _enlarge_pool(evidence: _Evidence) -> str:
+    """Say how to get a larger pool. An automatic one already takes all the memory that is safe."""
+    if not evidence.worst["pool_is_automatic"]:
         return "raise pool_limit"
-    if case.worst["backend"] == "cuda":
+    if evidence.worst["backend"] == "cuda":
         return "give each worker more GPU memory"
     return "raise the workers' memory_limit"
 
 
-def _for_waiting(case: _Case) -> str:
-    limit = format_bytes(case.worst["pool"]["limit"])
+def _for_waiting(evidence: _Evidence) -> str:
+    limit = format_bytes(evidence.worst["pool"]["limit"])
     return (
-        f"The tasks do not fit side by side in a pool of {limit}: {_enlarge_pool(case)}, or make "
-        "each task hold less, as with smaller chunks."
+        f"The tasks do not fit side by side in a pool of {limit}: {_enlarge_pool(evidence)}, or "
+        "make each task hold less, as with smaller chunks."
     )
 
 
-def _for_spilling(case: _Case) -> str:
+def _for_spilling(evidence: _Evidence) -> str:
     less = "persist less, release what you no longer need, add workers"
-    if case.name == BY_DASK:
+    if evidence.name == BY_DASK:
         return (
             f"Dask itself is moving results between host memory and disk: {less}, or raise the "
             "workers' memory_limit."
         )
-    return f"The results do not fit in the pools: {less}, or {_enlarge_pool(case)}."
+    return f"The results do not fit in the pools: {less}, or {_enlarge_pool(evidence)}."
 
 
-def _for_staged(case: _Case) -> str:
-    staged = [status for status in case.statuses if status["route"] == "staged"]
-    if staged and case.name in (OWN_ROUTE, AS_SENT):
-        example = case.worst if case.worst["route"] == "staged" else staged[0]
+def _for_staged(evidence: _Evidence) -> str:
+    staged = [status for status in evidence.statuses if status["route"] == "staged"]
+    if staged and evidence.name in (OWN_ROUTE, AS_SENT):
+        example = evidence.worst if evidence.worst["route"] == "staged" else staged[0]
         reason = example["route_reason"]
         if "route='staged'" in reason:
             fix = "Leave that option out, so that the route is direct wherever it can be."
@@ -112,21 +118,21 @@ def _for_staged(case: _Case) -> str:
         else:
             fix = "Run dask devbuf doctor on such a worker's machine to see what UCX lacks."
         return f"The route is staged on {counted(len(staged), 'worker')} ({reason}). {fix}"
-    if case.name == AS_SENT:
+    if evidence.name == AS_SENT:
         return (
             "The route is direct, but this data was spilled or staged on its sender, or a direct "
             "transfer from there has failed. If the senders spill, persist less or "
-            f"{_enlarge_pool(case)}; otherwise read the routes' reasons in the report, and the "
+            f"{_enlarge_pool(evidence)}; otherwise read the routes' reasons in the report, and the "
             "workers' logs."
         )
     return (
         "The route is direct, but the receivers' pools had no room, so the data came through the "
-        f"host: persist less, use smaller chunks, or {_enlarge_pool(case)}."
+        f"host: persist less, use smaller chunks, or {_enlarge_pool(evidence)}."
     )
 
 
-def _for_host_steps(case: _Case) -> str:
-    which = f"The costliest is {case.name}, which" if case.name else "They are steps that"
+def _for_host_steps(evidence: _Evidence) -> str:
+    which = f"The costliest is {evidence.name}, which" if evidence.name else "They are steps that"
     return (
         f"{which} the device refuses, so the chunks go to the host and back. The workers' logs "
         "say why. Use a call or a dtype that the device has, or call dask_devbuf.array.to_host "
@@ -134,7 +140,7 @@ def _for_host_steps(case: _Case) -> str:
     )
 
 
-#: The remedy for the first pattern that is found in the reason.
+#: Remedies for a step that was not compiled. The first pattern that its reason matches applies.
 _UNFUSED_FIXES = {
     "^unknown step": (
         "Give that function to dask_devbuf.array.elementwise or, if it reads neighbouring cells, "
@@ -154,8 +160,8 @@ _UNFUSED_FIXES = {
 }
 
 
-def _for_unfused(case: _Case) -> str:
-    if not (reason := case.name):
+def _for_unfused(evidence: _Evidence) -> str:
+    if not (reason := evidence.name):
         return "There are too many reasons to name one: see the report's table of them."
     fix = next(
         (fix for pattern, fix in _UNFUSED_FIXES.items() if re.search(pattern, reason)),
@@ -165,17 +171,17 @@ def _for_unfused(case: _Case) -> str:
     return f"The costliest reason is: {reason}. {fix}"
 
 
-def _for_small_chunks(case: _Case) -> str:
-    size = advised_chunk(case.worst["backend"], case.worst["pool"]["limit"])
+def _for_small_chunks(evidence: _Evidence) -> str:
+    size = advised_chunk(evidence.worst["backend"], evidence.worst["pool"]["limit"])
     fewer = "Use fewer and larger partitions, as with repartition"
     return (
         f"That went to tasks of under {QUICK_SECONDS * 1000:.0f} ms, which are mostly Dask's "
-        f"overhead. {fewer if case.name == PARTITIONS else set_chunks(size)}."
+        f"overhead. {fewer if evidence.name == PARTITIONS else set_chunks(size)}."
     )
 
 
 def set_chunks(nbytes: int) -> str:
-    """How to get chunks of this size. Dask's setting is named only where it must be raised."""
+    """Say how to get chunks of this size. Dask's setting is named only if it must be raised."""
     if nbytes == DASKS_CHUNK_BYTES:
         return 'Make the arrays with chunks="auto", and do not lower Dask\'s array.chunk-size'
     size = f"{nbytes >> 20} MiB" if nbytes >> 20 else f"{nbytes >> 10} KiB"
@@ -187,7 +193,7 @@ def set_chunks(nbytes: int) -> str:
     )
 
 
-_FIXES: dict[Cause, Callable[[_Case], str]] = {
+_FIXES: dict[Cause, Callable[[_Evidence], str]] = {
     Cause.WAITING: _for_waiting,
     Cause.SPILLING: _for_spilling,
     Cause.STAGED: _for_staged,

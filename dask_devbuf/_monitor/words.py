@@ -16,22 +16,22 @@ MOST_LISTED = 5
 
 
 def printable(text: str) -> str:
-    """*text* with control characters spelled out, so that a name cannot steer a terminal."""
+    """Escape the control characters in *text*, so that a name cannot send a terminal commands."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def shortened(name: str, longest: int = LONGEST_NAME) -> str:
-    """Workers' names mostly differ at their ends, so more of the end is kept."""
+    """Cut the middle out of a long *name*. More of its end is kept, where names mostly differ."""
     if len(name) <= longest:
         return name
     start = longest // 3
     return f"{name[:start]}…{name[start + 1 - longest :]}"
 
 
-def told_apart(names: Iterable[str], longest: int = LONGEST_NAME) -> dict[str, str]:
-    """A short form of each name. Those that would look alike keep the part where they differ."""
+def short_names(names: Iterable[str], longest: int = LONGEST_NAME) -> dict[str, str]:
+    """Map each name to a distinct short form. Similar names keep the part in which they differ."""
     alike = defaultdict(list)
     for name in set(names):
         alike[shortened(name, longest)].append(name)
@@ -49,7 +49,7 @@ def told_apart(names: Iterable[str], longest: int = LONGEST_NAME) -> dict[str, s
 
 
 def name_order(name: str) -> str:
-    """A sort key that puts worker-2 before worker-10."""
+    """Return a sort key that puts worker-2 before worker-10."""
     return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), name)
 
 
@@ -69,17 +69,17 @@ def duration(seconds: float) -> str:
     return f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:.0f} min"
 
 
-def some(items: Sequence[str]) -> str:
-    """The first few of *items*, and a count of the rest."""
+def first_few(items: Sequence[str]) -> str:
+    """List the first few of *items*, and count the rest."""
     rest = len(items) - MOST_LISTED
     return ", ".join(items[:MOST_LISTED]) + (f", and {rest:,} more" if rest > 0 else "")
 
 
 def ranked(amounts: Mapping[str, Number]) -> list[tuple[str, Number]]:
-    """The largest first, in an order that does not depend on that of the workers."""
+    """Sort by falling amount and then by name, so that the workers' order does not matter."""
     return sorted(amounts.items(), key=lambda item: (-item[1], item[0]))
 
 
 def ranking(amounts: Mapping[str, float], write: Callable[..., str] = "{:,}".format) -> str:
-    short = told_apart(amounts)
-    return some([f"{short[name]} ({write(amount)})" for name, amount in ranked(amounts)])
+    short = short_names(amounts)
+    return first_few([f"{short[name]} ({write(amount)})" for name, amount in ranked(amounts)])

@@ -16,11 +16,11 @@ from distributed.scheduler import TaskPrefix, WorkerState
 from dask_devbuf._compat.distributed import workers_in_shuffles
 from dask_devbuf._worker.agent import HEARTBEAT
 
-#: So many of the queued tasks stand for them all, of which there can be millions.
+#: There can be millions of queued tasks, so only a sample of this size is examined.
 SAMPLE = 1000
-#: Kubernetes stops any Pod, busy or not. So none leaves while a task has run for this long.
+#: Kubernetes may stop a busy Pod, so a group does not shrink while it runs a task this old.
 LONG_TASK_SECONDS = 30
-#: Of a worker's host memory and of its pool, the share that stored results may count on.
+#: The share of a worker's host memory and pool that counts as room for stored results.
 STORAGE_SHARE = 0.6
 
 #: The resources that a task asks for, as sorted pairs.
@@ -30,23 +30,24 @@ Needs = tuple[tuple[str, float], ...]
 @dataclass(frozen=True)
 class Group:
     name: str
-    #: What each worker offers. No two groups offer the same.
+    #: The Dask resources of each worker. They differ between groups, and so identify the group.
     resources: Mapping[str, float]
-    #: The workers of a Pod, the threads of a worker, and the most Pods.
+    #: The workers per Pod, the threads per worker, and the maximum number of Pods.
     workers: int
     threads: int
     most: int
 
     def slots(self, needs: Needs) -> int:
-        """How many tasks with these *needs* a Pod runs at once."""
+        """Return how many tasks with these *needs* a Pod runs at once."""
         fitting = (self.resources.get(name, 0) // amount for name, amount in needs if amount > 0)
         return self.workers * int(min([self.threads, *fitting]))
 
 
 def pods_needed(scheduler: Scheduler, groups: Sequence[Group]) -> dict[str, int]:
-    """A task counts for the first group that can run it, and for the next once that is full.
+    """Return the number of Pods that each group needs, by the group's name.
 
-    One that asks for no resource counts for the first group alone.
+    A task counts for the first group that can run it, and for the next once that group is full.
+    A task that asks for no resource counts for the first group alone.
     """
     load = dict.fromkeys((group.name for group in groups), 0.0)
     for needs, threads in _threads_wanted(scheduler).items():
@@ -70,7 +71,7 @@ def pods_needed(scheduler: Scheduler, groups: Sequence[Group]) -> dict[str, int]
 
 
 def _threads_wanted(scheduler: Scheduler) -> dict[Needs, float]:
-    """Enough to finish the tasks that are ready within Dask's adaptive target, or one for each."""
+    """Count the threads that finish the ready tasks in Dask's target time, at most one per task."""
     target = parse_timedelta(dask.config.get("distributed.adaptive.target-duration"))
     counts: Counter[tuple[Needs, TaskPrefix]] = Counter()
     for needs, prefix, count in _ready_tasks(scheduler):
@@ -101,10 +102,10 @@ def _seconds_each(prefix: TaskPrefix) -> float:
 
 
 def _workers_kept(workers: list[WorkerState]) -> int:
-    """How many of a group's *workers* it needs for what they hold or are running."""
+    """Return how many of a group's *workers* must stay, for their data and running tasks."""
     if any(worker.actors or _runs_a_long_task(worker) for worker in workers):
         return len(workers)
-    # The last worker may have nobody to hand over to.
+    # A group goes to zero only when empty: its last worker may have nobody to take its data.
     if not any(worker.has_what or worker.processing for worker in workers):
         return 0
     room = min(map(_storage, workers))
@@ -116,7 +117,7 @@ def _runs_a_long_task(worker: WorkerState) -> bool:
 
 
 def _storage(worker: WorkerState) -> float:
-    """Dask counts device bytes with the host's, so the pool counts as room too."""
+    """Return a worker's room for results. Dask counts device bytes too, so the pool is included."""
     figures = worker.metrics.get(HEARTBEAT, {})
     pool = 0 if figures.get("backend") == "host" else figures.get("limit", 0)
     return STORAGE_SHARE * ((worker.memory_limit or math.inf) + float(pool))

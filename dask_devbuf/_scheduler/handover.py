@@ -1,4 +1,4 @@
-"""Runs on the scheduler, for the preStop hook of workers that may not have time to retire."""
+"""Functions that a worker Pod's preStop hook runs on the scheduler, around Dask's retirement."""
 
 from __future__ import annotations
 
@@ -36,10 +36,11 @@ def _workers_at(addresses: list[str], scheduler: Scheduler) -> set[WorkerState]:
 
 
 async def copy_ahead(addresses: list[str], dask_scheduler: Scheduler) -> None:
-    """Copy what Dask's own retirement, which has no order and takes any worker, might lose.
+    """Copy the data that Dask's retirement might lose off the workers at *addresses*.
 
-    Scattered data cannot be computed again, so it goes first. And where the workers' backends
-    differ, results go to those of the same one, since others would turn them into their own kind.
+    Dask copies in any order and to any worker. Here scattered data goes first, because it cannot be
+    computed again. If the cluster mixes backends, results go to workers of the same backend,
+    because the others would convert them to their own array type.
     """
     leaving = _workers_at(addresses, dask_scheduler)
     for worker in leaving:
@@ -77,7 +78,7 @@ def _in_batches(tasks: list[TaskState]) -> Iterator[list[TaskState]]:
 
 
 def announce_loss(addresses: list[str], dask_scheduler: Scheduler) -> str:
-    """Say what goes if these workers stop now: in the log, to the clients, and to the caller."""
+    """Return what is lost if these workers stop now. Any loss is logged and sent to clients too."""
     tasks = _only_on(_workers_at(addresses, dask_scheduler))
     recomputed = [task for task in tasks if task.run_spec is not None and not task.actor]
     lost = [task for task in tasks if task.run_spec is None or task.actor]

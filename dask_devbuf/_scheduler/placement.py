@@ -1,7 +1,12 @@
 """Keeps the tasks of `stencil` and `rechunk` beside their data.
 
-The graphs are right wherever they run. These hints only stop Dask from moving whole
-chunks to even out the load; they are not annotations, which optimisation drops.
+The graphs are right wherever they run. This scheduler plugin only stops Dask from moving whole
+chunks to even out the load. It reads its hints from keys, because optimisation drops annotations.
+
+A worker's *slot* is its index among the sorted addresses. With workers A, B and C, for example:
+
+    ("devbuf-pack-9f3", 1, 0)    is addressed to slot 1, so a task that reads it prefers B
+    ("devbuf-halo-9f3", 2, 5)    is a chunk's halo; if C made it, that chunk's sweep prefers C
 """
 
 from __future__ import annotations
@@ -15,9 +20,9 @@ from distributed.scheduler import TaskState
 
 from dask_devbuf._compat.distributed import forbid_stealing
 
-#: Keys ``(HALO + token, ...)``: a task that reads both this and its chunk runs beside them.
+#: A task that reads both ``(HALO + token, ...)`` and that halo's chunk runs where the halo is.
 HALO = "devbuf-halo-"
-#: Keys ``(ADDRESSED + token, slot, ...)``: tasks that read this run on the worker in that slot.
+#: A task that reads ``(ADDRESSED + token, slot, ...)`` runs on the worker in that slot.
 ADDRESSED = "devbuf-pack-"
 
 
@@ -46,7 +51,7 @@ class Placement(SchedulerPlugin):
                     _pin(sweep, {worker.address for worker in task.who_has or ()})
 
     def _slots(self) -> Sequence[str]:
-        """Dask keeps them sorted."""
+        """Return the workers' addresses, which Dask keeps sorted."""
         return cast(Sequence[str], self._scheduler.workers.keys())
 
     def _keep_in_place(self, task: TaskState) -> None:
@@ -60,7 +65,7 @@ def _is(prefix: str, key: Key) -> bool:
 
 
 class _Hint(set[str]):
-    """Workers that we chose, as against those that the user named."""
+    """Marks a worker restriction as this plugin's, so that it is not taken for the user's."""
 
 
 def _pin(task: TaskState, workers: set[str]) -> None:

@@ -50,5 +50,5 @@ async def _keep(keys: list[Key], dask_scheduler: Scheduler) -> None:
 
 
 def keep_replicas(client: Client, keys: list[Key]) -> None:
-    """Returns once each of *keys* has its second copy, if there is a second worker."""
+    """Keep *keys* on two workers from now on, if there are two, and wait for the copies."""
     client.run_on_scheduler(_keep, keys)

@@ -1,4 +1,4 @@
-"""Answers an autoscaler, on a port of its own: the dashboard's has far more to give away."""
+"""Tells an autoscaler how many Pods are needed. The dashboard's port would expose far more."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from dask_devbuf._scheduler.demand import Group, pods_needed
 
 #: The chart sets this, on the scheduler, to the host and port to listen at.
 ADDRESS = "DEVBUF_SCALING_ADDRESS"
-#: Each group's autoscaler asks by itself, and one count serves all that ask within this time.
+#: Each group has an autoscaler of its own, so a count is cached for this long and serves them all.
 FRESH_SECONDS = 1.0
 
 
@@ -46,7 +46,7 @@ class Scaling(SchedulerPlugin):
         return self._counted[1]
 
     def collect(self) -> Iterator[Any]:
-        """For Prometheus: the counts of the groups that were last asked about."""
+        """Give Prometheus the counts for the groups of the latest request."""
         from prometheus_client.core import GaugeMetricFamily
 
         text = "Pods that a group of workers needs"

@@ -12,7 +12,7 @@ from dask_devbuf._worker.agent import ANNOUNCED, HEARTBEAT
 
 
 class Cluster(NamedTuple):
-    #: In the order of the slots by which `_placement` knows them.
+    #: The workers' addresses, sorted. An index into these is a *slot*, as in `placement`.
     addresses: tuple[str, ...] = ()
     #: The smallest pool_limit, if a worker has the plugin.
     pool_limit: int | None = None
@@ -22,7 +22,7 @@ class Cluster(NamedTuple):
 
 
 def current_client() -> Client | None:
-    """The client that would compute a collection, if it can be asked things from here."""
+    """Return the client that would compute a collection, if it is running and synchronous."""
     try:
         client: Client = Client.current()
     except ValueError:
@@ -45,7 +45,7 @@ def snapshot(client: Client) -> Cluster:
 
 
 def find_slots(client: Client, cluster: Cluster, keys: Iterable[Any]) -> dict[Any, list[int]]:
-    """For those of *keys* that are in memory now, the slots of the workers that hold them."""
+    """Map each of *keys* that is in memory now to the slots of the workers that hold it."""
     assert client.scheduler is not None
     slots = {address: slot for slot, address in enumerate(cluster.addresses)}
     holders: dict[Any, list[str]] = client.sync(client.scheduler.who_has, keys=list(keys))

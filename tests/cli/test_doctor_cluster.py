@@ -173,7 +173,9 @@ def test_second_best_is_a_warning_unless_it_was_asked_for(bare, monkeypatch):
         bare.register_plugin(db.DevbufPlugin(**options))
         monkeypatch.setattr(discovery, "find_driver", lambda: discovery.Driver(13000, 1))
         agent = agents[bare.cluster.workers[0].address]
-        return [finding.check for finding in doctor_cluster._second_bests(agent, uses_ucx=True)]
+        return [
+            finding.check for finding in doctor_cluster._check_auto_options(agent, uses_ucx=True)
+        ]
 
     assert checks() == ["backend"]
     assert checks(backend="simulated") == ["route"]
@@ -228,7 +230,7 @@ def test_worker_processes_that_name_one_gpu_are_found(client, examine):
 
 def test_mig_slices_of_one_card_are_told_apart(monkeypatch):
     def locate(uuid):
-        gpus = [doctor_gpus.Gpu(0, uuid, "slice", GiB, GiB, alias="MIG-GPU-a/1/0")]
+        gpus = [doctor_gpus.NvmlGpu(0, uuid, "slice", GiB, GiB, alias="MIG-GPU-a/1/0")]
         monkeypatch.setattr(doctor_gpus, "inventory", lambda: doctor_gpus.Inventory("580", gpus))
         return doctor_cluster._locate("bus 1")
 

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 from distributed.core import Status
 
-from dask_devbuf._monitor.heartbeats import listen
+from dask_devbuf._monitor.heartbeats import read_heartbeats
 from tests.clusters import IN_PROCESS, cluster_client
 from tests.support import MiB
 
@@ -57,6 +57,6 @@ def worker(heartbeat, age=0.1, name=None, status=Status.running):
 def heard(*workers, stalled=0.0, plugins=()):
     """Each is a `worker`, or the heartbeat of one that has just been heard."""
     states = [worker(each) if isinstance(each, dict) else each for each in workers]
-    return listen(
+    return read_heartbeats(
         SimpleNamespace(workers=dict(enumerate(states)), worker_plugins=plugins), NOW, stalled
     )

@@ -76,7 +76,7 @@ def showing(page, monkeypatch):
 
     def show(*workers):
         found = heard(*workers)
-        monkeypatch.setattr("dask_devbuf._monitor.dashboard.listen", lambda *_: found)
+        monkeypatch.setattr("dask_devbuf._monitor.dashboard.read_heartbeats", lambda *_: found)
         assert eventually(lambda: page.texts(".name")[-1:] == [workers[-1]["name"]])
 
     return show

@@ -10,7 +10,7 @@ from dask_devbuf._monitor.history import History
 from dask_devbuf._monitor.overview import Overview
 from dask_devbuf._monitor.report import Report
 from dask_devbuf._monitor.silence import REMEDY
-from dask_devbuf._monitor.words import told_apart
+from dask_devbuf._monitor.words import short_names
 from tests.monitor.recorded import OLD_BEAT, beat, heard, slowed, worker
 from tests.support import MiB
 
@@ -72,7 +72,7 @@ def test_long_names_keep_the_part_in_which_they_differ():
 def test_no_two_names_are_shortened_alike():
     names = [f"{'x' * 20}{a}{'x' * 40}{b}{'x' * 40}" for a in "ab" for b in "ab"]
     names += ["y" * 60, "y" * 61, "short"]
-    assert len(set(told_apart(names).values())) == len(names)
+    assert len(set(short_names(names).values())) == len(names)
 
 
 @pytest.mark.parametrize("count", [12, 100])

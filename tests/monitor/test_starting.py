@@ -8,7 +8,7 @@ from distributed import Client, Scheduler, Worker
 import dask_devbuf as db
 from dask_devbuf._compat.first_heartbeat import is_from_joining
 from dask_devbuf._monitor import report, silence
-from dask_devbuf._monitor.heartbeats import listen
+from dask_devbuf._monitor.heartbeats import read_heartbeats
 from dask_devbuf._worker.agent import Agent
 from tests.clusters import NO_DASHBOARD
 
@@ -34,7 +34,7 @@ def test_a_worker_is_starting_until_its_plugin_runs(monkeypatch):
         await has_begun.wait()
         (state,) = scheduler.workers.values()
         await until(lambda: state.status.name == "running" and "devbuf" not in state.metrics)
-        heard, said = listen(scheduler, time.time()), str(await db.report(client))
+        heard, said = read_heartbeats(scheduler, time.time()), str(await db.report(client))
         was_joining = is_from_joining(state.metrics)
         may_start.set()
         await starting

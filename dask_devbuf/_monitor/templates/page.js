@@ -1,4 +1,4 @@
-// Brings the page up to date in place, so that a selection, a tooltip and the scroll position last.
+// Updates the page in place, which preserves a text selection, a tooltip and the scroll position.
 // Bokeh runs this as a function's body. `parts` maps each part's name to the model with its HTML.
 
 const page = document.querySelector(".page") ?? makePage()
@@ -24,13 +24,13 @@ function makePage() {
   return made
 }
 
-// The offsets between which a range covers a text node.
+// Returns the offsets between which a range covers a text node.
 function span(range, text) {
   const start = range.startContainer === text ? range.startOffset : 0
   return [start, range.endContainer === text ? range.endOffset : text.length]
 }
 
-// The text nodes in which something is selected or a selection starts, and all their ancestors.
+// Returns the text nodes that a selection covers or starts in, and all their ancestors.
 function selectedNodes() {
   const found = new Set()
   for (const range of ranges.filter((each) => !each.collapsed)) {
@@ -49,7 +49,7 @@ function keyOf(node) {
   return `${node.nodeName} ${node.dataset?.key ?? node.dataset?.label ?? ""}`
 }
 
-// Each of the patch functions says whether the old node now equals the new one.
+// Each of the patch functions returns whether the old node now equals the new one.
 function patch(old, fresh) {
   if (old.isEqualNode(fresh)) return true
   if (old.nodeType !== Node.ELEMENT_NODE) return patchText(old, fresh.data)
@@ -62,7 +62,7 @@ function patch(old, fresh) {
   return patchChildren(old, fresh)
 }
 
-// Replaces only the characters that differ, and none if some of those are selected.
+// Replaces only the characters that differ, unless the selection touches them.
 function patchText(text, data) {
   const shorter = Math.min(text.length, data.length)
   let head = 0
@@ -73,7 +73,7 @@ function patchText(text, data) {
     const [start, end] = span(range, text)
     return range.intersectsNode(text) && head <= end && text.length - tail >= start
   }
-  if (selected.has(text) && ranges.some(touches)) return false
+  if (selected.has(text) && ranges.first_few(touches)) return false
   text.replaceData(head, text.length - head - tail, data.slice(head, data.length - tail))
   return true
 }

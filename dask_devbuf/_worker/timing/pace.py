@@ -14,15 +14,15 @@ from dask_devbuf._worker.transfer.wire import Traffic
 #: The report's ``recent``, and so the verdict, is about this period.
 RECENT_SECONDS = 30
 RATE_SECONDS = 2
-#: Of each cause, ``recent`` has this many of the steps, reasons or kinds.
+#: For each cause, ``recent`` names this many of the costliest steps, reasons or kinds.
 MOST_NAMED = 3
 
-#: The busy seconds stand under None.
+#: Seconds by cost. The key None holds the total busy time.
 Seconds = dict[Cost | None, float]
 
 
 class Pace:
-    """Use it on the worker's event loop only."""
+    """Computes a worker's totals, recent times and rates. Use it on the event loop only."""
 
     def __init__(
         self, timesheet: Timesheet, traffic: Traffic, store: ResultStore, spiller: Spiller

@@ -1,4 +1,4 @@
-"""What a worker's running totals have gained of late."""
+"""Measures how much a worker's running totals have grown within a sliding window of time."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ SPACING_SECONDS = 0.25
 
 
 class Recent(Generic[K]):
-    """The totals start from zero. Between two readings, each is taken to have grown evenly."""
+    """Keeps the last *seconds* of readings of totals that start at zero, and interpolates them."""
 
     def __init__(self, seconds: float, now: Callable[[], float] = time.monotonic) -> None:
         self._seconds = seconds
@@ -23,7 +23,7 @@ class Recent(Generic[K]):
         self._readings: deque[tuple[float, Mapping[K, float]]] = deque([(now(), {})])
 
     def gains(self, totals: Mapping[K, float]) -> dict[K, float]:
-        """How much each of *totals*, which are those of this moment, has gained in the period."""
+        """Record the present *totals*, and return how much each has grown within the window."""
         now, readings = self._now(), self._readings
         start = now - self._seconds
         before = _at(start, [*readings, (now, totals)])

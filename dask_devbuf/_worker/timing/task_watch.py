@@ -18,7 +18,7 @@ from dask_devbuf._worker.timing.chunk_advice import ChunkAdvisor, SmallTasks
 
 
 class TaskWatch:
-    """Use it on the worker's event loop only."""
+    """Keeps a clock for each task that the worker has begun. Use it on the event loop only."""
 
     def __init__(self, worker: Worker, process: Process, timesheet: Timesheet) -> None:
         self._worker = worker
@@ -30,17 +30,17 @@ class TaskWatch:
         self._small_tasks = SmallTasks(process.device.context.backend)
 
     def begin(self, key: Key) -> None:
-        """Call this in the context in which the task will run."""
+        """Start a task's clock. Call this in the context in which the task will run."""
         self._clocks[key] = self._timesheet.task()
         current_clock.set(self._clocks[key])
 
     def note_seceded(self, key: Key) -> None:
-        # It may have begun under an earlier plugin.
+        # A task that began under an earlier registration of the plugin has no clock.
         if clock := self._clocks.get(key):
             clock.set_aside()
 
     def end(self, task: TaskState, holder: Holder | None, event: object) -> None:
-        """*holder* and *event* are those of its last run, if that came to an end."""
+        """Stop the clock of *task*. *holder* and *event* come from its last run, if that ended."""
         clock = self._clocks.pop(task.key)
         if isinstance(event, ExecuteSuccessEvent) and holder and holder.admission.always_ends:
             clock.stop(self._weigh_chunks(task, holder, event))
@@ -55,7 +55,7 @@ class TaskWatch:
         }
 
     def _longest_task(self) -> dict[str, Any]:
-        """A task that has seceded is meant to last."""
+        """Find the oldest running task. Seceded tasks are left out, as they are meant to last."""
         tasks, now = self._worker.state.tasks, dask_time()
         running = (
             key for key, h in list(self._holders.items()) if h.rerun.started and not h.seceded
@@ -67,7 +67,7 @@ class TaskWatch:
     def _weigh_chunks(
         self, task: TaskState, holder: Holder, event: ExecuteSuccessEvent
     ) -> Cost | None:
-        """Note the sizes of a collection's task, and give the cost if they were too small."""
+        """Record the chunk sizes of a collection's task. Return a cost if they were too small."""
         seconds, peak = event.stop - event.start, holder.account.peak
         self._advisor.record(seconds, [*holder.admission.inputs.values(), min(event.nbytes, peak)])
         largest = max(event.nbytes, peak, *(dep.nbytes or 0 for dep in task.dependencies))
