@@ -55,7 +55,7 @@ class StretchedBuffer:
         # The scheduler drops this key with the client, or with this object: the copies see that.
         self._token = self._client.scatter({self._name: 0}, workers=list(workers))[self._name]
         try:
-            self._run(replica.create, self._name, self._size, self._dtype, self._ranges)
+            self._run(replica.create, self._size, self._dtype, self._ranges)
         except BaseException:
             self.close()
             raise

@@ -120,20 +120,20 @@ class Replica:
         ordering.order(self._storage.live_block(), self._device.uploads, write=True)
         self._device.upload_into(self._buffer.ptr + span.start, self._mirror[span])
 
-    async def hold(self, name: str, token: str) -> None:
-        """Be findable until closed, or until the client that holds the key *token* is gone."""
+    async def hold(self, name: str) -> None:
+        """Be findable until closed, or until the client that holds the key *name* is gone."""
         worker = self.agent.worker
         self.agent.replicas[name] = self
         if "devbuf_range" not in worker.handlers:
             put(self.agent.undo, worker.handlers, "devbuf_range", _range_handler(worker))
-        self._watcher = asyncio.create_task(self._watch(name, token))
+        self._watcher = asyncio.create_task(self._watch(name))
 
-    async def _watch(self, name: str, token: str) -> None:
+    async def _watch(self, name: str) -> None:
         try:
             while agents.get(self._own) is self.agent:
                 await asyncio.sleep(WATCH_SECONDS)
                 with suppress(OSError):
-                    if not (await self.agent.worker.scheduler.who_has(keys=[token]))[token]:
+                    if not (await self.agent.worker.scheduler.who_has(keys=[name]))[name]:
                         break
         finally:
             self._drop(name)
@@ -248,13 +248,13 @@ async def _as_a_task(agent: Agent, func: Callable[..., Any], *args: Any) -> Any:
 
 
 async def create(
-    name: str, token: str, size: int, dtype: np.dtype[Any], ranges: Ranges, dask_worker: Worker
+    name: str, size: int, dtype: np.dtype[Any], ranges: Ranges, dask_worker: Worker
 ) -> None:
     agent = agents.get(dask_worker.address)
     if agent is None:
         raise RuntimeError(f"worker {dask_worker.address} does not have the DevbufPlugin")
     replica = await _as_a_task(agent, Replica, agent, size, dtype, ranges)
-    await replica.hold(name, token)
+    await replica.hold(name)
 
 
 async def call(name: str, method: str, *args: Any, dask_worker: Worker) -> Any:

@@ -21,6 +21,7 @@ from dask_devbuf._kernels.layout import Box as Box
 from dask_devbuf.array._meta import device_meta
 
 Chunks = tuple[tuple[int, ...], ...]
+ChunkIndex = tuple[int, ...]
 Graph = dict[Any, Any]
 
 
@@ -84,7 +85,7 @@ def edges(lengths: Sequence[int]) -> list[int]:
     return [0, *itertools.accumulate(lengths)]
 
 
-def chunk_boxes(chunks: Chunks) -> Iterator[tuple[tuple[int, ...], Box]]:
+def chunk_boxes(chunks: Chunks) -> Iterator[tuple[ChunkIndex, Box]]:
     """Each chunk's index and box."""
     indices = itertools.product(*(range(len(lengths)) for lengths in chunks))
     boxes = itertools.product(*(itertools.pairwise(edges(lengths)) for lengths in chunks))
@@ -93,6 +94,10 @@ def chunk_boxes(chunks: Chunks) -> Iterator[tuple[tuple[int, ...], Box]]:
 
 def shape_of(box: Box) -> tuple[int, ...]:
     return tuple(stop - start for start, stop in box)
+
+
+def slices(box: Box) -> tuple[slice, ...]:
+    return tuple(slice(*bounds) for bounds in box)
 
 
 def overlap(one: Box, other: Box) -> Box | None:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from dask.task_spec import Task
 
 from dask_devbuf._backends.protocol import Array
 from dask_devbuf._comm.buffer import CommunicationBuffer, empty_pack, packed_array
@@ -13,7 +14,17 @@ from dask_devbuf._device.layout import Layout
 from dask_devbuf._device.scheduler import current_device
 from dask_devbuf._kernels.nodes import DType
 from dask_devbuf._worker.memory.lazy_inputs import loads_inputs_lazily, read_each
-from dask_devbuf.array._chunks import Box, check_dtype, overlap, shape_of, to_device, within
+from dask_devbuf.array._chunks import (
+    Box,
+    Chunks,
+    Graph,
+    check_dtype,
+    chunk_boxes,
+    overlap,
+    shape_of,
+    to_device,
+    within,
+)
 
 #: A buffer of packed pieces, and where each lies in the whole array.
 Pack = tuple[CommunicationBuffer, "Boxes"]
@@ -65,6 +76,12 @@ def assemble(box: Box, dtype: DType, boxes: Sequence[Box], *sources: Any) -> Arr
 
     read_each(sources, put)
     return out
+
+
+def empty_chunks(name: str, chunks: Chunks, dtype: DType) -> Graph:
+    """The tasks that make those chunks of an array that have no elements."""
+    boxes = {(name, *index): box for index, box in chunk_boxes(chunks) if 0 in shape_of(box)}
+    return {key: Task(key, assemble, box, dtype, ()) for key, box in boxes.items()}
 
 
 def _put(pairs: list[tuple[Array, Array]]) -> None:

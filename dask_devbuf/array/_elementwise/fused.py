@@ -33,6 +33,7 @@ from dask_devbuf.array._chunks import (
     on_host,
     row_tile,
     shape_of,
+    slices,
     split,
     to_device,
 )
@@ -141,7 +142,7 @@ class FusedPass:
         shape = inputs[0].shape
         tile = _choose_tile([*inputs, *([] if self.fold else [out])], size)
         for box in split(tuple((0, length) for length in shape), tile):
-            index = (*(slice(*bounds) for bounds in box), ...)
+            index = (*slices(box), ...)
             # The function may write to its arguments.
             values = checked(self._call(*(x[index].copy() for x in inputs)), shape_of(box))
             if self._may_lose_values(values) and not fits(values, self.dtype):

@@ -16,7 +16,7 @@ from dask_devbuf._backends.cuda_rules import has_kernels
 from dask_devbuf._backends.protocol import Array
 from dask_devbuf._device.device import Device
 from dask_devbuf._device.scheduler import current_device
-from dask_devbuf.array._chunks import Graph, make_array, on_host, row_tile, split, to_device
+from dask_devbuf.array._chunks import Graph, make_array, on_host, row_tile, slices, split, to_device
 from dask_devbuf.array._elementwise.partials import Partials
 
 #: The most partial results that one task takes.
@@ -71,6 +71,6 @@ def _by_tiles(
     room = int(device.pool.limit * POOL_SHARE) // (out.itemsize * math.prod(extra))
     size = max(min(room, device.backend.tile_size) // len(parts), SMALLEST_TILE)
     for box in split(tuple((0, length) for length in cells), row_tile(cells, size)):
-        index = tuple(slice(*bounds) for bounds in box)
+        index = slices(box)
         out[index] = partials.merge(np.concatenate([x[index] for x in parts], axes[0]), axes)
     return out

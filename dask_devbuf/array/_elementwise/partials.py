@@ -95,21 +95,19 @@ class Partials(NamedTuple):
             return self.merge(values, axes)
         values = values.astype(self.dtype, copy=False)
         if self._is_scaled:
-            return self._stacked(scaled_product(values, axes), axes, keepdims=True)
+            return self._stacked(scaled_product(values, axes))
         counted = ~np.isnan(values) if self.fold != "var" else np.ones_like(values, bool)
-        return self._pooled(counted, np.where(counted, values, 0), 0, axes, keepdims=True)
+        return self._pooled(counted, np.where(counted, values, 0), 0, axes)
 
-    def merge(self, partial: Array, axes: tuple[int, ...], keepdims: bool = True) -> Array:
+    def merge(self, partial: Array, axes: tuple[int, ...]) -> Array:
         if self._is_scaled:
             rests, exponents = self.outputs(partial)
             rest, exponent = scaled_product(rests, axes)
-            return self._stacked(
-                [rest, exponent + exponents.sum(axes, keepdims=True)], axes, keepdims
-            )
+            return self._stacked([rest, exponent + exponents.sum(axes, keepdims=True)])
         if self.extra_shape:
             counts, sums, *squares = self.outputs(partial)
-            return self._pooled(counts.real, sums, sum(squares), axes, keepdims)
-        name, options = self.fold.removeprefix("nan"), {"axis": axes, "keepdims": keepdims}
+            return self._pooled(counts.real, sums, sum(squares), axes)
+        name, options = self.fold.removeprefix("nan"), {"axis": axes, "keepdims": True}
         if self.dtype.kind in "mM":
             # NumPy takes no unit in a reduction's dtype.
             return _FOR_TIMES[self.fold].reduce(partial, **options)
@@ -120,9 +118,7 @@ class Partials(NamedTuple):
         dtype = {"dtype": self.dtype} if name in ("sum", "prod") else {}
         return getattr(partial, name)(**options, **dtype)
 
-    def _pooled(
-        self, counts: Array, sums: Array, squares: Array, axes: tuple[int, ...], keepdims: bool
-    ) -> Array:
+    def _pooled(self, counts: Array, sums: Array, squares: Array, axes: tuple[int, ...]) -> Array:
         count, total = counts.sum(axes, keepdims=True), sums.sum(axes, keepdims=True)
         numbers = [count, total]
         if self.fold != "nanmean":
@@ -130,11 +126,10 @@ class Partials(NamedTuple):
                 gaps = abs(sums / np.maximum(counts, 1) - total / np.maximum(count, 1))
             gaps = np.where(counts > 0, gaps, 0)
             numbers.append((squares + counts * gaps * gaps).sum(axes, keepdims=True))
-        return self._stacked(numbers, axes, keepdims)
+        return self._stacked(numbers)
 
-    def _stacked(self, numbers: Sequence[Array], axes: tuple[int, ...], keepdims: bool) -> Array:
-        stacked = np.stack([number.astype(self.dtype) for number in numbers], axis=-1)
-        return stacked if keepdims else stacked.squeeze(axes)
+    def _stacked(self, numbers: Sequence[Array]) -> Array:
+        return np.stack([number.astype(self.dtype) for number in numbers], axis=-1)
 
 
 def finish(partial: Array, reduce: str, dtype: DType) -> Array:

@@ -33,6 +33,7 @@ from dask_devbuf.array._chunks import (
     on_host,
     pooled,
     shape_of,
+    slices,
 )
 from dask_devbuf.array._interop.labels import is_labelled
 from dask_devbuf.array._interop.planned import (
@@ -42,14 +43,7 @@ from dask_devbuf.array._interop.planned import (
     map_chunks,
     numpy_meta,
 )
-from dask_devbuf.array._io import frames
-from dask_devbuf.array._io.sources import (
-    NetcdfArray,
-    file_reader,
-    is_netcdf,
-    source_name,
-    stored_chunks,
-)
+from dask_devbuf.array._io import frames, sources
 from dask_devbuf.array._meta import device_meta
 from dask_devbuf.array._rechunk.call import exchange
 
@@ -77,8 +71,8 @@ def upload(x: Any, chunks: Any = "auto") -> Any:
         raise TypeError(f"expected an array, got the path {x!r}: open it first")
     x = _as_source(x)
     dtype = device_dtype(x.dtype)
-    chunks = chunks_for_store(chunks, x.shape, dtype, stored_chunks(x))
-    reader, client = file_reader(x), current_client()
+    chunks = chunks_for_store(chunks, x.shape, dtype, sources.stored_chunks(x))
+    reader, client = sources.file_reader(x), current_client()
     if reader and (client is None or all(client.run(reader.file.is_here).values())):
         return _from_store(reader, chunks, dtype)
     is_in_memory = isinstance(x, np.ndarray) or backend_of(x)
@@ -91,8 +85,8 @@ def _as_source(x: Any) -> Any:
     """*x* as something that has a shape and a dtype, and can be sliced. A file stays unread."""
     if tables.is_table(x := tables.as_table(x)):
         return tables.values_of(x, tables.common_dtype(x))
-    if is_netcdf(x):
-        return NetcdfArray(x)
+    if sources.is_netcdf(x):
+        return sources.NetcdfArray(x)
     is_store = hasattr(x, "shape") and hasattr(x, "dtype") and not isinstance(x, np.generic)
     return x if is_store and not isinstance(x, np.matrix) else np.asarray(x)
 
@@ -161,12 +155,8 @@ def _with_chunks(x: Any, chunks: Any) -> Any:
     return exchange(x.compute_chunk_sizes() if np.isnan(x.size) else x, chunks)
 
 
-def _index(box: Box) -> tuple[Any, ...]:
-    return tuple(slice(*bounds) for bounds in box)
-
-
 def _piece(store: Any, box: Box) -> Any:
-    piece = plain(store[_index(box)], "a chunk")
+    piece = plain(store[slices(box)], "a chunk")
     if piece.shape != shape_of(box):
         raise ValueError(
             f"the array gave the shape {piece.shape} for a chunk of {shape_of(box)}: if it was "
@@ -175,15 +165,15 @@ def _piece(store: Any, box: Box) -> Any:
     return piece
 
 
-def _as_declared(chunk: Any, dtype: np.dtype[Any] | None) -> Array:
+def _as_declared(chunk: Any, dtype: np.dtype[Any]) -> Array:
     chunk = pooled(chunk)
-    if dtype is None or chunk.dtype == dtype:
+    if chunk.dtype == dtype:
         return chunk
     check_dtype(chunk, dtype)
     return pooled(chunk.astype(dtype))
 
 
-def _read(store: Any, box: Box, dtype: np.dtype[Any] | None = None) -> Array:
+def _read(store: Any, box: Box, dtype: np.dtype[Any]) -> Array:
     return _as_declared(_piece(store, box), dtype)
 
 
@@ -205,7 +195,7 @@ def _from_memory(x: Any, chunks: Chunks, dtype: np.dtype[Any]) -> DaskArray:
     """
     is_on_device, pieces = backend_of(x), {}
     for index, box in chunk_boxes(chunks):
-        piece = on_host(x[(*_index(box), ...)])
+        piece = on_host(x[(*slices(box), ...)])
         pieces[index] = piece if is_on_device else np.array(piece, order="C")
     name = f"asarray-{uuid.uuid4().hex if is_on_device else tokenize([*pieces.values()], chunks)}"
     tasks: Graph = {}
@@ -224,7 +214,7 @@ def _scatter(client: Client, x: Any, chunks: Chunks, dtype: np.dtype[Any]) -> Da
     for turn, (index, box) in enumerate(chunk_boxes(chunks)):
         key, piece = (name, *index), np.array(on_host(_piece(x, box)))
         # The scheduler logs the keys of the data that it has lost.
-        label = f"sent-{source_name(x)}-{uuid.uuid4().hex}"
+        label = f"sent-{sources.source_name(x)}-{uuid.uuid4().hex}"
         future = client.scatter({label: piece}, workers=workers[turn % len(workers)])[label]
         sent.append(future.key)
         tasks[future.key] = future

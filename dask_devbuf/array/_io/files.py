@@ -17,7 +17,7 @@ class File:
     inode: int
     machine: str
     #: Whether it was opened for writing. What is written into it later is then read, too.
-    is_live: bool = False
+    is_live: bool
 
     @classmethod
     def at(cls, path: str | os.PathLike[str], *, is_live: bool = False) -> File | None:

@@ -20,10 +20,10 @@ from dask.typing import Key
 from dask_devbuf._compat.distributed import UnfusedTask
 from dask_devbuf._kernels.nodes import DType
 from dask_devbuf._scheduler.placement import ADDRESSED
-from dask_devbuf.array._chunks import Box, Graph, overlap, row_tile, shape_of, split
+from dask_devbuf.array._chunks import Box, ChunkIndex, Graph, overlap, row_tile, shape_of, split
 from dask_devbuf.array._pieces import assemble, pack_pieces
 from dask_devbuf.array._rechunk import grids
-from dask_devbuf.array._rechunk.grids import Grid, Index
+from dask_devbuf.array._rechunk.grids import Grid
 
 LARGEST_PACK = 2**28
 #: A pack is also no larger than this many chunks, so that it fits any pool that they do.
@@ -34,9 +34,9 @@ FAN_IN = 64
 FEW_CHUNKS = 5
 
 #: The slots of the workers that hold each chunk.
-Places = dict[Index, list[int]]
+Places = dict[ChunkIndex, list[int]]
 #: For each cell of a grid: a chunk's key and box, or packs' keys, each with None.
-Sources = dict[Index, list[tuple[Key, Box | None]]]
+Sources = dict[ChunkIndex, list[tuple[Key, Box | None]]]
 
 
 class Setting(NamedTuple):
@@ -57,7 +57,7 @@ class Setting(NamedTuple):
 
 class _Piece(NamedTuple):
     #: The index and the box of the chunk that it is cut from.
-    chunk: Index
+    chunk: ChunkIndex
     outer: Box
     box: Box
 
@@ -85,7 +85,7 @@ class Crossing:
         for slot, region, parts in self._assign(regions):
             self._build_region(slot, region, self._bring(slot, parts))
 
-    def _chunk(self, index: Index, box: Box) -> tuple[Key, Box | None]:
+    def _chunk(self, index: ChunkIndex, box: Box) -> tuple[Key, Box | None]:
         key: Any = (self._source, *index)
         self._sizes[key] = self._bytes(box)
         return key, box

@@ -7,10 +7,9 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 
-from dask_devbuf._kernels.layout import Box
+from dask_devbuf.array._chunks import Box, ChunkIndex
 
 Grid = Sequence[Sequence[int]]
-Index = tuple[int, ...]
 
 #: A cut may miss the place that would share a box out evenly by this much of its length.
 EVEN_ENOUGH = 0.05
@@ -22,7 +21,7 @@ def touching(cuts: Sequence[int], start: int, stop: int) -> list[int]:
     return [cell for cell in found if cuts[cell] < cuts[cell + 1]]
 
 
-def cells(grid: Grid, box: Box) -> Iterator[tuple[Index, Box]]:
+def cells(grid: Grid, box: Box) -> Iterator[tuple[ChunkIndex, Box]]:
     """The index and the box of each non-empty cell of *grid* that meets *box*."""
     per_axis = [touching(cuts, *bounds) for cuts, bounds in zip(grid, box, strict=True)]
     bounds = [[(c[i], c[i + 1]) for i in found] for c, found in zip(grid, per_axis, strict=True)]

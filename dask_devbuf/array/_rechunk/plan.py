@@ -13,11 +13,10 @@ from typing import NamedTuple
 import numpy as np
 from dask.array.core import Array as DaskArray
 from dask.base import tokenize
-from dask.task_spec import Task
 
 from dask_devbuf._device.layout import device_dtype
-from dask_devbuf.array._chunks import Box, Chunks, chunk_boxes, edges, make_array, shape_of
-from dask_devbuf.array._pieces import assemble
+from dask_devbuf.array._chunks import Box, Chunks, edges, make_array
+from dask_devbuf.array._pieces import empty_chunks
 from dask_devbuf.array._rechunk import grids
 from dask_devbuf.array._rechunk.crossing import FAN_IN, Crossing, Places, Setting
 from dask_devbuf.array._rechunk.grids import Grid
@@ -52,11 +51,7 @@ def plan_exchange(
     dtype = device_dtype(x.dtype)
     token = tokenize(x, chunks, workers, pool_limit, str(sorted(places.items())))
     name = f"rechunk-{token}"
-    tasks = {
-        (name, *index): Task((name, *index), assemble, box, dtype, ())
-        for index, box in chunk_boxes(chunks)
-        if 0 in shape_of(box)
-    }
+    tasks = empty_chunks(name, chunks, dtype)
     if x.size:
         budget = int(pool_limit * TASK_SHARE) if pool_limit else TASK_BYTES
         largest = max(math.prod(map(max, each)) for each in (x.chunks, chunks)) * dtype.itemsize

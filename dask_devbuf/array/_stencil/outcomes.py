@@ -70,9 +70,8 @@ def check_on_worker(
             findings = _findings.get(key := (scheme.token, dtypes, ends))
         if findings is None:
             findings = probe.check(dtypes, ends)
-            if scheme.token:
-                with _lock:
-                    _findings[key] = findings
+            with _lock:
+                _findings[key] = findings
         if not done and not probe.settle(findings, arrays):
             return False
         before, dtypes = dtypes, tuple(findings.dtypes.get(i, d) for i, d in enumerate(dtypes))

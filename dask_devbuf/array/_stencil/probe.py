@@ -19,11 +19,7 @@ import numpy as np
 
 from dask_devbuf._backends.protocol import Array
 from dask_devbuf._kernels.nodes import DType
-from dask_devbuf._kernels.stencil.refusals import (
-    DependsOnTile,
-    keeps_state,
-    past_bare_edge,
-)
+from dask_devbuf._kernels.stencil.refusals import DependsOnTile, keeps_state, past_bare_edge
 from dask_devbuf._kernels.stencil.scheme import Scheme
 from dask_devbuf._kernels.stencil.state import require_stateless
 from dask_devbuf.array._stencil.comparison import NEAR, Rejected, Stepper, gaps_of

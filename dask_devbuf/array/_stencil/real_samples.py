@@ -8,7 +8,7 @@ import numpy as np
 
 from dask_devbuf._backends.protocol import Array
 from dask_devbuf._kernels.stencil.scheme import Scheme
-from dask_devbuf.array._chunks import on_host
+from dask_devbuf.array._chunks import on_host, slices
 from dask_devbuf.array._stencil.samples import Sample, cut_axes, sample_shape
 
 #: The least and the greatest value of a field, or None if any value may occur.
@@ -53,7 +53,7 @@ def windows(scheme: Scheme, chunks: Sequence[Array], axis: int) -> Iterator[Samp
         starts = np.clip(np.array(centre) - lengths // 2, 0, shape - lengths)
         box, fields = tuple(zip(starts.tolist(), (starts + lengths).tolist(), strict=True)), []
         for field, x in zip(scheme.fields, chunks, strict=True):
-            part = on_host(x[tuple(slice(*cells) for cells in field.part(box))])
+            part = on_host(x[slices(field.part(box))])
             fields.append(np.pad(part, [(0, cells) for cells in missing * field.spans], "edge"))
         last = lengths[axis] + missing[axis] - margins[axis]
         for cut in {

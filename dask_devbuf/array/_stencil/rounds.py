@@ -18,13 +18,12 @@ from dask.task_spec import List, Task, TaskRef
 from dask.utils import funcname
 
 from dask_devbuf._compat.distributed import UnfusedTask
-from dask_devbuf._kernels.layout import Box
 from dask_devbuf._kernels.nodes import DType
 from dask_devbuf._kernels.stencil.scheme import Scheme
 from dask_devbuf._scheduler.placement import HALO
-from dask_devbuf.array._chunks import Chunks, Graph, chunk_boxes, edges, shape_of
+from dask_devbuf.array._chunks import ChunkIndex, Chunks, Graph, chunk_boxes, edges, shape_of
 from dask_devbuf.array._meta import device_meta
-from dask_devbuf.array._pieces import assemble
+from dask_devbuf.array._pieces import empty_chunks
 from dask_devbuf.array._stencil.halos import as_list, cut_faces, faces_of
 from dask_devbuf.array._stencil.sweep import sweep
 
@@ -40,7 +39,6 @@ MOST_GROWTH = 2.25
 #: Rounds times chunks. A larger graph takes minutes to build, and gigabytes on the scheduler.
 MOST_SWEEPS = 2_000_000
 
-Index = tuple[int, ...]
 #: The dtypes of all the fields.
 DTypes = tuple[DType, ...]
 
@@ -122,7 +120,7 @@ class Rounds:
                 (state[index],) = _refs([key])
         return self._results(name, declared)
 
-    def _given(self, fields: Sequence[int], index: Index) -> Any:
+    def _given(self, fields: Sequence[int], index: ChunkIndex) -> Any:
         keys = []
         for i in fields:
             field, x = self._scheme.fields[i], self._arrays[i]
@@ -131,7 +129,7 @@ class Rounds:
         return List(*_refs(keys))
 
     def _pack(
-        self, name: str, fields: Sequence[int], steps: int, chunks: dict[Index, Any]
+        self, name: str, fields: Sequence[int], steps: int, chunks: dict[ChunkIndex, Any]
     ) -> list[str]:
         """Add a task for each chunk that packs its faces, and give *name*, if any are read."""
         for index, box in self._boxes.items():
@@ -142,7 +140,7 @@ class Rounds:
             self._tasks[key] = UnfusedTask(key, cut_faces, cuts, chunks[index])
         return [name]
 
-    def _neighbours(self, steps: int) -> dict[Index, list[Index]]:
+    def _neighbours(self, steps: int) -> dict[ChunkIndex, list[ChunkIndex]]:
         """For each chunk, those with cells that it reads, itself included."""
         near = [self._near(axis, steps) for axis in range(len(self._chunks))]
         return {
@@ -173,10 +171,10 @@ class Rounds:
             x, graph = self._arrays[i], shared
             if len(dtypes) == 1 and x.chunks == self._chunks:
                 name = last
-                self._tasks.update(_empty_chunks(name, x.chunks, dtype))
+                self._tasks.update(empty_chunks(name, x.chunks, dtype))
             else:
                 name = f"stencil-field-{tokenize(last, i)}"
-                tasks = self._picked(name, last, i, position) | _empty_chunks(name, x.chunks, dtype)
+                tasks = self._picked(name, last, i, position) | empty_chunks(name, x.chunks, dtype)
                 layers, needs = (
                     {**shared.layers, name: tasks},
                     {**shared.dependencies, name: {last}},
@@ -204,10 +202,3 @@ def _refs(keys: Iterable[Any]) -> list[TaskRef]:
 
 def pick(chunks: Any, position: int) -> Any:
     return as_list(chunks)[position]
-
-
-def _empty_chunks(name: str, chunks: Chunks, dtype: DType) -> Graph:
-    boxes: dict[Any, Box] = {(name, *index): box for index, box in chunk_boxes(chunks)}
-    return {
-        key: Task(key, assemble, box, dtype, ()) for key, box in boxes.items() if 0 in shape_of(box)
-    }
