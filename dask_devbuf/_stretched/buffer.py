@@ -127,11 +127,11 @@ class StretchedBuffer:
 
     def device_array(self) -> Array:
         """In a task: this worker's device copy."""
-        return self._here().device_array()
+        return self._local_replica().device_array()
 
     def host_array(self) -> NDArray[Any]:
         """In a task: this worker's mirror."""
-        return self._here().host_array()
+        return self._local_replica().host_array()
 
     def close(self) -> None:
         """Free every copy. Closing twice is harmless."""
@@ -159,7 +159,7 @@ class StretchedBuffer:
         state = f"on {len(self._ranges)} workers" if self.is_initialized else "closed"
         return f"<StretchedBuffer of {self._size} {self._dtype}, {state}>"
 
-    def _here(self) -> replica.Replica:
+    def _local_replica(self) -> replica.Replica:
         try:
             worker = get_worker()
         except ValueError:

@@ -120,7 +120,7 @@ class Replica:
         ordering.order(self._storage.live_block(), self._device.uploads, write=True)
         self._device.upload_into(self._buffer.ptr + span.start, self._mirror[span])
 
-    async def hold(self, name: str) -> None:
+    async def register(self, name: str) -> None:
         """Be findable until closed, or until the client that holds the key *name* is gone."""
         worker = self.agent.worker
         self.agent.replicas[name] = self
@@ -254,7 +254,7 @@ async def create(
     if agent is None:
         raise RuntimeError(f"worker {dask_worker.address} does not have the DevbufPlugin")
     replica = await _as_a_task(agent, Replica, agent, size, dtype, ranges)
-    await replica.hold(name)
+    await replica.register(name)
 
 
 async def call(name: str, method: str, *args: Any, dask_worker: Worker) -> Any:

@@ -16,13 +16,13 @@ from dask_devbuf._scheduler.snapshot import Cluster, current_client, snapshot
 from dask_devbuf.array._chunks import Chunks
 
 #: Dask's default for ``array.chunk-size``.
-USUAL_BYTES = 2**27
+DASK_DEFAULT_BYTES = 2**27
 
 
 def chunk_bytes(cluster: Cluster, nbytes: float) -> int:
     """For an array of *nbytes* on *cluster*."""
     size = parse_bytes(dask.config.get("array.chunk-size"))
-    if size == USUAL_BYTES and cluster.backends == {"cuda"}:
+    if size == DASK_DEFAULT_BYTES and cluster.backends == {"cuda"}:
         # Each card is still left a chunk.
         size = max(size, int(min(CARD_CHUNK_BYTES, nbytes / max(len(cluster.addresses), 1))))
     return min(size, cluster.pool_limit // CHUNKS_PER_POOL) if cluster.pool_limit else size
@@ -43,12 +43,12 @@ def full_chunks(
     chunks: Any, shape: tuple[int, ...], dtype: np.dtype[Any], before: Any = None, limit: Any = None
 ) -> Chunks:
     """Dask's `normalize_chunks`, with automatic chunks that suit the workers."""
-    wishes = _wishes(chunks, len(shape))
-    words = {wish for wish in wishes if isinstance(wish, str)}
-    if words and 0 in shape and len(wishes) == len(shape):
+    specs = _per_axis(chunks, len(shape))
+    strings = {spec for spec in specs if isinstance(spec, str)}
+    if strings and 0 in shape and len(specs) == len(shape):
         # Dask would divide by the length of the empty axis.
-        chunks = tuple(-1 if isinstance(wish, str) else wish for wish in wishes)
-    elif words == {"auto"} and limit is None:
+        chunks = tuple(-1 if isinstance(spec, str) else spec for spec in specs)
+    elif strings == {"auto"} and limit is None:
         limit = automatic_bytes(math.prod(shape) * dtype.itemsize)
     found: Chunks = normalize_chunks(chunks, shape, limit, dtype, previous_chunks=before)
     return found
@@ -65,8 +65,8 @@ def chunks_for_store(
     if not isinstance(stored, tuple) or not all(isinstance(unit, int | tuple) for unit in stored):
         return found
     whole: list[Any] = list(found)
-    for axis, (wish, unit) in enumerate(zip(_wishes(chunks, len(shape)), stored, strict=False)):
-        if not (isinstance(wish, str) and len(found[axis]) > 1):
+    for axis, (spec, unit) in enumerate(zip(_per_axis(chunks, len(shape)), stored, strict=False)):
+        if not (isinstance(spec, str) and len(found[axis]) > 1):
             continue
         if isinstance(unit, int):
             whole[axis] = max(found[axis][0] // unit, 1) * unit
@@ -86,7 +86,7 @@ def _joined(lengths: tuple[int, ...], most: int) -> tuple[int, ...]:
     return tuple(joined)
 
 
-def _wishes(chunks: Any, ndim: int) -> list[Any]:
+def _per_axis(chunks: Any, ndim: int) -> list[Any]:
     """What *chunks* asks for on each axis."""
     if isinstance(chunks, dict):
         return [chunks.get(axis) for axis in range(ndim)]

@@ -18,9 +18,9 @@ from dask_devbuf._scheduler.snapshot import current_client, snapshot
 from dask_devbuf.array._interop.adapters import adapt_libraries
 
 #: For this many seconds, the scheduler is not asked again.
-ANSWER_SECONDS = 1.0
+CACHE_SECONDS = 1.0
 
-_answers: WeakKeyDictionary[Client, tuple[str, float]] = WeakKeyDictionary()
+_cached_backends: WeakKeyDictionary[Client, tuple[str, float]] = WeakKeyDictionary()
 
 
 def device_meta(ndim: int, dtype: np.dtype[Any]) -> Any:
@@ -46,12 +46,12 @@ def chunk_backend() -> str:
 
 def _backend_of_cluster(client: Client) -> str | None:
     """None if no worker has the plugin."""
-    known, asked = _answers.get(client, (None, 0.0))
-    if known and time.monotonic() - asked < ANSWER_SECONDS:
+    known, asked = _cached_backends.get(client, (None, 0.0))
+    if known and time.monotonic() - asked < CACHE_SECONDS:
         return known
     if not (backends := snapshot(client).backends):
         return None
     # Steps that are chosen for NumPy are the only ones that run on any worker.
     backend = min(backends) if len(backends) == 1 else "host"
-    _answers[client] = backend, time.monotonic()
+    _cached_backends[client] = backend, time.monotonic()
     return backend

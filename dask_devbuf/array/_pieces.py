@@ -46,7 +46,7 @@ def pack_pieces(dtype: DType, cuts: Sequence[tuple[Box, Box]], *chunks: Any) -> 
         outer, piece = cuts[position]
         return packed_array(buffer, position), source_chunk(chunk, outer)[within(piece, outer)]
 
-    read_each(chunks, lambda positions, values: _put(list(map(cut, positions, values))))
+    read_each(chunks, lambda positions, values: _copy_pairs(list(map(cut, positions, values))))
     return buffer, Boxes([piece for _, piece in cuts])
 
 
@@ -72,7 +72,7 @@ def assemble(box: Box, dtype: DType, boxes: Sequence[Box], *sources: Any) -> Arr
                 yield out[within(common, box)], array[within(common, outer)]
 
     def put(positions: Sequence[int], values: list[Any]) -> None:
-        _put([pair for found in map(parts, positions, values) for pair in found])
+        _copy_pairs([pair for found in map(parts, positions, values) for pair in found])
 
     read_each(sources, put)
     return out
@@ -84,7 +84,7 @@ def empty_chunks(name: str, chunks: Chunks, dtype: DType) -> Graph:
     return {key: Task(key, assemble, box, dtype, ()) for key, box in boxes.items()}
 
 
-def _put(pairs: list[tuple[Array, Array]]) -> None:
+def _copy_pairs(pairs: list[tuple[Array, Array]]) -> None:
     """Copy the second array of each pair into the first."""
     for i, (target, piece) in enumerate(pairs):
         if piece.dtype != target.dtype:

@@ -33,7 +33,7 @@ TASK_SHARE = 0.125
 TASKS_PER_THREAD = 2
 
 #: The key of each input's chunk.
-Block = list[Any]
+BlockKeys = list[Any]
 
 
 def batched(
@@ -42,9 +42,9 @@ def batched(
     """A vector of partial results; None if no blocks can share a task."""
     sources = [_untransposed(x) for x in inputs]
     origins = [(source.name, order) for source, order in sources]
-    mirrored = len({name for name, _ in origins}) < len(set(origins))
+    has_transpose = len({name for name, _ in origins}) < len(set(origins))
     persisted = bool(futures_of(inputs))
-    if not (mirrored or persisted) or any(x.chunks != chunks for x in inputs):
+    if not (has_transpose or persisted) or any(x.chunks != chunks for x in inputs):
         return None
     by_chunks = defaultdict(list)
     for index in np.ndindex(*map(len, chunks)):
@@ -55,7 +55,7 @@ def batched(
         cluster = snapshot(client)
         holders = find_slots(client, cluster, {key for group in groups for key in group[0]})
         largest = math.prod(map(max, chunks)) * sum(x.dtype.itemsize for x in inputs)
-        groups = _join_neighbours(groups, largest, cluster, holders)
+        groups = _join_by_worker(groups, largest, cluster, holders)
     if len(groups) == inputs[0].npartitions:
         return None
 
@@ -87,14 +87,14 @@ def _untransposed(x: DaskArray) -> tuple[DaskArray, tuple[int, ...]]:
     return DaskArray(x.dask, name, chunks, meta=x._meta), order
 
 
-def _join_neighbours(
-    groups: list[list[Block]], block_bytes: int, cluster: Cluster, holders: dict[Any, list[int]]
-) -> list[list[Block]]:
+def _join_by_worker(
+    groups: list[list[BlockKeys]], block_bytes: int, cluster: Cluster, holders: dict[Any, list[int]]
+) -> list[list[BlockKeys]]:
     """Merge *groups* whose chunks are all on the same worker."""
     if cluster.pool_limit is None:
         return groups
     joined = []
-    by_worker: defaultdict[int, list[list[Block]]] = defaultdict(list)
+    by_worker: defaultdict[int, list[list[BlockKeys]]] = defaultdict(list)
     for group in groups:
         if common := set.intersection(*(set(holders.get(key, ())) for key in group[0])):
             by_worker[min(common, key=lambda worker: len(by_worker[worker]))].append(group)

@@ -60,7 +60,7 @@ class FusedPass:
     seed: tuple[int, ...] = ()
 
     @staticmethod
-    def merge(scalars: Mapping[int, Any], arrays: Sequence[Any]) -> list[Any]:
+    def bind(scalars: Mapping[int, Any], arrays: Sequence[Any]) -> list[Any]:
         """The function's arguments, in order."""
         args = list(arrays)
         for position, value in scalars.items():
@@ -104,7 +104,7 @@ class FusedPass:
             return to_device(values, device)
 
     def _call(self, *arrays: Any) -> Any:
-        return self.func(*self.merge(self.scalars, arrays))
+        return self.func(*self.bind(self.scalars, arrays))
 
     def _may_lose_values(self, result: Any) -> bool:
         """Whether the *result* of `func` may not fit a `dtype` that was inferred."""

@@ -22,7 +22,7 @@ from dask_devbuf.array._aligning import aligned, as_operands, common_chunks
 from dask_devbuf.array._chunks import Chunks, checked, on_samples
 from dask_devbuf.array._elementwise.batches import batched
 from dask_devbuf.array._elementwise.fused import FusedPass
-from dask_devbuf.array._elementwise.merging import merged
+from dask_devbuf.array._elementwise.merging import merge_tree
 from dask_devbuf.array._elementwise.partials import REDUCTIONS, Partials, divided, finish
 from dask_devbuf.array._interop.planned import keeps_kind
 from dask_devbuf.array._meta import device_meta
@@ -68,7 +68,7 @@ def elementwise(
     declared = tuple(device_dtype(x.dtype) for x in inputs) if dtype is None else ()
     if dtype is None:
         samples = [np.ones((2,) * len(shape), each) for each in declared]
-        dtype = checked(on_samples(func, FusedPass.merge(scalars, samples)), samples[0].shape).dtype
+        dtype = checked(on_samples(func, FusedPass.bind(scalars, samples)), samples[0].shape).dtype
     dtype = device_dtype(dtype)
     chunks = common_chunks(inputs, shape, axes)
     inputs, seed = [aligned(x, chunks) for x in inputs], draw_seed(func)
@@ -138,4 +138,4 @@ def _merged(work: FusedPass, inputs: list[DaskArray], chunks: Chunks, name: str)
     cells = math.prod(max(chunks[i], default=1) for i in work.axes)
     partial_bytes = work.total.itemsize * math.prod(work.partials.extra_shape)
     shrinkage = cells * max(x.dtype.itemsize for x in inputs) / partial_bytes
-    return merged(partial, work.partials, axes, shrinkage, name)
+    return merge_tree(partial, work.partials, axes, shrinkage, name)

@@ -29,7 +29,7 @@ POOL_SHARE = 0.02
 SMALLEST_TILE = 2**10
 
 
-def merged(
+def merge_tree(
     partial: DaskArray, partials: Partials, axes: tuple[int, ...], shrinkage: float, label: str
 ) -> DaskArray:
     """*partial*, merged over *axes*, which are dropped. A chunk has *shrinkage* times its bytes."""

@@ -30,7 +30,7 @@ _FOR_TIMES: dict[str, Any] = {
     "nanmin": np.fmin,
     "nanmax": np.fmax,
 }
-_WIDTHS = {"nanmean": 2, "var": 3, "nanvar": 3, "scaledprod": 2, "nanscaledprod": 2}
+_EXTRA_LENGTHS = {"nanmean": 2, "var": 3, "nanvar": 3, "scaledprod": 2, "nanscaledprod": 2}
 
 
 class Partials(NamedTuple):
@@ -47,14 +47,14 @@ class Partials(NamedTuple):
         name = _FOLDS.get(reduce, reduce)
         if name.endswith("prod") and dtype.kind in "fc" and has_kernels(dtype):
             name = name.replace("prod", "scaledprod")
-        if name in _WIDTHS:
+        if name in _EXTRA_LENGTHS:
             return cls(name, np.result_type(dtype, float))
         widened = name.endswith("sum") and final == np.float16
         return cls(name, np.dtype("f4") if widened else final)
 
     @property
     def extra_shape(self) -> tuple[int, ...]:
-        return (_WIDTHS[self.fold],) if self.fold in _WIDTHS else ()
+        return (_EXTRA_LENGTHS[self.fold],) if self.fold in _EXTRA_LENGTHS else ()
 
     @property
     def _is_scaled(self) -> bool:
@@ -80,7 +80,7 @@ class Partials(NamedTuple):
             fold(f"{prefix}sum", element, self.dtype),
             fold(f"{prefix}squares", element, self.dtype),
         ]
-        return folds[: _WIDTHS[self.fold]]
+        return folds[: _EXTRA_LENGTHS[self.fold]]
 
     def outputs(self, partial: Array) -> list[Array]:
         return (
@@ -97,16 +97,16 @@ class Partials(NamedTuple):
         if self._is_scaled:
             return self._stacked(scaled_product(values, axes))
         counted = ~np.isnan(values) if self.fold != "var" else np.ones_like(values, bool)
-        return self._pooled(counted, np.where(counted, values, 0), 0, axes)
+        return self._moments(counted, np.where(counted, values, 0), 0, axes)
 
     def merge(self, partial: Array, axes: tuple[int, ...]) -> Array:
         if self._is_scaled:
-            rests, exponents = self.outputs(partial)
-            rest, exponent = scaled_product(rests, axes)
-            return self._stacked([rest, exponent + exponents.sum(axes, keepdims=True)])
+            mantissas, exponents = self.outputs(partial)
+            mantissa, exponent = scaled_product(mantissas, axes)
+            return self._stacked([mantissa, exponent + exponents.sum(axes, keepdims=True)])
         if self.extra_shape:
             counts, sums, *squares = self.outputs(partial)
-            return self._pooled(counts.real, sums, sum(squares), axes)
+            return self._moments(counts.real, sums, sum(squares), axes)
         name, options = self.fold.removeprefix("nan"), {"axis": axes, "keepdims": True}
         if self.dtype.kind in "mM":
             # NumPy takes no unit in a reduction's dtype.
@@ -118,7 +118,7 @@ class Partials(NamedTuple):
         dtype = {"dtype": self.dtype} if name in ("sum", "prod") else {}
         return getattr(partial, name)(**options, **dtype)
 
-    def _pooled(self, counts: Array, sums: Array, squares: Array, axes: tuple[int, ...]) -> Array:
+    def _moments(self, counts: Array, sums: Array, squares: Array, axes: tuple[int, ...]) -> Array:
         count, total = counts.sum(axes, keepdims=True), sums.sum(axes, keepdims=True)
         numbers = [count, total]
         if self.fold != "nanmean":
@@ -135,8 +135,8 @@ class Partials(NamedTuple):
 def finish(partial: Array, reduce: str, dtype: DType) -> Array:
     """The result of a reduction whose *partial* results have an extra axis."""
     if reduce.endswith("prod"):
-        rest, exponent = scaled_product(partial[..., :1], (partial.ndim - 1,))
-        return times_power_of_two(rest[..., 0], exponent[..., 0] + partial[..., 1].real).astype(
+        mantissa, exponent = scaled_product(partial[..., :1], (partial.ndim - 1,))
+        return times_power_of_two(mantissa[..., 0], exponent[..., 0] + partial[..., 1].real).astype(
             dtype
         )
     count, total = partial[..., 0].real, partial[..., 1]

@@ -12,7 +12,7 @@ import numpy as np
 from dask_devbuf._backends.protocol import Array
 
 #: Half of this is the largest power of two that a float64 holds.
-_WIDEST = 2046
+_MAX_EXPONENT = 2046
 
 
 def scaled_product(values: Array, axes: tuple[int, ...]) -> tuple[Array, Array]:
@@ -25,12 +25,12 @@ def scaled_product(values: Array, axes: tuple[int, ...]) -> tuple[Array, Array]:
         # Rounding the running sum, and not each term, keeps the running product close to 1.
         running = np.rint(np.cumsum(np.where(np.isfinite(sizes), sizes, 0), axis=1))
         steps = np.concatenate([running[:, :1], running[:, 1:] - running[:, :-1]], axis=1)
-        rest = times_power_of_two(rows, -steps).prod(axis=1)
-    return rest.reshape(kept), running[:, -1].reshape(kept)
+        mantissa = times_power_of_two(rows, -steps).prod(axis=1)
+    return mantissa.reshape(kept), running[:, -1].reshape(kept)
 
 
 def times_power_of_two(values: Array, exponents: Array) -> Array:
     """``ldexp``, for complex *values* too."""
-    exponents = np.clip(exponents, -_WIDEST, _WIDEST)
+    exponents = np.clip(exponents, -_MAX_EXPONENT, _MAX_EXPONENT)
     half = np.floor(exponents / 2)
     return values * np.exp2(half) * np.exp2(exponents - half)

@@ -23,7 +23,7 @@ from dask_devbuf._scheduler.placement import ADDRESSED
 from dask_devbuf.array._chunks import Box, ChunkIndex, Graph, overlap, row_tile, shape_of, split
 from dask_devbuf.array._pieces import assemble, pack_pieces
 from dask_devbuf.array._rechunk import grids
-from dask_devbuf.array._rechunk.grids import Grid
+from dask_devbuf.array._rechunk.grids import ChunkGrid
 
 LARGEST_PACK = 2**28
 #: A pack is also no larger than this many chunks, so that it fits any pool that they do.
@@ -39,7 +39,7 @@ Places = dict[ChunkIndex, list[int]]
 Sources = dict[ChunkIndex, list[tuple[Key, Box | None]]]
 
 
-class Setting(NamedTuple):
+class Sizing(NamedTuple):
     dtype: DType
     workers: int
     #: The bytes that a task's sources should stay under.
@@ -55,7 +55,7 @@ class Setting(NamedTuple):
         return nbytes
 
 
-class _Piece(NamedTuple):
+class _Part(NamedTuple):
     #: The index and the box of the chunk that it is cut from.
     chunk: ChunkIndex
     outer: Box
@@ -66,14 +66,18 @@ class Crossing:
     """From one array to another, each given by its name and its grid."""
 
     def __init__(
-        self, setting: Setting, source: tuple[str, Grid], target: tuple[str, Grid], places: Places
+        self,
+        sizing: Sizing,
+        source: tuple[str, ChunkGrid],
+        target: tuple[str, ChunkGrid],
+        places: Places,
     ) -> None:
         self.tasks: Graph = {}
         self.new_places: Places = {}
-        self._setting, self._places, self._bytes = setting, places, setting.bytes_of
+        self._sizing, self._places, self._bytes = sizing, places, sizing.bytes_of
         (self._source, self._old), (self._target, self._new) = source, target
         self._token = tokenize(self._target)
-        self._has_few = grids.count_cells(self._old, grids.extent(self._old)) < FEW_CHUNKS
+        self._has_few_chunks = grids.count_cells(self._old, grids.extent(self._old)) < FEW_CHUNKS
         self._sizes: dict[Key, int] = {}
 
     def build(self, regions: list[Box] | None) -> None:
@@ -83,7 +87,7 @@ class Crossing:
             self._build_region(None, whole, sources)
             return
         for slot, region, parts in self._assign(regions):
-            self._build_region(slot, region, self._bring(slot, parts))
+            self._build_region(slot, region, self._fetch(slot, parts))
 
     def _chunk(self, index: ChunkIndex, box: Box) -> tuple[Key, Box | None]:
         key: Any = (self._source, *index)
@@ -95,18 +99,18 @@ class Crossing:
         if slot is None:
             key: Key = (f"rechunk-stage-{self._token}", serial)
         else:
-            suffix = f"-{serial}" if self._has_few else ""
+            suffix = f"-{serial}" if self._has_few_chunks else ""
             key = (f"{ADDRESSED}{self._token}{suffix}", slot, serial)
         self._sizes[key] = nbytes
         return key
 
-    def _assign(self, regions: list[Box]) -> Iterator[tuple[int, Box, list[_Piece]]]:
+    def _assign(self, regions: list[Box]) -> Iterator[tuple[int, Box, list[_Part]]]:
         """Share the regions out evenly, each to the worker that has most of it if possible."""
-        workers = self._setting.workers
+        workers = self._sizing.workers
         load, share, idlest = Counter[int](), -(-len(regions) // workers), dict[int, None]()
         for region in regions:
             cells = grids.cells(self._old, region)
-            parts = [_Piece(index, box, overlap(box, region) or ()) for index, box in cells]
+            parts = [_Part(index, box, overlap(box, region) or ()) for index, box in cells]
             held = Counter[int]()
             for part in parts:
                 for slot in self._places.get(part.chunk, ()):
@@ -123,23 +127,23 @@ class Crossing:
             idlest.pop(slot, None)
             yield slot, region, parts
 
-    def _bring(self, slot: int, parts: list[_Piece]) -> Sources:
+    def _fetch(self, slot: int, parts: list[_Part]) -> Sources:
         """Where the worker in *slot* finds each of the *parts* of its region."""
-        setting, sources = self._setting, Sources()
-        by_holder: dict[object, list[_Piece]] = defaultdict(list)
+        sizing, sources = self._sizing, Sources()
+        by_holder: dict[object, list[_Part]] = defaultdict(list)
         for part in parts:
             holders = self._places.get(part.chunk, [])
             sources[part.chunk] = [self._chunk(part.chunk, part.outer)] if slot in holders else []
             if slot not in holders:
-                by_holder[holders[0] if holders else part.chunk] += self._small_enough(part)
+                by_holder[holders[0] if holders else part.chunk] += self._split_to_fit(part)
 
-        largest = min(LARGEST_PACK, CHUNKS_PER_PACK * setting.largest, setting.budget // 8)
+        largest = min(LARGEST_PACK, CHUNKS_PER_PACK * sizing.largest, sizing.budget // 8)
         for pieces in by_holder.values():
-            batch: list[_Piece] = []
+            batch: list[_Part] = []
             packed = read = 0
             for piece in pieces:
                 size, outer = self._bytes(piece.box), self._bytes(piece.outer)
-                is_full = packed + size > largest or read + outer > setting.budget
+                is_full = packed + size > largest or read + outer > sizing.budget
                 if batch and (is_full or len(batch) == FAN_IN):
                     self._pack(slot, batch, packed, sources)
                     batch, packed, read = [], 0, 0
@@ -148,16 +152,16 @@ class Crossing:
             self._pack(slot, batch, packed, sources)
         return sources
 
-    def _small_enough(self, part: _Piece) -> list[_Piece]:
+    def _split_to_fit(self, part: _Part) -> list[_Part]:
         if self._bytes(part.box) <= LARGEST_PACK:
             return [part]
-        tile = row_tile(shape_of(part.box), LARGEST_PACK // self._setting.dtype.itemsize)
+        tile = row_tile(shape_of(part.box), LARGEST_PACK // self._sizing.dtype.itemsize)
         return [part._replace(box=box) for box in split(part.box, tile)]
 
-    def _pack(self, slot: int, batch: list[_Piece], nbytes: int, sources: Sources) -> None:
+    def _pack(self, slot: int, batch: list[_Part], nbytes: int, sources: Sources) -> None:
         key, cuts = self._key(slot, nbytes), [(piece.outer, piece.box) for piece in batch]
         chunks = [TaskRef((self._source, *piece.chunk)) for piece in batch]
-        self.tasks[key] = UnfusedTask(key, pack_pieces, self._setting.dtype, cuts, *chunks)
+        self.tasks[key] = UnfusedTask(key, pack_pieces, self._sizing.dtype, cuts, *chunks)
         for piece in batch:
             sources[piece.chunk].append((key, None))
 
@@ -175,18 +179,18 @@ class Crossing:
             if slot is not None:
                 self.new_places[index] = [slot]
 
-    def _assemble(self, key: Key, box: Box, grid: Grid, sources: Sources) -> None:
+    def _assemble(self, key: Key, box: Box, grid: ChunkGrid, sources: Sources) -> None:
         cells = itertools.product(*(grids.touching(c, *b) for c, b in zip(grid, box, strict=True)))
         needed = dict(source for index in cells for source in sources[index])
         chunks = {source: outer for source, outer in needed.items() if outer is not None}
         refs = map(TaskRef, (*chunks, *(source for source in needed if source not in chunks)))
         boxes = tuple(chunks.values())
-        self.tasks[key] = UnfusedTask(key, assemble, box, self._setting.dtype, boxes, *refs)
+        self.tasks[key] = UnfusedTask(key, assemble, box, self._sizing.dtype, boxes, *refs)
 
-    def _stages(self, region: Box, sources: Sources) -> list[Grid]:
+    def _stages(self, region: Box, sources: Sources) -> list[ChunkGrid]:
         """The grids to pass through, so that no task reads much more than it writes."""
         old, new = grids.clipped(self._old, region), grids.clipped(self._new, region)
-        merged, budget = grids.fan_in(old, new), self._setting.budget
+        merged, budget = grids.fan_in(old, new), self._sizing.budget
         sizes = {key: self._sizes[key] for found in sources.values() for key, _ in found}
         written = self._bytes(region) / grids.count_cells(new, region)
         read = min(merged * max(sizes.values()), sum(sizes.values()))

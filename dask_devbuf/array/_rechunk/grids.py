@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 
 from dask_devbuf.array._chunks import Box, ChunkIndex
 
-Grid = Sequence[Sequence[int]]
+ChunkGrid = Sequence[Sequence[int]]
 
 #: A cut may miss the place that would share a box out evenly by this much of its length.
 EVEN_ENOUGH = 0.05
@@ -21,7 +21,7 @@ def touching(cuts: Sequence[int], start: int, stop: int) -> list[int]:
     return [cell for cell in found if cuts[cell] < cuts[cell + 1]]
 
 
-def cells(grid: Grid, box: Box) -> Iterator[tuple[ChunkIndex, Box]]:
+def cells(grid: ChunkGrid, box: Box) -> Iterator[tuple[ChunkIndex, Box]]:
     """The index and the box of each non-empty cell of *grid* that meets *box*."""
     per_axis = [touching(cuts, *bounds) for cuts, bounds in zip(grid, box, strict=True)]
     bounds = [[(c[i], c[i + 1]) for i in found] for c, found in zip(grid, per_axis, strict=True)]
@@ -33,15 +33,15 @@ def _inside(cuts: Sequence[int], start: int, stop: int) -> range:
     return range(bisect.bisect_right(cuts, start), bisect.bisect_left(cuts, stop))
 
 
-def count_cells(grid: Grid, box: Box) -> int:
+def count_cells(grid: ChunkGrid, box: Box) -> int:
     return math.prod(len(_inside(c, *bounds)) + 1 for c, bounds in zip(grid, box, strict=True))
 
 
-def extent(grid: Grid) -> Box:
+def extent(grid: ChunkGrid) -> Box:
     return tuple((cuts[0], cuts[-1]) for cuts in grid)
 
 
-def clipped(grid: Grid, box: Box) -> Grid:
+def clipped(grid: ChunkGrid, box: Box) -> ChunkGrid:
     """The part of *grid* in *box*, with no empty cell."""
     return [
         sorted({*bounds, *map(cuts.__getitem__, _inside(cuts, *bounds))})
@@ -49,7 +49,7 @@ def clipped(grid: Grid, box: Box) -> Grid:
     ]
 
 
-def regions(old: Grid, new: Grid, box: Box, count: int) -> list[Box]:
+def regions(old: ChunkGrid, new: ChunkGrid, box: Box, count: int) -> list[Box]:
     """Cut *box* along *new* into at most *count* even boxes, dividing few cells of *old*."""
     options = []
     for axis, (start, stop) in enumerate(box if count > 1 else ()):
@@ -73,17 +73,17 @@ def regions(old: Grid, new: Grid, box: Box, count: int) -> list[Box]:
     ]
 
 
-def _doublings(old: Grid, new: Grid) -> list[float]:
+def _doublings(old: ChunkGrid, new: ChunkGrid) -> list[float]:
     """How often the cells' length doubles on each axis; negative where it halves."""
     return [math.log2((len(a) - 1) / (len(b) - 1)) for a, b in zip(old, new, strict=True)]
 
 
-def fan_in(old: Grid, new: Grid) -> float:
+def fan_in(old: ChunkGrid, new: ChunkGrid) -> float:
     """About how many cells of *old* one cell of *new* reads."""
     return 2.0 ** sum(max(each, 0) for each in _doublings(old, new))
 
 
-def between(old: Grid, new: Grid, steps: int) -> list[Grid]:
+def between(old: ChunkGrid, new: ChunkGrid, steps: int) -> list[ChunkGrid]:
     """The grids on the way, where each of the *steps* merges about as many cells as the others.
 
     Cells are split only as far as keeps them no larger than those of *old* or of *new*.
@@ -91,7 +91,7 @@ def between(old: Grid, new: Grid, steps: int) -> list[Grid]:
     doublings = _doublings(old, new)
     halvings = -sum(min(each, 0) for each in doublings)
     growth = max(sum(doublings), 0)
-    grids: list[Grid] = []
+    grids: list[ChunkGrid] = []
     for step in range(1, steps):
         merges = [round(max(each, 0) * step / steps) for each in doublings]
         split = min(max(sum(merges) - growth, 0) / halvings, 1) if halvings else 0

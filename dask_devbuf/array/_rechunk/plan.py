@@ -18,8 +18,8 @@ from dask_devbuf._device.layout import device_dtype
 from dask_devbuf.array._chunks import Box, Chunks, edges, make_array
 from dask_devbuf.array._pieces import empty_chunks
 from dask_devbuf.array._rechunk import grids
-from dask_devbuf.array._rechunk.crossing import FAN_IN, Crossing, Places, Setting
-from dask_devbuf.array._rechunk.grids import Grid
+from dask_devbuf.array._rechunk.crossing import FAN_IN, Crossing, Places, Sizing
+from dask_devbuf.array._rechunk.grids import ChunkGrid
 
 #: The share of a worker's pool that a task's sources should stay under, and their bytes where
 #: the pool's size is not known. A task whose sources do not fit still runs, but reads them slowly.
@@ -38,8 +38,8 @@ CHEAP_PIECES = 2**20
 
 
 class Leg(NamedTuple):
-    old: Grid
-    new: Grid
+    old: ChunkGrid
+    new: ChunkGrid
     #: None if chunks go whole to wherever Dask runs their readers.
     regions: list[Box] | None
 
@@ -55,38 +55,38 @@ def plan_exchange(
     if x.size:
         budget = int(pool_limit * TASK_SHARE) if pool_limit else TASK_BYTES
         largest = max(math.prod(map(max, each)) for each in (x.chunks, chunks)) * dtype.itemsize
-        setting, source = Setting(dtype, workers, budget, largest), x.name
+        sizing, source = Sizing(dtype, workers, budget, largest), x.name
         old, new = list(map(edges, x.chunks)), list(map(edges, chunks))
-        legs = _legs(old, new, setting, is_placed=bool(places))
+        legs = _legs(old, new, sizing, is_placed=bool(places))
         for number, leg in enumerate(legs, 1):
             target = name if number == len(legs) else f"rechunk-leg-{tokenize(token, number)}"
-            crossing = Crossing(setting, (source, leg.old), (target, leg.new), places)
+            crossing = Crossing(sizing, (source, leg.old), (target, leg.new), places)
             crossing.build(leg.regions)
             tasks |= crossing.tasks
             source, places = target, crossing.new_places
     return make_array(name, tasks, chunks, dtype, [x] if x.size else [])
 
 
-def _legs(old: Grid, new: Grid, setting: Setting, *, is_placed: bool) -> list[Leg]:
+def _legs(old: ChunkGrid, new: ChunkGrid, sizing: Sizing, *, is_placed: bool) -> list[Leg]:
     whole = grids.extent(old)
     dense = grids.clipped(old, whole), grids.clipped(new, whole)
     most_steps = max(1, math.ceil(math.log2(grids.fan_in(*dense))))
     for steps in range(1, most_steps + 1):
         pairs = itertools.pairwise([old, *grids.between(*dense, steps), new])
-        found = [_leg(*pair, setting, is_placed or i > 0) for i, pair in enumerate(pairs)]
+        found = [_leg(*pair, sizing, is_placed or i > 0) for i, pair in enumerate(pairs)]
         if all(is_small for _, is_small in found):
             break
     return [leg for leg, _ in found]
 
 
-def _leg(old: Grid, new: Grid, setting: Setting, is_placed: bool) -> tuple[Leg, bool]:
+def _leg(old: ChunkGrid, new: ChunkGrid, sizing: Sizing, is_placed: bool) -> tuple[Leg, bool]:
     """With as many regions as are of use and keep its graph small, and whether they do."""
-    workers, whole = setting.workers, grids.extent(old)
+    workers, whole = sizing.workers, grids.extent(old)
     # If no input chunk is divided, each goes to one place in any case.
     if workers == 1 or all(np.isin(b, a).all() for a, b in zip(old, new, strict=True)):
         return Leg(old, new, None), True
     most = PACKS_PER_CHUNK * max(grids.count_cells(grid, whole) for grid in (old, new))
-    worth = setting.bytes_of(whole) // (workers * SMALLEST_REGION)
+    worth = sizing.bytes_of(whole) // (workers * SMALLEST_REGION)
     for each in range(max(1, min(PLACED_REGIONS if is_placed else LAZY_REGIONS, worth)), 0, -1):
         regions = grids.regions(old, new, whole, each * workers)
         pieces = sum(grids.count_cells(old, region) for region in regions)

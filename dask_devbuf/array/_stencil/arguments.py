@@ -73,13 +73,13 @@ def boundaries_of(boundary: Any, names: Sequence[Any], ndim: int) -> list[tuple[
         raise ValueError(f"boundary names {unknown[0]!r}, but the fields are {', '.join(names)}")
     given = {name: _by_axis(value, ndim) for name, value in boundary.items()}
     others = tuple(
-        (_following(low for low, _ in pairs), _following(high for _, high in pairs))
+        (_default_side(low for low, _ in pairs), _default_side(high for _, high in pairs))
         for pairs in zip(*given.values(), strict=True)
     )
     return [given.get(name, others) for name in names]
 
 
-def _following(named: Any) -> str:
+def _default_side(named: Any) -> str:
     """A field that is not named reflects, unless the others wrap round or have no boundary."""
     kinds = {kind if kind in ("periodic", "none") else "reflect" for kind in named}
     return kinds.pop() if len(kinds) == 1 else "reflect"
@@ -149,7 +149,7 @@ def check_constants(scheme: Scheme, dtypes: Sequence[np.dtype[Any]]) -> None:
     for field, dtype in zip(scheme.fields, dtypes, strict=True):
         for sides, depth, spans in zip(field.boundaries, scheme.depths, field.spans, strict=True):
             for value in sides if depth and spans else ():
-                if not isinstance(value, str) and not _holds(dtype, value):
+                if not isinstance(value, str) and not _can_hold(dtype, value):
                     whose = "the array" if field.name is None else f"the field {field.name!r}"
                     raise ValueError(
                         f"boundary={value!r} does not fit {dtype}, the dtype of {whose}: "
@@ -157,7 +157,7 @@ def check_constants(scheme: Scheme, dtypes: Sequence[np.dtype[Any]]) -> None:
                     )
 
 
-def _holds(dtype: np.dtype[Any], value: Any) -> bool:
+def _can_hold(dtype: np.dtype[Any], value: Any) -> bool:
     """Floats may round it."""
     try:
         with np.errstate(over="raise", invalid="raise"):

@@ -23,7 +23,7 @@ from dask_devbuf.array._interop.labels import is_labelled, without_labels
 from dask_devbuf.array._interop.planned import keeps_kind
 from dask_devbuf.array._io.convert import as_dask
 from dask_devbuf.array._stencil import arguments
-from dask_devbuf.array._stencil.outcomes import Outcome, tried
+from dask_devbuf.array._stencil.outcomes import Outcome, infer_outcome
 from dask_devbuf.array._stencil.rounds import DTypes, Rounds, count_rounds
 
 
@@ -66,7 +66,7 @@ def stencil(
     require_known_chunks(x, "stencil")
     casts = {} if dtype is None else {0: device_dtype(dtype)}
     scheme = _scheme(func, [None], [x], x.chunks, depth, boundary, casts)
-    return _stepped(scheme, [x], x.chunks, steps, casts or None).get(0, x)
+    return _build_graph(scheme, [x], x.chunks, steps, casts or None).get(0, x)
 
 
 @keeps_kind
@@ -81,8 +81,10 @@ def changed_fields(
     names, arrays, chunks = _fields(fields)
     casts = _casts(dtype, names)
     scheme = _scheme(func, names, arrays, chunks, depth, boundary, casts)
-    told = casts if isinstance(dtype, Mapping) else None
-    return {names[i]: x for i, x in _stepped(scheme, arrays, chunks, steps, told).items()}
+    declared_dtypes = casts if isinstance(dtype, Mapping) else None
+    return {
+        names[i]: x for i, x in _build_graph(scheme, arrays, chunks, steps, declared_dtypes).items()
+    }
 
 
 def _fields(fields: Mapping[Any, Any]) -> tuple[list[Any], list[DaskArray], Chunks]:
@@ -133,12 +135,12 @@ def _scheme(
     return scheme
 
 
-def _stepped(
+def _build_graph(
     scheme: Scheme,
     arrays: list[DaskArray],
     chunks: Chunks,
     steps: int,
-    told: dict[int, DType] | None,
+    declared_dtypes: dict[int, DType] | None,
 ) -> dict[int, DaskArray]:
     """The fields that change, by their positions. Unless it is *told* which, it tries *func*."""
     if not (steps := check_count("steps", steps)):
@@ -151,10 +153,14 @@ def _stepped(
     @functools.cache
     def changes(dtypes: DTypes) -> dict[int, DType]:
         arguments.check_constants(scheme, dtypes)
-        outcomes.append(tried(scheme, dtypes, chunks) if told is None else Outcome(told, False))
+        outcomes.append(
+            infer_outcome(scheme, dtypes, chunks)
+            if declared_dtypes is None
+            else Outcome(declared_dtypes, False)
+        )
         return outcomes[-1].dtypes
 
-    def after(dtypes: DTypes, count: int) -> DTypes:
+    def dtypes_after(dtypes: DTypes, count: int) -> DTypes:
         for _ in range(count):
             before, dtypes = dtypes, tuple(changes(dtypes).get(i, d) for i, d in enumerate(dtypes))
             if dtypes == before:
@@ -164,8 +170,8 @@ def _stepped(
     first = tuple(device_dtype(x.dtype) for x in arrays)
     if not changes(first):
         return {}
-    after(first, steps)
+    dtypes_after(first, steps)
     scheme = replace(scheme, is_checked=all(outcome.is_checked for outcome in outcomes))
     if client := current_client():
         use_placement(client)
-    return Rounds(scheme, arrays, chunks, list(changes(first))).build(steps, first, after)
+    return Rounds(scheme, arrays, chunks, list(changes(first))).build(steps, first, dtypes_after)

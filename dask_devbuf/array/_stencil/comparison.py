@@ -11,13 +11,13 @@ from dask_devbuf._device.layout import device_dtype
 from dask_devbuf._errors import OutOfDeviceMemory
 from dask_devbuf._kernels.stencil.scheme import Scheme
 from dask_devbuf.array._chunks import checked, on_host
-from dask_devbuf.array._stencil.samples import Sample, Values
+from dask_devbuf.array._stencil.samples import HostArray, ProbeSample
 
 #: A cell is near the cut, or near an end, if fewer cells than this lie between them.
 NEAR = 16
 
 
-class Rejected(Exception):
+class SampleError(Exception):
     """The function has raised on a sample, which shows nothing about real data."""
 
 
@@ -25,19 +25,19 @@ class Difference(NamedTuple):
     """Between the whole sample and its tiles. The arrays have an entry for each kept cell."""
 
     #: Zero where either value is not finite, since a running sum carries a NaN along.
-    gaps: Values
+    gaps: HostArray
     #: The size of the numbers in the cell's field, which its rounding errors follow.
-    scale: Values
+    scale: HostArray
     #: The same, but within its own tile.
-    tile_scale: Values
+    tile_scale: HostArray
     #: How many cells lie between it and the cut, and between it and an end of the sample.
-    from_cut: Values
-    from_end: Values
+    from_cut: HostArray
+    from_end: HostArray
     #: That of the coarsest float that is involved.
     epsilon: float
 
     @property
-    def is_far(self) -> Values:
+    def is_far(self) -> HostArray:
         return (self.from_cut >= NEAR) & (self.from_end >= NEAR)
 
     def noise(self) -> float:
@@ -45,7 +45,7 @@ class Difference(NamedTuple):
         shares = abs(self.gaps) / self.scale
         return float(shares.max(initial=0, where=self.is_far & (self.scale > 0)))
 
-    def beyond(self, noise: float) -> Values:
+    def beyond(self, noise: float) -> HostArray:
         """The cells whose gap is more than rounding, in a function that has shown this *noise*."""
         # A function may compute in float32 whatever it is given, and sums add their errors up.
         most = min(max(1e-5, 2**14 * self.epsilon), 0.02)
@@ -55,11 +55,11 @@ class Difference(NamedTuple):
 
 
 class Stepper:
-    def __init__(self, scheme: Scheme, upload: Callable[[Values], Any]) -> None:
+    def __init__(self, scheme: Scheme, upload: Callable[[HostArray], Any]) -> None:
         """*upload* copies a NumPy array to one of the type that the function is to be given."""
         self._scheme, self._upload = scheme, upload
 
-    def step(self, fields: Sequence[Values]) -> dict[int, Values]:
+    def step(self, fields: Sequence[HostArray]) -> dict[int, HostArray]:
         """The fields that change, with all the axes and without the cells that are discarded."""
         scheme, found = self._scheme, {}
         tiles = [f.as_given(self._upload(x)) for f, x in zip(scheme.fields, fields, strict=True)]
@@ -73,10 +73,10 @@ class Stepper:
         except OutOfDeviceMemory:
             raise
         except Exception as error:
-            raise Rejected from error
+            raise SampleError from error
         return found
 
-    def _kept(self, field: int, values: Values) -> tuple[Any, ...]:
+    def _kept(self, field: int, values: HostArray) -> tuple[Any, ...]:
         scheme, index = self._scheme, []
         for axis, length in enumerate(values.shape):
             depth = scheme.depths[axis] * scheme.fields[field].spans[axis]
@@ -84,11 +84,11 @@ class Stepper:
             index.append(slice(low, length - high))
         return (*index, ...)
 
-    def compare(self, sample: Sample) -> Difference:
+    def compare(self, sample: ProbeSample) -> Difference:
         whole = self.step(sample.fields)
         rows = [row for side in (0, 1) for row in self._compare_tile(sample, whole, side)]
         if not rows:
-            raise Rejected
+            raise SampleError
         columns = zip(*(map(np.ravel, np.broadcast_arrays(*row)) for row in rows), strict=True)
         gaps, scale, tile_scale, from_cut, from_end = map(np.concatenate, columns)
         floats = (x.dtype for x in (*sample.fields, *whole.values()) if x.dtype.kind in "fc")
@@ -96,7 +96,7 @@ class Stepper:
         return Difference(gaps, scale, tile_scale, from_cut, from_end, epsilon)
 
     def _compare_tile(
-        self, sample: Sample, whole: dict[int, Values], side: int
+        self, sample: ProbeSample, whole: dict[int, HostArray], side: int
     ) -> Iterator[tuple[Any, ...]]:
         """For each field that changes, what a `Difference` holds of the tile on one *side*."""
         scheme, (fields, axis, cut, *_) = self._scheme, sample
@@ -122,15 +122,15 @@ class Stepper:
             yield gaps_of(expected, found), scale, _largest(given[i], found), *distances
 
 
-def _cells(values: Values, axis: int, start: int, stop: int) -> Values:
+def _cells(values: HostArray, axis: int, start: int, stop: int) -> HostArray:
     return values[(*[slice(None)] * axis, slice(start, stop))]
 
 
-def _as_numbers(values: Values) -> Values:
+def _as_numbers(values: HostArray) -> HostArray:
     return np.asarray(values, complex if values.dtype.kind == "c" else float)
 
 
-def gaps_of(expected: Values, found: Values) -> Values:
+def gaps_of(expected: HostArray, found: HostArray) -> HostArray:
     """Real numbers, which keep a sign so that a lasting gap can be told from a random one."""
     if expected.dtype.kind not in "biufc":
         return np.asarray((expected != found) & (expected == expected), float)
@@ -138,6 +138,6 @@ def gaps_of(expected: Values, found: Values) -> Values:
     return np.asarray(np.nan_to_num(gaps.real + np.pi * gaps.imag, posinf=0, neginf=0))
 
 
-def _largest(*arrays: Values) -> float:
+def _largest(*arrays: HostArray) -> float:
     sizes = (abs(_as_numbers(x)) for x in arrays if x.dtype.kind in "biufc")
     return max((float(x.max(initial=0, where=np.isfinite(x))) for x in sizes), default=0)

@@ -184,7 +184,7 @@ class _Sweep:
             is_near = stop + reach > length if side else start < reach
             if not is_near or kind in ("periodic", "none"):
                 continue
-            window, read = self._state[field], self._tiles.read_for(field, left)
+            window, read = self._state[field], self._tiles.cells_read(field, left)
             for cells, along in _margins(axis, length, depth, side, kind):
                 box = tuple(cells if i == axis else (-FAR, FAR) for i in range(len(self._box)))
                 if along is None:

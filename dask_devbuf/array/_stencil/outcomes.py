@@ -34,7 +34,7 @@ class Outcome(NamedTuple):
     is_checked: bool
 
 
-def tried(scheme: Scheme, dtypes: Sequence[DType], chunks: Chunks) -> Outcome:
+def infer_outcome(scheme: Scheme, dtypes: Sequence[DType], chunks: Chunks) -> Outcome:
     """While the graph is built, and so with no device."""
     with suppress(CannotFuse):
         return Outcome(trace_step(scheme, dtypes).dtypes, True)

@@ -22,12 +22,12 @@ from dask_devbuf._kernels.nodes import DType
 from dask_devbuf._kernels.stencil.refusals import DependsOnTile, keeps_state, past_bare_edge
 from dask_devbuf._kernels.stencil.scheme import Scheme
 from dask_devbuf._kernels.stencil.state import require_stateless
-from dask_devbuf.array._stencil.comparison import NEAR, Rejected, Stepper, gaps_of
+from dask_devbuf.array._stencil.comparison import NEAR, SampleError, Stepper, gaps_of
 from dask_devbuf.array._stencil.real_samples import bounds_of, clipped, windows
 from dask_devbuf.array._stencil.samples import (
     SHORT_AXIS,
-    Sample,
-    Values,
+    HostArray,
+    ProbeSample,
     cut_axes,
     jittered,
     samples_for,
@@ -38,17 +38,17 @@ from dask_devbuf.array._stencil.samples import (
 #: A random difference keeps its sign so many times in one of 10**12 cells.
 REPEATS = 40
 #: The most samples of one axis that are kept, to be tried within the range of the real data.
-MOST_SUSPECTS = 8
+MOST_PENDING = 8
 
 
 class Trial(NamedTuple):
     """A sample whose tiles differ from it, and what the other samples of its axis have shown."""
 
-    sample: Sample
+    sample: ProbeSample
     #: The largest difference in the middle of a tile, as a share of the values.
     noise: float
     #: Whether so many samples differ, and only near the cut, that rounding cannot be the cause.
-    is_plain: bool = False
+    is_certain: bool = False
 
 
 @dataclass
@@ -56,19 +56,19 @@ class Findings:
     #: The new dtypes of the fields that change. Empty if the function has taken no sample.
     dtypes: dict[int, DType] = field(default_factory=dict)
     #: These show a dependence on the tile, but on values that the real data may never have.
-    suspects: list[Trial] = field(default_factory=list)
+    pending: list[Trial] = field(default_factory=list)
     #: Whether only real data can show how far the function reads.
     needs_data: bool = False
 
     @property
     def is_settled(self) -> bool:
-        return not (self.suspects or self.needs_data)
+        return not (self.pending or self.needs_data)
 
 
 class Probe:
     """Its checks raise a ValueError if the function depends on its tiles."""
 
-    def __init__(self, scheme: Scheme, upload: Callable[[Values], Any]) -> None:
+    def __init__(self, scheme: Scheme, upload: Callable[[HostArray], Any]) -> None:
         self._scheme, self._stepper = scheme, Stepper(scheme, upload)
         self._random = np.random.default_rng(0)
 
@@ -82,11 +82,11 @@ class Probe:
             for sample in samples_for(scheme, dtypes, 0, longest, ends[0]):
                 try:
                     findings = Findings(self._step_twice(sample))
-                except Rejected:
+                except SampleError:
                     continue
                 for axis in cut_axes(scheme):
                     samples = samples_for(scheme, dtypes, axis, longest, ends[axis])
-                    self._weigh(self._trials(list(samples)), findings)
+                    self._judge(self._trials(list(samples)), findings)
                 # A scalar field may be the width of a filter.
                 findings.needs_data |= not all(any(each.spans) for each in scheme.fields)
                 return findings
@@ -98,10 +98,10 @@ class Probe:
 
         False if the function takes neither a sample nor a part of the chunks.
         """
-        trials, parts = [], list[Sample]()
-        if findings.suspects:
+        trials, parts = [], list[ProbeSample]()
+        if findings.pending:
             bounds = list(map(bounds_of, pieces))
-            trials += [t._replace(sample=clipped(t.sample, bounds)) for t in findings.suspects]
+            trials += [t._replace(sample=clipped(t.sample, bounds)) for t in findings.pending]
         for axis in cut_axes(self._scheme) if findings.needs_data else ():
             more = list(windows(self._scheme, [own[0] for own in pieces], axis))
             trials += self._trials(more)
@@ -109,15 +109,15 @@ class Probe:
         for trial in trials:
             if refusal := self._refusal(trial):
                 raise refusal
-        return bool(findings.dtypes) or not parts or any(map(self._takes, parts))
+        return bool(findings.dtypes) or not parts or any(map(self._accepts, parts))
 
-    def _takes(self, sample: Sample) -> bool:
-        with suppress(Rejected):
+    def _accepts(self, sample: ProbeSample) -> bool:
+        with suppress(SampleError):
             self._stepper.compare(sample)
             return True
         return False
 
-    def _step_twice(self, sample: Sample) -> dict[int, DType]:
+    def _step_twice(self, sample: ProbeSample) -> dict[int, DType]:
         first, second = (self._stepper.step(sample.fields) for _ in range(2))
         require_stateless(self._scheme.func, lambda: self._stepper.step(sample.fields))
         for i in () if self._scheme.seed else first.keys() & second.keys():
@@ -127,46 +127,46 @@ class Probe:
                 raise keeps_state()
         return {i: values.dtype for i, values in first.items()}
 
-    def _trials(self, samples: list[Sample]) -> list[Trial]:
+    def _trials(self, samples: list[ProbeSample]) -> list[Trial]:
         found = []
         for sample in samples:
-            with suppress(Rejected):
+            with suppress(SampleError):
                 difference = self._stepper.compare(sample)
                 # No jitter breaks the ties in a plateau of exact values.
-                is_tied = sample.exact and sample.is_step and difference.noise()
+                is_tied = sample.exact and sample.has_plateaus and difference.noise()
                 if difference.gaps.any() and not is_tied:
                     found.append((sample, difference))
         # Rounding errors and random draws show in every part of a tile, and a reach near its ends.
         noise = max((difference.noise() for _, difference in found), default=0)
-        is_plain = not noise and len({id(x.fields) for x, _ in found if not x.is_step}) >= 3
-        return [Trial(x, noise, is_plain) for x, each in found if each.beyond(noise).any()]
+        is_certain = not noise and len({id(x.fields) for x, _ in found if not x.has_plateaus}) >= 3
+        return [Trial(x, noise, is_certain) for x, each in found if each.beyond(noise).any()]
 
-    def _weigh(self, trials: list[Trial], findings: Findings) -> None:
+    def _judge(self, trials: list[Trial], findings: Findings) -> None:
         """Raise if the function is wrong whatever the data, and else add to the *findings*."""
-        suspects: dict[int, tuple[Trial, ValueError]] = {}
+        pending: dict[int, tuple[Trial, ValueError]] = {}
         for trial in trials:
             fields = trial.sample.fields
             is_small = all((abs(x) <= 1).all() for x in fields if x.dtype.kind in "iuf")
-            is_spare = not is_small and (id(fields) in suspects or len(suspects) == MOST_SUSPECTS)
-            if is_spare or not (refusal := self._refusal(trial)):
+            is_extra = not is_small and (id(fields) in pending or len(pending) == MOST_PENDING)
+            if is_extra or not (refusal := self._refusal(trial)):
                 continue
             if self._reach_follows_data(trial):
                 findings.needs_data = True
                 break
             if is_small:
                 raise refusal
-            suspects[id(fields)] = trial, refusal
-        refusals = [refusal for _, refusal in suspects.values()]
+            pending[id(fields)] = trial, refusal
+        refusals = [refusal for _, refusal in pending.values()]
         if refusals and not any(isinstance(refusal, DependsOnTile) for refusal in refusals):
             # A filter is too wide for its depth even if the data never passes its threshold.
             raise refusals[0]
-        findings.suspects += [trial for trial, _ in suspects.values()]
+        findings.pending += [trial for trial, _ in pending.values()]
 
     def _refusal(self, trial: Trial) -> ValueError | None:
         try:
             difference = self._stepper.compare(trial.sample)
-            cells = self._lasting(trial, np.sign(difference.gaps) * difference.beyond(trial.noise))
-        except Rejected:
+            cells = self._stable(trial, np.sign(difference.gaps) * difference.beyond(trial.noise))
+        except SampleError:
             return None
         if not cells.any():
             return None
@@ -187,23 +187,23 @@ class Probe:
             "all of its tile"
         )
 
-    def _lasting(self, trial: Trial, signs: Values) -> Values:
+    def _stable(self, trial: Trial, signs: HostArray) -> HostArray:
         """The cells whose difference has these *signs* whenever the sample is jittered."""
         # At a tie between integers, rounding decides. Jitter rules that out, but it also hides
         # the reach of a function that counts cells.
-        integers = not trial.is_plain
+        integers = not trial.is_certain
         for _ in range(REPEATS):
             if not signs.any():
                 break
             try:
                 again = self._stepper.compare(jittered(trial.sample, self._random, integers))
-            except Rejected:
+            except SampleError:
                 if not integers:
                     raise
                 integers = False
                 continue
             if again.gaps.shape != signs.shape:
-                raise Rejected
+                raise SampleError
             signs = signs * (np.sign(again.gaps) == signs) * again.beyond(trial.noise)
         return np.asarray(signs != 0)
 
@@ -223,11 +223,11 @@ class Probe:
                     return True
         return False
 
-    def _extent(self, sample: Sample, noise: float) -> str:
+    def _extent(self, sample: ProbeSample, noise: float) -> str:
         """How far from the cut the tiles differ from the sample."""
         try:
             difference = self._stepper.compare(sample)
-        except Rejected:
+        except SampleError:
             # It may have indexed beyond its tile.
             return "far"
         if not (cells := difference.beyond(noise)).any():

@@ -9,7 +9,7 @@ import numpy as np
 from dask_devbuf._backends.protocol import Array
 from dask_devbuf._kernels.stencil.scheme import Scheme
 from dask_devbuf.array._chunks import on_host, slices
-from dask_devbuf.array._stencil.samples import Sample, cut_axes, sample_shape
+from dask_devbuf.array._stencil.samples import ProbeSample, cut_axes, sample_shape
 
 #: The least and the greatest value of a field, or None if any value may occur.
 Bounds = tuple[float, float] | None
@@ -22,7 +22,7 @@ def bounds_of(pieces: Sequence[Array]) -> Bounds:
     return None if np.isnan(ends).any() else (ends.min(), ends.max())
 
 
-def clipped(sample: Sample, bounds: Sequence[Bounds]) -> Sample:
+def clipped(sample: ProbeSample, bounds: Sequence[Bounds]) -> ProbeSample:
     fields = []
     for x, ends in zip(sample.fields, bounds, strict=True):
         if ends is not None:
@@ -36,7 +36,7 @@ def clipped(sample: Sample, bounds: Sequence[Bounds]) -> Sample:
     return sample._replace(fields=fields)
 
 
-def windows(scheme: Scheme, chunks: Sequence[Array], axis: int) -> Iterator[Sample]:
+def windows(scheme: Scheme, chunks: Sequence[Array], axis: int) -> Iterator[ProbeSample]:
     """Parts of the *chunks*, which are cut on *axis* beside each field's extremes."""
     shape = np.broadcast_shapes(*(x.shape for x in chunks))
     lengths = np.minimum(shape, sample_shape(scheme, axis, max(shape)))
@@ -59,4 +59,4 @@ def windows(scheme: Scheme, chunks: Sequence[Array], axis: int) -> Iterator[Samp
         for cut in {
             np.clip(centre[axis] - starts[axis] + by, margins[axis], last) for by in (0, 1)
         }:
-            yield Sample(fields, axis, int(cut))
+            yield ProbeSample(fields, axis, int(cut))

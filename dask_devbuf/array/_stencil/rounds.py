@@ -93,25 +93,25 @@ class Rounds:
         self._tasks: Graph = {}
 
     def build(
-        self, steps: int, dtypes: DTypes, after: Callable[[DTypes, int], DTypes]
+        self, steps: int, dtypes: DTypes, dtypes_after: Callable[[DTypes, int], DTypes]
     ) -> dict[int, DaskArray]:
         """The fields that change. *after* gives the dtypes so many steps later."""
         scheme, token = self._scheme, tokenize(self._scheme, self._arrays, steps, self._changing)
         scheme, rounds = replace(scheme, token=token), count_rounds(scheme, self._chunks, steps)
         longest = -(-steps // rounds)
         around = self._neighbours(longest)
-        constants = {index: self._given(self._constant, index) for index in self._boxes}
+        constants = {index: self._input_refs(self._constant, index) for index in self._boxes}
         # These are no reason to keep a sweep on a worker, so they are not named as halos are.
-        lasting = self._pack(f"stencil-faces-{token}", self._constant, longest, constants)
-        state = {index: self._given(self._changing, index) for index in self._boxes}
+        constant_packs = self._pack(f"stencil-faces-{token}", self._constant, longest, constants)
+        state = {index: self._input_refs(self._changing, index) for index in self._boxes}
         for done in range(rounds):
             now = (done + 1) * steps // rounds - done * steps // rounds
-            dtypes, own = after(dtypes, now), tokenize(token, done)
+            dtypes, own = dtypes_after(dtypes, now), tokenize(token, done)
             declared = {i: dtypes[i] for i in self._changing}
             if scheme.seed:
                 scheme = replace(scheme, seed=(*self._scheme.seed, done))
             name = f"stencil-{funcname(scheme.func)}-{own}"
-            packs = [*self._pack(HALO + own, self._changing, now, state), *lasting]
+            packs = [*self._pack(HALO + own, self._changing, now, state), *constant_packs]
             for index, box in self._boxes.items():
                 # A chunk's own halo is among them so that `placement` can keep the two together.
                 halos = _refs((pack, *other) for pack in packs for other in around[index])
@@ -120,7 +120,7 @@ class Rounds:
                 (state[index],) = _refs([key])
         return self._results(name, declared)
 
-    def _given(self, fields: Sequence[int], index: ChunkIndex) -> Any:
+    def _input_refs(self, fields: Sequence[int], index: ChunkIndex) -> Any:
         keys = []
         for i in fields:
             field, x = self._scheme.fields[i], self._arrays[i]
@@ -174,7 +174,7 @@ class Rounds:
                 self._tasks.update(empty_chunks(name, x.chunks, dtype))
             else:
                 name = f"stencil-field-{tokenize(last, i)}"
-                tasks = self._picked(name, last, i, position) | empty_chunks(name, x.chunks, dtype)
+                tasks = self._picks(name, last, i, position) | empty_chunks(name, x.chunks, dtype)
                 layers, needs = (
                     {**shared.layers, name: tasks},
                     {**shared.dependencies, name: {last}},
@@ -183,7 +183,7 @@ class Rounds:
             results[i] = DaskArray(graph, name, x.chunks, meta=device_meta(x.ndim, dtype))
         return results
 
-    def _picked(self, name: str, last: str, field: int, position: int) -> Graph:
+    def _picks(self, name: str, last: str, field: int, position: int) -> Graph:
         x, tasks = self._arrays[field], {}
         if x.size and not self._boxes:
             raise ValueError("a field that changes has cells, but the others have none")

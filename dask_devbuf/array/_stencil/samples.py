@@ -26,7 +26,7 @@ SHORT_AXIS = 64
 #: The cells that each of a sample's two tiles keeps along the axis that is cut.
 TILE = 48
 #: A sample has about so many kept cells across that axis.
-ACROSS = 24
+CROSS_SECTION = 24
 #: With fewer, a sample of scattered cells is cut in so many more places on each side.
 OTHER_CUTS = 8
 #: The samples of one axis have about so many cells in all, and the longest so many.
@@ -39,21 +39,21 @@ MOST_CONSTANTS = 12
 #: Noise is no larger than this, since a function that iterates might never converge on it.
 LARGEST = 1e6
 
-Values = NDArray[Any]
+HostArray = NDArray[Any]
 
 
-class Sample(NamedTuple):
+class ProbeSample(NamedTuple):
     #: Each field, with all the axes.
-    fields: list[Values]
+    fields: list[HostArray]
     #: Where it is cut in two.
     axis: int
     cut: int
     #: The values that the function may compare for equality, and that must stay exact.
     exact: Sequence[Any] = ()
     #: Whether it shows a reach only if its cells happen to lie right at the cut.
-    is_chancy: bool = False
+    is_scattered: bool = False
     #: Whether it has two plateaus, which meet near the cut.
-    is_step: bool = False
+    has_plateaus: bool = False
 
 
 def cut_axes(scheme: Scheme) -> list[int]:
@@ -69,7 +69,7 @@ def cut_axes(scheme: Scheme) -> list[int]:
 def sample_shape(scheme: Scheme, axis: int, longest: int) -> Shape:
     """For a cut on *axis*, with at most *longest* cells on an axis that is given whole."""
     axes = cut_axes(scheme)
-    across = math.ceil(ACROSS ** (1 / max(len(axes) - 1, 1)))
+    across = math.ceil(CROSS_SECTION ** (1 / max(len(axes) - 1, 1)))
     return tuple(
         2 * depth + (2 * TILE if i == axis else across) if i in axes else min(length, longest)
         for i, (length, depth) in enumerate(zip(scheme.shape, scheme.depths, strict=True))
@@ -78,13 +78,13 @@ def sample_shape(scheme: Scheme, axis: int, longest: int) -> Shape:
 
 def samples_for(
     scheme: Scheme, dtypes: Sequence[DType], axis: int, longest: int, ends: tuple[int, int]
-) -> Iterator[Sample]:
+) -> Iterator[ProbeSample]:
     """*ends* has the lengths of the first and the last chunk on *axis*."""
     shape = sample_shape(scheme, axis, longest)
     cells, sampler = max(math.prod(shape), 1), _Sampler(scheme, dtypes, shape, axis)
     count = max(MOST_CELLS // cells, FEWEST_SAMPLES)
     for sample in itertools.islice(sampler.samples(_constants(scheme.func)), count):
-        shifts = OTHER_CUTS * (sample.is_chancy and cells < ACROSS * shape[axis])
+        shifts = OTHER_CUTS * (sample.is_scattered and cells < CROSS_SECTION * shape[axis])
         yield from (sample._replace(cut=sample.cut + by) for by in range(-shifts, shifts + 1))
     for side, length in enumerate(ends):
         if scheme.is_bare(axis, side):
@@ -118,13 +118,13 @@ class _Sampler:
         self._scheme, self._dtypes, self._shape, self._axis = scheme, dtypes, shape, axis
         self._random = np.random.default_rng(axis)
 
-    def samples(self, constants: Sequence[float]) -> Iterator[Sample]:
+    def samples(self, constants: Sequence[float]) -> Iterator[ProbeSample]:
         """The most telling come first."""
         # A function may depend on whether a tile starts at an odd or an even cell.
         cuts = itertools.cycle([self._shape[self._axis] // 2 + shift for shift in (1, 0, -1, -2)])
         yield self.noise(next(cuts), least=0.5)
         for is_hole, side in itertools.product((False, True), (0, 1)):
-            yield self._step(next(cuts), side, is_hole)
+            yield self._plateaus(next(cuts), side, is_hole)
         for share in (0.2, 0.8, 0.5, 0.05, 0.95):
             yield self._sparse(next(cuts), share)
         yield self.noise(next(cuts))
@@ -140,12 +140,12 @@ class _Sampler:
                     yield noise
         for value in constants:
             yield self._sprinkled(next(cuts), value)
-            yield self._across(next(cuts), value)
+            yield self._straddling(next(cuts), value)
             for side, is_hole in enumerate((False, True)):
-                yield self._step(next(cuts), side, is_hole, value)
-                yield self._step(next(cuts), 1 - side, is_hole, value, is_exact=True)
+                yield self._plateaus(next(cuts), side, is_hole, value)
+                yield self._plateaus(next(cuts), 1 - side, is_hole, value, is_exact=True)
 
-    def noise(self, cut: int, scale: float | None = None, *, least: float = 0) -> Sample:
+    def noise(self, cut: int, scale: float | None = None, *, least: float = 0) -> ProbeSample:
         """With no *scale*, floats go up to 1 and integers up to 100. *least* scales too."""
         fields = []
         for i, dtype in enumerate(self._dtypes):
@@ -158,19 +158,19 @@ class _Sampler:
                 # The two sides differ in every statistic.
                 values = values * self._by_side(i, cut, 0.6, 1) * largest
             fields.append(self._typed(i, values))
-        return Sample(fields, self._axis, cut)
+        return ProbeSample(fields, self._axis, cut)
 
-    def _sparse(self, cut: int, share: float) -> Sample:
+    def _sparse(self, cut: int, share: float) -> ProbeSample:
         """This *share* of the cells is not zero."""
         fields = [
             self._typed(i, self._above(i, 0) * (self._uniform(i) < share))
             for i in range(len(self._dtypes))
         ]
-        return Sample(fields, self._axis, cut, is_chancy=True)
+        return ProbeSample(fields, self._axis, cut, is_scattered=True)
 
-    def _step(
+    def _plateaus(
         self, cut: int, side: int, is_hole: bool, value: float = 0, *, is_exact: bool = False
-    ) -> Sample:
+    ) -> ProbeSample:
         """The tile on one *side* is empty, and the rest just over *value*; a hole is the reverse.
 
         If it *is_exact*, they are noise and the value itself.
@@ -179,31 +179,31 @@ class _Sampler:
         shares = (1, 0) if bool(side) != is_hole else (0, 1)
         masks = [self._by_side(i, edge, *shares) for i in range(len(self._dtypes))]
         if is_exact:
-            return self._with_value(cut, value, masks)._replace(is_step=True)
+            return self._with_value(cut, value, masks)._replace(has_plateaus=True)
         fields = [self._typed(i, self._above(i, value) * mask) for i, mask in enumerate(masks)]
-        return Sample(fields, self._axis, cut, is_step=True)
+        return ProbeSample(fields, self._axis, cut, has_plateaus=True)
 
-    def _across(self, cut: int, value: float) -> Sample:
+    def _straddling(self, cut: int, value: float) -> ProbeSample:
         """The first tile stays well short of *value* without being zero, and the rest passes it."""
         edge = cut + self._scheme.depths[self._axis]
         fields = [
             self._typed(i, self._above(i, value) * self._by_side(i, edge, 0.5, 1))
             for i in range(len(self._dtypes))
         ]
-        return Sample(fields, self._axis, cut, is_step=True)
+        return ProbeSample(fields, self._axis, cut, has_plateaus=True)
 
-    def _sprinkled(self, cut: int, value: float) -> Sample:
+    def _sprinkled(self, cut: int, value: float) -> ProbeSample:
         masks = [self._uniform(i) < 0.15 for i in range(len(self._dtypes))]
-        return self._with_value(cut, value, masks)._replace(is_chancy=True)
+        return self._with_value(cut, value, masks)._replace(is_scattered=True)
 
-    def _with_value(self, cut: int, value: float, masks: Sequence[Any]) -> Sample:
+    def _with_value(self, cut: int, value: float, masks: Sequence[Any]) -> ProbeSample:
         """Noise, with *value* in each field where its mask says."""
         fields = self.noise(cut).fields
         for i, (x, mask) in enumerate(zip(fields, masks, strict=True)):
             kinds = "fc" if math.isnan(value) else "iufc"
             if x.dtype.kind in kinds and not self._is_parameter(i):
                 fields[i] = np.where(mask, _converted(np.array(value, float), x.dtype), x)
-        return Sample(
+        return ProbeSample(
             fields,
             self._axis,
             cut,
@@ -211,14 +211,14 @@ class _Sampler:
             + [value],
         )
 
-    def _above(self, field: int, value: float) -> Values:
+    def _above(self, field: int, value: float) -> HostArray:
         """Values that are a little further from zero than *value*."""
         spread = self._uniform(field)
         if self._dtypes[field].kind not in "fc":
             return np.full_like(spread, np.nan_to_num(value) + math.copysign(1, value))
         return value * (1.01 + spread / 100) if abs(value) > 0 else (1 + spread) / 2
 
-    def _uniform(self, field: int) -> Values:
+    def _uniform(self, field: int) -> HostArray:
         spans = self._scheme.fields[field].spans
         return self._random.random(
             [n if own else 1 for n, own in zip(self._shape, spans, strict=True)]
@@ -235,7 +235,7 @@ class _Sampler:
     def _is_parameter(self, field: int) -> bool:
         return not any(self._scheme.fields[field].spans)
 
-    def _typed(self, field: int, values: Values) -> Values:
+    def _typed(self, field: int, values: HostArray) -> HostArray:
         dtype = self._dtypes[field]
         if self._is_parameter(field):
             # It may be a count of iterations or a divisor.
@@ -245,7 +245,7 @@ class _Sampler:
         )
 
 
-def _converted(values: Values, dtype: DType) -> Values:
+def _converted(values: HostArray, dtype: DType) -> HostArray:
     """What does not fit becomes the nearest value that does."""
     if dtype.kind in "iu":
         limits = np.iinfo(dtype)
@@ -253,14 +253,14 @@ def _converted(values: Values, dtype: DType) -> Values:
     return np.asarray(values if dtype.kind in "biufc" else values.astype(np.int64)).astype(dtype)
 
 
-def scaled(sample: Sample, field: int, factor: float) -> Sample:
+def scaled(sample: ProbeSample, field: int, factor: float) -> ProbeSample:
     fields = list(sample.fields)
     if (x := fields[field]).dtype.kind in "iufc":
         fields[field] = np.where(np.isin(x, sample.exact), x, _converted(x * factor, x.dtype))
     return sample._replace(fields=fields)
 
 
-def with_ramp(sample: Sample, field: int) -> Sample:
+def with_ramp(sample: ProbeSample, field: int) -> ProbeSample:
     """With a field that rises evenly along each of its axes."""
     fields, x = list(sample.fields), sample.fields[field]
     if x.dtype.kind in "iuf":
@@ -268,7 +268,7 @@ def with_ramp(sample: Sample, field: int) -> Sample:
     return sample._replace(fields=fields)
 
 
-def jittered(sample: Sample, random: np.random.Generator, integers: bool) -> Sample:
+def jittered(sample: ProbeSample, random: np.random.Generator, integers: bool) -> ProbeSample:
     """Slightly other floats, and if *integers*, floats in place of those and of booleans.
 
     That breaks ties, and changes every rounding error.

@@ -20,16 +20,16 @@ from dask_devbuf._kernels.stencil.terms import Mapping, identity
 Positions = NDArray[np.int64]
 
 
-class Boxes(NamedTuple):
+class TileBoxes(NamedTuple):
     """One for each tile. Some may be empty."""
 
     low: Positions
     high: Positions
 
 
-def clipped(boxes: Boxes, box: Box) -> Boxes:
+def clipped(boxes: TileBoxes, box: Box) -> TileBoxes:
     low, high = np.array(box, np.int64).reshape(len(box), 2).T
-    return Boxes(np.maximum(boxes.low, low), np.minimum(boxes.high, high))
+    return TileBoxes(np.maximum(boxes.low, low), np.minimum(boxes.high, high))
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +45,7 @@ def window_at(array: Array, box: Box) -> Window:
 
 
 #: A window, and where in it each cell of a box reads or writes.
-Access = tuple[Window, Mapping]
+WindowAccess = tuple[Window, Mapping]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -56,12 +56,12 @@ def _as_columns(mapping: Mapping) -> tuple[Positions, Positions, Positions]:
     return axes, steps, firsts
 
 
-class _Work(NamedTuple):
+class _PendingJob(NamedTuple):
     program: Program
     scalars: tuple[np.generic, ...]
-    accesses: tuple[Access, ...]
+    accesses: tuple[WindowAccess, ...]
     #: Each time that it was added: how much had been added before, and its boxes.
-    uses: list[tuple[int, Boxes]]
+    uses: list[tuple[int, TileBoxes]]
 
 
 class Schedule:
@@ -70,15 +70,15 @@ class Schedule:
     def __init__(self, ring: int | None) -> None:
         """On the axis *ring*, positions in scratch memory wrap round."""
         self._ring = ring
-        self._work: dict[object, _Work] = {}
+        self._work: dict[object, _PendingJob] = {}
         self._added = 0
 
     def add(
         self,
         program: Program,
         scalars: tuple[np.generic, ...],
-        boxes: Boxes,
-        inputs: Sequence[Access],
+        boxes: TileBoxes,
+        inputs: Sequence[WindowAccess],
         outputs: Sequence[Window],
         *,
         kind: object = None,
@@ -87,14 +87,14 @@ class Schedule:
         everything = identity(boxes.low.shape[1])
         accesses = (*inputs, *((window, everything) for window in outputs))
         key = id(program), tuple(x.tobytes() for x in scalars), accesses, kind
-        work = self._work.setdefault(key, _Work(program, scalars, accesses, []))
+        work = self._work.setdefault(key, _PendingJob(program, scalars, accesses, []))
         work.uses.append((self._added, boxes))
         self._added += 1
 
-    def copy(self, boxes: Boxes, source: Access, target: Window) -> None:
+    def copy(self, boxes: TileBoxes, source: WindowAccess, target: Window) -> None:
         self.add(copying(target.array.dtype), (), boxes, [source], [target])
 
-    def fill(self, boxes: Boxes, value: Any, target: Window, axis: int) -> None:
+    def fill(self, boxes: TileBoxes, value: Any, target: Window, axis: int) -> None:
         """The boxes are thin on *axis*."""
         dtype = target.array.dtype
         cell: Any = np.array(value if dtype.kind == "c" else np.real(value), dtype)[()]
@@ -104,7 +104,7 @@ class Schedule:
     def jobs(self) -> list[Job]:
         return [job for work in self._work.values() if (job := self._job(work))]
 
-    def _job(self, work: _Work) -> Job | None:
+    def _job(self, work: _PendingJob) -> Job | None:
         low = np.stack([boxes.low for _, boxes in work.uses])
         shapes = np.stack([boxes.high for _, boxes in work.uses]) - low
         uses, tiles = np.nonzero((shapes > 0).all(axis=2))

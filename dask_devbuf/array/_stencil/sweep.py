@@ -43,10 +43,10 @@ def sweep(
             with_all_axes(given[order.index(i)], field.ndim, field.part(box))
             for i, field in enumerate(scheme.fields)
         ]
-        return _swept(scheme, box, steps, declared, surroundings(scheme, box, steps, chunks, halos))
+        return _sweep(scheme, box, steps, declared, surroundings(scheme, box, steps, chunks, halos))
 
 
-def _swept(
+def _sweep(
     scheme: Scheme, box: Box, steps: int, declared: Mapping[int, DType], pieces: list[list[Placed]]
 ) -> Any:
     device = current_device()

@@ -41,7 +41,7 @@ class Room(NamedTuple):
 def tile_shape(shape: Shape, halos: Sequence[int], whole: Sequence[bool], room: Room) -> list[int]:
     """A part of a chunk of *shape*, with the *whole* axes from end to end."""
     free = [axis for axis in range(len(shape)) if not whole[axis]]
-    tile = _quickest(shape, halos, free, room.best)
+    tile = _fastest_tile(shape, halos, free, room.best)
     while math.prod(n + 2 * halo for n, halo in zip(tile, halos, strict=True)) > room.most:
         # Once a tile is mostly halo, a smaller one saves next to nothing.
         if not (wide := [axis for axis in free if tile[axis] > max(halos[axis], 1)]):
@@ -51,7 +51,7 @@ def tile_shape(shape: Shape, halos: Sequence[int], whole: Sequence[bool], room: 
     return tile
 
 
-def _quickest(shape: Shape, halos: Sequence[int], free: Sequence[int], size: int) -> list[int]:
+def _fastest_tile(shape: Shape, halos: Sequence[int], free: Sequence[int], size: int) -> list[int]:
     """About *size* cells, which only the *free* axes may cut short."""
     last = len(shape) - 1
     tile = [1 if axis in free else length for axis, length in enumerate(shape)]

@@ -15,7 +15,7 @@ import numpy as np
 from dask_devbuf._kernels.layout import Box, Shape
 from dask_devbuf._kernels.stencil.scheme import Scheme
 from dask_devbuf.array._chunks import shape_of, split
-from dask_devbuf.array._stencil.schedule import Boxes, Positions, clipped
+from dask_devbuf.array._stencil.schedule import Positions, TileBoxes, clipped
 from dask_devbuf.array._stencil.tiles import Room, tile_shape
 
 #: A wavefront needs a halo on this many axes, and this many cells in a plane of the chunk.
@@ -24,32 +24,32 @@ FEWEST_AXES = 3
 SMALLEST_PLANE = 4096
 
 
-class Blocks:
+class Tiling:
     #: The axis on which scratch memory is a ring.
     ring: int | None = None
 
-    def __init__(self, scheme: Scheme, box: Box, steps: int, tiles: Boxes) -> None:
+    def __init__(self, scheme: Scheme, box: Box, steps: int, tiles: TileBoxes) -> None:
         self._scheme, self._box, self._steps, self._tiles = scheme, box, steps, tiles
         self._depths = np.array(scheme.depths, np.int64)
         #: How far the first cell of a tile lies further on, for each step that is to come.
         self._lead = -self._depths
-        self._reaches: dict[tuple[int, int], Boxes] = {}
+        self._reaches: dict[tuple[int, int], TileBoxes] = {}
 
-    def reach(self, field: int, steps: int) -> Boxes:
+    def reach(self, field: int, steps: int) -> TileBoxes:
         """The cells of *field* that each tile makes, with so many *steps* still to come."""
         if (field, steps) not in self._reaches:
             own, (low, high) = self._scheme.fields[field], self._tiles
             low = (low + self._lead * steps) * own.spans
             high = np.where(own.spans, high + self._depths * steps, 1)
             limits = self._scheme.reach(own, self._box, steps)
-            self._reaches[field, steps] = clipped(Boxes(low, high), limits)
+            self._reaches[field, steps] = clipped(TileBoxes(low, high), limits)
         return self._reaches[field, steps]
 
-    def read_for(self, field: int, left: int) -> Boxes:
+    def cells_read(self, field: int, left: int) -> TileBoxes:
         """The cells whose boundary a step needs written, with *left* more steps to come."""
         low, high = self.reach(field, left)
         cells = self._depths * self._scheme.fields[field].spans
-        return Boxes(low - cells, high + cells)
+        return TileBoxes(low - cells, high + cells)
 
     def scratch(self, spans: Sequence[bool]) -> tuple[Positions, Positions]:
         """The shape of memory for any field with these *spans*, and where it lies for each tile."""
@@ -63,30 +63,30 @@ class Blocks:
         return np.where(spans, (high - low).max(0), 1), low * spans
 
 
-class Wavefront(Blocks):
+class Wavefront(Tiling):
     ring: int
 
-    def __init__(self, scheme: Scheme, box: Box, steps: int, columns: Boxes, axis: int) -> None:
+    def __init__(self, scheme: Scheme, box: Box, steps: int, columns: TileBoxes, axis: int) -> None:
         """The *columns* run through the whole chunk on *axis*."""
         start, stop = box[axis]
         planes = np.arange(start - 2 * scheme.depths[axis] * steps, stop)
         low, high = (np.repeat(corner, len(planes), axis=0) for corner in columns)
         low[:, axis] = np.tile(planes, len(columns.low))
         high[:, axis] = low[:, axis] + 1
-        super().__init__(scheme, box, steps, Boxes(low, high))
+        super().__init__(scheme, box, steps, TileBoxes(low, high))
         self.ring = axis
         self._lead[axis] = scheme.depths[axis]
 
-    def read_for(self, field: int, left: int) -> Boxes:
+    def cells_read(self, field: int, left: int) -> TileBoxes:
         own, axis, depth = self._scheme.fields[field], self.ring, self._depths[self.ring]
-        made, (low, high) = self.reach(field, left), super().read_for(field, left)
+        made, (low, high) = self.reach(field, left), super().cells_read(field, left)
         if own.spans[axis]:
             # After its first plane, a step meets only one new plane at a time.
             first, _ = self._scheme.reach(own, self._box, left)[axis]
             low[made.low[:, axis] > first, axis] += 2 * depth
             is_idle = made.low[:, axis] >= made.high[:, axis]
             high[is_idle, axis] = low[is_idle, axis]
-        return Boxes(low, high)
+        return TileBoxes(low, high)
 
     def scratch(self, spans: Sequence[bool]) -> tuple[Positions, Positions]:
         shape, origins = super().scratch(spans)
@@ -104,7 +104,7 @@ def tiling(
     room: Room,
     *,
     calls_are_cheap: bool,
-) -> Blocks:
+) -> Tiling:
     """Tiles of which each field's scratch memory has this *room*."""
     shape, halos = shape_of(box), [depth * steps for depth in scheme.depths]
     axes = [axis for axis, depth in enumerate(scheme.depths) if depth]
@@ -114,7 +114,7 @@ def tiling(
         tile = tile_shape((*shape[:axis], 1, *shape[axis + 1 :]), halos, whole, room.shared(planes))
         tile[axis] = shape[axis]
         return Wavefront(scheme, box, steps, _boxes(box, tile), axis)
-    return Blocks(scheme, box, steps, _boxes(box, tile_shape(shape, halos, whole, room)))
+    return Tiling(scheme, box, steps, _boxes(box, tile_shape(shape, halos, whole, room)))
 
 
 def _suits_a_wavefront(scheme: Scheme, shape: Shape, axis: int) -> bool:
@@ -123,7 +123,7 @@ def _suits_a_wavefront(scheme: Scheme, shape: Shape, axis: int) -> bool:
     return is_long and math.prod(shape[axis + 1 :]) >= SMALLEST_PLANE
 
 
-def _boxes(box: Box, tile: Sequence[int]) -> Boxes:
+def _boxes(box: Box, tile: Sequence[int]) -> TileBoxes:
     tiles = list(split(box, tile))
     bounds = np.array(tiles, np.int64).reshape(len(tiles), len(box), 2)
-    return Boxes(bounds[..., 0], bounds[..., 1])
+    return TileBoxes(bounds[..., 0], bounds[..., 1])
