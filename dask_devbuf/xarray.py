@@ -27,21 +27,21 @@ _Labelled = TypeVar("_Labelled", xr.Dataset, xr.DataArray)
 
 
 class _Accessor(Generic[_Labelled]):
-    """Each method gives a new object, with the same attributes and encoding."""
+    """The shared methods. Each returns a new object, with the same attributes and encoding."""
 
     def __init__(self, labelled: _Labelled) -> None:
         self._labelled: _Labelled = labelled
 
     def to_device(self) -> _Labelled:
-        """The numeric data variables on the device. Coordinates and scalars stay as they are."""
+        """Move the numeric data variables to the device. Coordinates and scalars do not move."""
         return self._map(_to_device, coords=False)
 
     def to_host(self) -> _Labelled:
-        """Every variable with NumPy chunks, or if it has been computed, as a NumPy array."""
+        """Give every chunked variable NumPy chunks, and make every computed one a NumPy array."""
         return self._map(_to_host, coords=True)
 
     def rechunk(self, chunks: Mapping[Hashable, Any] | None = None, **dims: Any) -> _Labelled:
-        """The data on the device, in other chunks along the dimensions that are named."""
+        """Move the data to the device, and rechunk it along the named dimensions."""
         wanted: dict[Any, Any] = dict(chunks or {}) | dims
         _require_dims(wanted, self._labelled.dims)
 
@@ -54,7 +54,7 @@ class _Accessor(Generic[_Labelled]):
             return variable.chunk(own).data if variable.chunks else None
 
         result = self._map(rechunk, coords=False)
-        # xarray refuses to tell the chunks of an object whose variables disagree on them.
+        # Rechunk the coordinates too: xarray's `chunks` raises if the variables disagree.
         for name, coordinate in self._labelled.coords.items():
             if coordinate.chunks and (own := wanted.keys() & coordinate.dims):
                 sizes = _chunk_sizes(result)
@@ -63,7 +63,7 @@ class _Accessor(Generic[_Labelled]):
         return result
 
     def _map(self, new_data: Callable[[xr.Variable], Any], *, coords: bool) -> _Labelled:
-        """*new_data* gives None for a variable that is to stay as it is."""
+        """Copy the object, replacing each variable's data by *new_data*'s result unless None."""
         result = self._labelled.copy(deep=False)
         variables = _data_variables(result)
         if coords:
@@ -119,7 +119,7 @@ class _DatasetAccessor(_Accessor[xr.Dataset]):
             wanted.update(dataset.data_vars)
         if isinstance(func, functools.partial):
             wanted -= func.keywords.keys()
-        # The order of the tiles' axes follows from this one, and so must not depend on func.
+        # Keep the dataset's order: the tiles' axes follow it, and must not depend on func.
         if not (
             names := [name for name in (*dataset.data_vars, *dataset.coords) if name in wanted]
         ):
@@ -148,7 +148,7 @@ class _DataArrayAccessor(_Accessor[xr.DataArray]):
 
 
 def _keeping_units(new_data: Callable[[xr.Variable], Any], variable: xr.Variable) -> Any:
-    """A quantity of pint's stays one, around the new data."""
+    """Call *new_data*. A pint quantity is unwrapped first, and its units are put back after."""
     pint, held = sys.modules.get("pint"), held_by(variable)
     if not (pint and isinstance(held, pint.Quantity)):
         return new_data(variable)
@@ -188,7 +188,7 @@ def _to_device(variable: xr.Variable) -> Any:
         return None
     if variable.chunks is not None or _computed_on_device(variable):
         return dba.asarray(variable.data)
-    # Asking for its data would read all of a file into the client.
+    # Chunk the variable first, since `variable.data` would read a whole file into the client.
     preferred = variable.encoding.get("preferred_chunks", {})
     units = variable.encoding.get("shards") or [preferred.get(dim, 1) for dim in variable.dims]
     stored = tuple(units) if len(units) == variable.ndim else None

@@ -13,7 +13,7 @@ import dask_devbuf.array as dba
 #: Where each layer starts, as a share of the depth, and its speed in cells for each step.
 LAYERS = {0.0: 0.2, 0.6: 0.32, 0.8: 0.42}
 SOURCE_DEPTH = 0.3
-#: Those of a second derivative to fourth order, from the middle outwards.
+#: The weights of a fourth-order second derivative, from the middle cell outwards.
 WEIGHTS = (-5 / 2, 4 / 3, -1 / 12)
 STEPS_AT_A_TIME = 15
 CHECKED_STEPS = 3
@@ -65,7 +65,7 @@ def check_against_numpy(fields):
 
 
 def error_in_the_top_layer(fields, side):
-    """As a share of the pulse's height, while it has yet to meet a wall or the second layer."""
+    """The error relative to the pulse's height, before it meets a wall or the second layer."""
     steps = round(0.15 * side / LAYERS[0])
     exact = in_one_medium(side, steps)
     ours = dba.to_host(advance(fields, steps)["now"])

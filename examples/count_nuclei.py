@@ -20,7 +20,7 @@ SIGMA = 2
 
 
 def write_slide(path, copies):
-    """The haematoxylin stain, which marks nuclei, as a camera of 12 bits would give it."""
+    """Write the haematoxylin stain, which marks nuclei, as a 12-bit image."""
     stain = skimage.color.rgb2hed(skimage.data.immunohistochemistry())[..., 0]
     tile = (stain / stain.max() * 4095).astype("uint16")
     slide = np.pad(tile, (0, len(tile) * (copies - 1)), mode="symmetric")
@@ -29,9 +29,9 @@ def write_slide(path, copies):
 
 
 def find_nuclei(slide):
-    """Each pixel's label, and how many there are."""
+    """Return each pixel's label, and the number of nuclei."""
     smooth = ndfilters.gaussian_filter(slide.astype("float32"), SIGMA)
-    # label gives each chunk and each border a copy of the graph before it, so persist that.
+    # Persist the mask, since `label` copies its input's graph for each chunk and each border.
     mask = (smooth > smooth.mean() + 1.5 * smooth.std()).persist()
     return dask.persist(*ndmeasure.label(mask))
 

@@ -20,7 +20,7 @@ def laplacian(a):
 
 
 def step(u, v):
-    """Plain NumPy. On whole arrays it is the same step, since the edges wrap round."""
+    """One step in plain NumPy. It also works on whole arrays, since the edges wrap round."""
     reaction = u * v * v
     return {
         "u": u + U_SPREAD * laplacian(u) - reaction + FEED * (1 - u),
@@ -39,7 +39,7 @@ def advance(fields, steps):
 
 
 def seeded(side):
-    """Nothing but u, except for a few squares of v."""
+    """Make the starting fields: only u, except for a few squares of v."""
     random = np.random.default_rng(0)
     v = np.zeros((side, side), "float32")
     for row, column in random.integers(0, side, (side // 16, 2)):

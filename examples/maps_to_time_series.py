@@ -15,7 +15,7 @@ DAYS = 128
 
 
 def make_maps(path, side):
-    """A Zarr store with one chunk for each day, as a weather model writes it."""
+    """Write a Zarr store with one chunk for each day, as a weather model does."""
     noise = da.random.default_rng(0).normal(size=(DAYS, side, side), chunks=(1, -1, -1))
     season = 10 * np.sin(np.arange(DAYS) / DAYS * 2 * np.pi)[:, None, None]
     maps = xr.Dataset({"temperature": (("time", "y", "x"), noise + season)})

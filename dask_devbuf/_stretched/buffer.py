@@ -1,4 +1,9 @@
-"""The client's handle on a vector that is replicated over the workers."""
+"""The client's handle on a vector that is replicated over a cluster's workers.
+
+>>> with StretchedBuffer(1000, "f8") as vector:  # doctest: +SKIP
+...     vector.run(lambda array, start, stop: array[start:stop].fill(1))  # Each fills its range.
+...     vector.allgather()  # Now every worker's device copy is all ones.
+"""
 
 from __future__ import annotations
 
@@ -52,7 +57,7 @@ class StretchedBuffer:
         self._names = {address: info["name"] for address, info in workers.items()}
         self._ranges = make_ranges(self._size, self._names, ranges)
         self._name = f"stretched-{uuid.uuid4().hex}"
-        # The scheduler drops this key with the client, or with this object: the copies see that.
+        # The replicas free themselves when this key goes, with the client or with this object.
         self._token = self._client.scatter({self._name: 0}, workers=list(workers))[self._name]
         try:
             self._run(replica.create, self._size, self._dtype, self._ranges)
@@ -93,7 +98,7 @@ class StretchedBuffer:
         self._run(replica.call, "set", vector)
 
     def get(self) -> NDArray[Any]:
-        """The vector, with each range as its owner's device copy has it."""
+        """Return the vector, taking each range from its owner's device copy."""
         parts = self._run(replica.call, "get", next(iter(self._ranges)))
         vector: NDArray[Any] = np.array(parts.pop(next(iter(self._ranges))))
         for worker, part in parts.items():
@@ -101,7 +106,7 @@ class StretchedBuffer:
         return vector
 
     def run(self, func: Callable[..., Any], *args: Any) -> dict[str, Any]:
-        """Call ``func(array, start, stop, *args)`` on every worker; give the results by worker."""
+        """Call ``func(array, start, stop, *args)`` on every worker; return results by worker."""
         return self._run(replica.call, "run", cloudpickle.dumps((func, args)))
 
     def allgather(self) -> None:
@@ -117,7 +122,7 @@ class StretchedBuffer:
         self._run(replica.call, "read_from_device")
 
     def combine(self, worker: object) -> None:
-        """Copy the other workers' ranges from their mirrors into that of *worker*."""
+        """Copy the other workers' ranges from their mirrors into the mirror of *worker*."""
         target = find_worker(worker, self._names)
         self._run(replica.combine, workers=[target])
 
@@ -126,11 +131,11 @@ class StretchedBuffer:
         self._run(replica.copy_mirror, find_worker(worker, self._names))
 
     def device_array(self) -> Array:
-        """In a task: this worker's device copy."""
+        """Return this worker's device copy. Call it in a task."""
         return self._local_replica().device_array()
 
     def host_array(self) -> NDArray[Any]:
-        """In a task: this worker's mirror."""
+        """Return this worker's host mirror. Call it in a task."""
         return self._local_replica().host_array()
 
     def close(self) -> None:
@@ -148,11 +153,11 @@ class StretchedBuffer:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy in a task reaches the local arrays, and does not keep the buffer alive."""
+        """A pickled handle can reach its worker's arrays, but does not keep the buffer alive."""
         return {**vars(self), "_client": None, "_token": self._token and True}
 
     def __dask_tokenize__(self) -> str:
-        """The contents change, so a task that reads them must not be taken for an earlier one."""
+        """Return a new token each time: the contents change, so Dask must not reuse a result."""
         return uuid.uuid4().hex
 
     def __repr__(self) -> str:

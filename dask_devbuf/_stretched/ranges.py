@@ -1,4 +1,4 @@
-"""Which worker owns which elements."""
+"""Decides which worker owns which elements of a StretchedBuffer."""
 
 from __future__ import annotations
 

@@ -48,7 +48,7 @@ def find_replica(worker: Worker, name: str) -> Replica:
 
 
 class Replica:
-    """Its plain methods run on a task's thread, and its coroutines on the event loop."""
+    """A device copy and its host mirror. Coroutines run on the event loop, the rest on threads."""
 
     def __init__(self, agent: Agent, size: int, dtype: np.dtype[Any], ranges: Ranges) -> None:
         self.agent = agent
@@ -60,7 +60,7 @@ class Replica:
         self._storage = storage_of(self._buffer)
         self._mirror = agent.device.host_block(self._buffer.nbytes)
         self.whole = slice(0, self._buffer.nbytes)
-        #: `allgather` may pass the mirror by, which catches up before either copy is next used.
+        #: `allgather` may bypass the mirror, which is then refreshed before either copy is used.
         self._mirror_is_behind = False
         self._lock = threading.Lock()
         self._mirror[...] = 0
@@ -87,7 +87,7 @@ class Replica:
         return func(self.device_array(), *self.ranges[self._own], *args)
 
     def get(self, first: str) -> NDArray[Any]:
-        """This worker's range; from the worker *first* everything, for what nobody owns."""
+        """Download this worker's range. The worker *first* sends all, to cover unowned elements."""
         span = self.whole if self._own == first else self._span(self._own)
         return self._device.to_numpy(self._device_bytes(span)).view(self._buffer.dtype)
 
@@ -121,7 +121,7 @@ class Replica:
         self._device.upload_into(self._buffer.ptr + span.start, self._mirror[span])
 
     async def register(self, name: str) -> None:
-        """Be findable until closed, or until the client that holds the key *name* is gone."""
+        """Register as *name*, until closed or until the scheduler drops the key of that name."""
         worker = self.agent.worker
         self.agent.replicas[name] = self
         if "devbuf_range" not in worker.handlers:
@@ -181,7 +181,7 @@ class Replica:
             await self._work(self._buffer.nbytes, self.catch_up)
         others = [owner for owner, span in spans.items() if span.start < span.stop]
         fetches = [self._receive_from(name, owner, spans[owner], on_device) for owner in others]
-        # Every fetch ends before an error is raised, so none writes behind the caller's back.
+        # Wait for every fetch before raising, so that none writes after the call has returned.
         outcomes = await asyncio.gather(*fetches, return_exceptions=True)
         self._mirror_is_behind |= on_device
         lost = []
@@ -195,13 +195,13 @@ class Replica:
     async def _receive_from(self, name: str, owner: str, span: slice, on_device: bool) -> None:
         backend, direct = self._device.backend, on_device and self._device.direct
         rpc = self.agent.worker.rpc
-        # No view is held here, where a dead owner is tried for long after `close`.
+        # Take views only once connected: a dead owner may be retried until long after `close`.
         comm = await rpc.connect(owner)
         try:
             device, mirror = self._device_bytes(span), self._mirror[span]
             request = {"name": name, "span": (span.start, span.stop), "on_device": on_device}
             await comm.write({"op": "devbuf_range", "reply": True, "direct": direct, **request})
-            # A staged answer to a direct request takes the second of these.
+            # If the owner answers a direct request with staged data, that lands in the mirror.
             with landing([backend.export_frame(device), mirror.data] if direct else [mirror.data]):
                 response = await comm.read()
             if response["status"] != "OK":
@@ -216,7 +216,7 @@ class Replica:
             rpc.reuse(owner, comm)
 
     def _place(self, frame: Any, span: slice, on_device: bool) -> None:
-        """Move a received *frame* to where it belongs, unless it has landed there."""
+        """Copy a received *frame* into *span*, unless it was received in place."""
         backend, target = self._device.backend, self._buffer.ptr + span.start
         there = backend.import_frame(frame) if on_device else None
         if there is not None:
@@ -258,12 +258,12 @@ async def create(
 
 
 async def call(name: str, method: str, *args: Any, dask_worker: Worker) -> Any:
-    """Run one of the plain methods."""
+    """Run a synchronous method of the replica *name* on a thread, accounted for like a task."""
     replica = find_replica(dask_worker, name)
     try:
         return await _as_a_task(replica.agent, getattr(replica, method), *args)
     except Exception as error:
-        # Until the next collection, its frames would keep the device copy past `close`.
+        # The traceback would otherwise keep the device copy past `close`, until garbage collection.
         traceback.clear_frames(error.__traceback__)
         raise
 

@@ -1,4 +1,4 @@
-"""Chunked operations on pooled device memory. Each takes and gives a ``dask.array.Array``."""
+"""Chunked operations on pooled device memory. Each takes and returns a ``dask.array.Array``."""
 
 from dask_devbuf.array._elementwise.graph import elementwise
 from dask_devbuf.array._io.convert import asarray, rechunk, to_host

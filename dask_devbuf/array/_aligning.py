@@ -17,7 +17,7 @@ from dask_devbuf.array._rechunk.call import exchange
 
 
 def as_operands(arrays: Sequence[Any], operation: str) -> list[Any]:
-    """Those that are not scalars: plain Dask arrays, or NumPy arrays for `aligned` to cut."""
+    """Drop the scalars, and return plain Dask arrays, or NumPy arrays for `aligned` to chunk."""
     inputs = [as_plain(x) for x in without_labels(arrays) if not np.isscalar(x)]
     chunked = any(isinstance(x, DaskArray) for x in inputs)
     inputs = [x if chunked and isinstance(x, np.ndarray) else as_dask(x) for x in inputs]
@@ -27,7 +27,7 @@ def as_operands(arrays: Sequence[Any], operation: str) -> list[Any]:
 
 
 def common_chunks(inputs: list[Any], shape: tuple[int, ...], axes: Sequence[int]) -> Chunks:
-    """On each axis, the chunks of the largest Dask array that spans it."""
+    """Choose for each axis the chunks of the largest Dask array that spans the axis."""
     chunked = [x for x in inputs if isinstance(x, DaskArray)]
     chunks: list[Any] = []
     for axis, length in enumerate(shape):
@@ -35,7 +35,7 @@ def common_chunks(inputs: list[Any], shape: tuple[int, ...], axes: Sequence[int]
         spanning = (x for x in chunked if x.ndim >= -back and x.shape[back] == length)
         largest = max(spanning, key=lambda x: (x.size, x.npartitions), default=None)
         lengths = "auto" if largest is None else largest.chunks[back]
-        # An empty chunk has no minimum, and Dask would broadcast it on an axis of length 1.
+        # Drop empty chunks: they have no minimum, and Dask broadcasts them on an axis of length 1.
         dense = lengths != "auto" and (axis in axes or length <= 1)
         chunks.append((tuple(filter(None, lengths)) or (0,)) if dense else lengths)
     return full_chunks(tuple(chunks), shape, np.dtype(float))

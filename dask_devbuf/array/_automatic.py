@@ -1,4 +1,4 @@
-"""Spells out chunks, and chooses the size of those that are automatic."""
+"""Normalizes a ``chunks`` argument, and chooses the size of automatic chunks."""
 
 from __future__ import annotations
 
@@ -20,16 +20,16 @@ DASK_DEFAULT_BYTES = 2**27
 
 
 def chunk_bytes(cluster: Cluster, nbytes: float) -> int:
-    """For an array of *nbytes* on *cluster*."""
+    """Choose the size of an automatic chunk for an array of *nbytes* on *cluster*."""
     size = parse_bytes(dask.config.get("array.chunk-size"))
     if size == DASK_DEFAULT_BYTES and cluster.backends == {"cuda"}:
-        # Each card is still left a chunk.
+        # GPUs get larger chunks, but not so large that a worker is left without one.
         size = max(size, int(min(CARD_CHUNK_BYTES, nbytes / max(len(cluster.addresses), 1))))
     return min(size, cluster.pool_limit // CHUNKS_PER_POOL) if cluster.pool_limit else size
 
 
 def automatic_bytes(nbytes: float) -> int:
-    """`chunk_bytes` for the current cluster. What that does not tell comes from Dask's config."""
+    """`chunk_bytes` for the current cluster, or from Dask's config if no worker has the plugin."""
     client = current_client()
     cluster = snapshot(client) if client else Cluster()
     if not cluster.backends:
@@ -57,7 +57,7 @@ def full_chunks(
 def chunks_for_store(
     chunks: Any, shape: tuple[int, ...], dtype: np.dtype[Any], stored: Any
 ) -> Chunks:
-    """*chunks* in full. Those that are automatic are multiples of the store's own, *stored*.
+    """Normalize *chunks*, making automatic ones multiples of the store's own chunks, *stored*.
 
     Otherwise a stored chunk is read several times, and writes into the same layout collide.
     """
@@ -76,7 +76,7 @@ def chunks_for_store(
 
 
 def _joined(lengths: tuple[int, ...], most: int) -> tuple[int, ...]:
-    """*lengths*, with neighbours added together up to *most*."""
+    """Merge neighbouring *lengths* as long as their sum is at most *most*."""
     joined = [lengths[0]]
     for length in lengths[1:]:
         if joined[-1] + length <= most:
@@ -87,7 +87,6 @@ def _joined(lengths: tuple[int, ...], most: int) -> tuple[int, ...]:
 
 
 def _per_axis(chunks: Any, ndim: int) -> list[Any]:
-    """What *chunks* asks for on each axis."""
     if isinstance(chunks, dict):
         return [chunks.get(axis) for axis in range(ndim)]
     return list(chunks) if isinstance(chunks, tuple | list) else [chunks] * ndim

@@ -1,4 +1,4 @@
-"""What the operations share: boxes, tiles, and moving one chunk to or from the device."""
+"""Shared helpers for chunks, and for boxes: a box is a ``(start, stop)`` pair for each axis."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ Graph = dict[Any, Any]
 
 
 def to_device(chunk: Any, device: Device) -> Array:
-    """*chunk* as the backend's array, with no copy if it is one."""
+    """Return *chunk* as the backend's array type, with no copy if it already is one."""
     is_array = type(chunk) is device.backend.array_type
     if is_array and chunk.dtype.isnative:
         return chunk
@@ -34,7 +34,7 @@ def to_device(chunk: Any, device: Device) -> Array:
 
 
 def pooled(chunk: Any) -> Array:
-    """*chunk* in the worker's pool."""
+    """Return *chunk* in the worker's pool, copying it there if necessary."""
     device = current_device()
     if type(chunk) is device.backend.array_type and device.is_resident(chunk):
         return chunk
@@ -42,7 +42,7 @@ def pooled(chunk: Any) -> Array:
 
 
 def on_host(chunk: Any) -> NDArray[Any]:
-    """*chunk* as a NumPy array, wherever it turns out to be."""
+    """Return *chunk* as a NumPy array, downloading it if it is on a device."""
     values: NDArray[Any] = plain(chunk, "a chunk")
     backend = backend_of(values)
     return current_device(backend).to_numpy(values) if backend else values
@@ -57,7 +57,7 @@ def require_known_chunks(x: DaskArray, operation: str) -> None:
 
 
 def always_fits(found: np.dtype[Any], declared: np.dtype[Any]) -> bool:
-    """Dask often declares float32 for what NumPy makes float64, so such rounding is let pass."""
+    """Allow safe casts, and float rounding: Dask often declares float32 for a float64 result."""
     return np.can_cast(found, declared) or (found.kind == declared.kind and found.kind in "fc")
 
 
@@ -71,7 +71,7 @@ def fits(chunk: Array, declared: np.dtype[Any]) -> bool:
 
 
 def check_dtype(chunk: Array, declared: np.dtype[Any]) -> None:
-    """Raise unless *chunk* fits the dtype that its array declares."""
+    """Raise unless *chunk* can be cast without loss to the dtype that its array declares."""
     if not fits(chunk, declared):
         found = chunk.dtype
         raise TypeError(
@@ -101,7 +101,7 @@ def slices(box: Box) -> tuple[slice, ...]:
 
 
 def overlap(one: Box, other: Box) -> Box | None:
-    """The common part of two boxes, if it has elements."""
+    """Return the intersection of two boxes, or None if it is empty."""
     common = []
     for (a, b), (c, d) in zip(one, other, strict=True):
         start, stop = max(a, c), min(b, d)
@@ -112,7 +112,7 @@ def overlap(one: Box, other: Box) -> Box | None:
 
 
 def within(box: Box, outer: Box) -> tuple[Any, ...]:
-    """The index of *box* in an array that covers *outer*. It gives an array, even in 0-d."""
+    """Return the index of *box* in an array that covers *outer*. It selects a view, even in 0-d."""
     pairs = zip(box, outer, strict=True)
     return (*(slice(start - base, stop - base) for (start, stop), (base, _) in pairs), ...)
 
@@ -129,7 +129,7 @@ def split(box: Box, tile: Sequence[int]) -> Iterator[Box]:
 
 
 def row_tile(shape: Sequence[int], size: int) -> list[int]:
-    """A tile of at most *size* elements that is contiguous in C order."""
+    """Choose a tile shape of at most *size* elements that is contiguous in C order."""
     tile = []
     for length in reversed(shape):
         tile.append(max(1, min(length, size)))
@@ -149,7 +149,7 @@ def make_array(
 
 
 def checked(result: Any, shape: tuple[int, ...]) -> Array:
-    """What a user's function gave for a tile of *shape*."""
+    """Return the *result* of a user's function, or raise unless it is a plain array of *shape*."""
     if getattr(result, "shape", None) != shape:
         found = (
             f"shape {result.shape}" if hasattr(result, "shape") else f"a {type(result).__name__}"
@@ -162,7 +162,7 @@ def checked(result: Any, shape: tuple[int, ...]) -> Array:
 
 
 def on_samples(func: Callable[..., Any], samples: Sequence[Any]) -> Any:
-    """What *func* gives for NumPy *samples*, which need no GPU."""
+    """Call *func* on NumPy *samples*, so that its result's dtype is found without a GPU."""
     try:
         with np.errstate(all="ignore"):
             return func(*samples)

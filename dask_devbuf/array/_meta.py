@@ -1,4 +1,4 @@
-"""The ``meta`` of our arrays: the chunks' own type, or NumPy's if this process cannot make one."""
+"""Makes an array's ``meta``: of the chunks' own type, or NumPy's if this process lacks that."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from dask_devbuf._options import Options
 from dask_devbuf._scheduler.snapshot import current_client, snapshot
 from dask_devbuf.array._interop.adapters import adapt_libraries
 
-#: For this many seconds, the scheduler is not asked again.
+#: How long a cluster's backend is remembered before the scheduler is asked again.
 CACHE_SECONDS = 1.0
 
 _cached_backends: WeakKeyDictionary[Client, tuple[str, float]] = WeakKeyDictionary()
@@ -45,13 +45,13 @@ def chunk_backend() -> str:
 
 
 def _backend_of_cluster(client: Client) -> str | None:
-    """None if no worker has the plugin."""
+    """Return the workers' backend, or None if no worker has the plugin."""
     known, asked = _cached_backends.get(client, (None, 0.0))
     if known and time.monotonic() - asked < CACHE_SECONDS:
         return known
     if not (backends := snapshot(client).backends):
         return None
-    # Steps that are chosen for NumPy are the only ones that run on any worker.
+    # In a mixed cluster, only a graph that is built for NumPy runs on every worker.
     backend = min(backends) if len(backends) == 1 else "host"
     _cached_backends[client] = backend, time.monotonic()
     return backend

@@ -1,4 +1,4 @@
-"""The tasks that cut pieces out of chunks for the journey, and put pieces together."""
+"""The tasks that pack pieces of chunks for transfer, and assemble new chunks from pieces."""
 
 from __future__ import annotations
 
@@ -26,12 +26,12 @@ from dask_devbuf.array._chunks import (
     within,
 )
 
-#: A buffer of packed pieces, and where each lies in the whole array.
+#: A buffer of packed pieces, and each piece's box in the whole array.
 Pack = tuple[CommunicationBuffer, "Boxes"]
 
 
 class Boxes:
-    """A list that Dask's `sizeof` and serializers take whole, rather than item by item."""
+    """Wraps a list so that Dask's `sizeof` and serializers do not walk it. Pickles name it."""
 
     def __init__(self, boxes: list[Box]) -> None:
         self.boxes = boxes
@@ -39,7 +39,7 @@ class Boxes:
 
 @loads_inputs_lazily
 def pack_pieces(dtype: DType, cuts: Sequence[tuple[Box, Box]], *chunks: Any) -> Pack:
-    """Pack a piece of each of *chunks*. *cuts* has each chunk's box and that of its piece."""
+    """Pack one piece of each chunk. *cuts* has a ``(chunk's box, piece's box)`` for each."""
     buffer = empty_pack([Layout(shape_of(piece), dtype) for _, piece in cuts], current_device())
 
     def cut(position: int, chunk: Any) -> tuple[Array, Array]:
@@ -51,7 +51,7 @@ def pack_pieces(dtype: DType, cuts: Sequence[tuple[Box, Box]], *chunks: Any) -> 
 
 
 def source_chunk(chunk: Any, box: Box) -> Array:
-    """An input chunk on the device."""
+    """Check that an input chunk has the shape of *box*, and return it on the device."""
     if np.shape(chunk) != shape_of(box):
         raise ValueError(
             f"a chunk has shape {np.shape(chunk)}, but its array's chunks say {shape_of(box)}"
@@ -61,7 +61,7 @@ def source_chunk(chunk: Any, box: Box) -> Array:
 
 @loads_inputs_lazily
 def assemble(box: Box, dtype: DType, boxes: Sequence[Box], *sources: Any) -> Array:
-    """The chunk at *box*, from chunks that lie at *boxes* and then from packs."""
+    """Build the chunk at *box*. *sources* are a chunk for each of *boxes*, followed by packs."""
     out = current_device().empty(shape_of(box), dtype)
 
     def parts(position: int, source: Any) -> Iterator[tuple[Array, Array]]:
@@ -79,7 +79,7 @@ def assemble(box: Box, dtype: DType, boxes: Sequence[Box], *sources: Any) -> Arr
 
 
 def empty_chunks(name: str, chunks: Chunks, dtype: DType) -> Graph:
-    """The tasks that make those chunks of an array that have no elements."""
+    """Return the tasks that create an array's zero-sized chunks."""
     boxes = {(name, *index): box for index, box in chunk_boxes(chunks) if 0 in shape_of(box)}
     return {key: Task(key, assemble, box, dtype, ()) for key, box in boxes.items()}
 

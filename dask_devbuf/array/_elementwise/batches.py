@@ -1,8 +1,8 @@
 """Plans a reduction over all axes in fewer tasks than there are chunks.
 
-Blocks that read the same chunks, as those of an array and its transpose do, share a task,
-so that those chunks meet only once. So do blocks whose chunks lie on one worker already,
-since scheduling a task costs about as much as reducing a chunk.
+Blocks that read the same chunks, as blocks of an array and its transpose do, share a task, so
+that the chunks are brought together only once. Blocks whose chunks are already on one worker
+also share a task, since scheduling a task costs about as much as reducing a chunk.
 """
 
 from __future__ import annotations
@@ -32,14 +32,14 @@ TASK_SHARE = 0.125
 #: Each thread is left at least this many tasks, to even out the load.
 TASKS_PER_THREAD = 2
 
-#: The key of each input's chunk.
+#: The chunks that one block reads: a key for each input.
 BlockKeys = list[Any]
 
 
 def batched(
     label: str, work: FusedPass, inputs: list[DaskArray], chunks: Chunks
 ) -> DaskArray | None:
-    """A vector of partial results; None if no blocks can share a task."""
+    """Return a vector with one partial result per task, or None if no blocks can share a task."""
     sources = [_untransposed(x) for x in inputs]
     origins = [(source.name, order) for source, order in sources]
     has_transpose = len({name for name, _ in origins}) < len(set(origins))
@@ -71,7 +71,7 @@ def batched(
 
 
 def _untransposed(x: DaskArray) -> tuple[DaskArray, tuple[int, ...]]:
-    """The array that *x* is a transpose of, and the order of its axes in *x*."""
+    """Return ``(source, order)`` such that *x* is ``source.transpose(order)``."""
     layer, axes = x.dask.layers[x.name], tuple(range(x.ndim))
     if not (isinstance(layer, Blockwise) and getattr(layer.task, "func", None) is np.transpose):
         return x, axes

@@ -1,4 +1,4 @@
-"""One pass of `elementwise` over one chunk: a kernel, or else tile by tile."""
+"""The task of `elementwise` for one chunk: a compiled kernel, or else a loop over tiles."""
 
 from __future__ import annotations
 
@@ -43,25 +43,25 @@ from dask_devbuf.array._elementwise.partials import Partials
 
 @dataclass(frozen=True)
 class FusedPass:
-    """Pickled graphs name this class, its fields and `reduce`."""
+    """Applies `func`, and any reduction, to one chunk of each input array."""
 
     func: Callable[..., Any]
     #: The scalar arguments, by position.
     scalars: Mapping[int, Any]
     dtype: np.dtype[Any]
-    #: How to reduce over `axes`, which are kept with length 1.
+    #: The name of the reduction over `axes`, if any. Those axes are kept with length 1.
     fold: str | None
     axes: tuple[int, ...]
-    #: The dtype of the result.
+    #: The dtype of the task's output. `dtype` is that of `func`'s result, before any reduction.
     total: np.dtype[Any]
     #: The dtypes that the arrays declare, if `dtype` was inferred from them.
     declared: tuple[np.dtype[Any], ...] = ()
-    #: A number from each random generator that `func` refers to.
+    #: One number drawn from each random generator that `func` refers to.
     seed: tuple[int, ...] = ()
 
     @staticmethod
     def bind(scalars: Mapping[int, Any], arrays: Sequence[Any]) -> list[Any]:
-        """The function's arguments, in order."""
+        """Interleave *scalars* and *arrays* into the function's positional arguments."""
         args = list(arrays)
         for position, value in scalars.items():
             args.insert(position, value)
@@ -111,7 +111,7 @@ class FusedPass:
         return bool(self.declared) and not always_fits(result.dtype, self.dtype)
 
     def _traced(self, trace: Trace, inputs: list[Array]) -> Value:
-        """Traced for each chunk, since *func* may draw numbers or read variables that change."""
+        """Trace `func` anew for each chunk: it may draw numbers, or read variables that change."""
         args = [trace.read(x) for x in inputs]
         try:
             result = self._call(*args)
@@ -122,7 +122,7 @@ class FusedPass:
         if self._may_lose_values(result):
             raise CannotFuse("a result whose dtype changes")
         if not result.reads_only_from(trace):
-            # Its arrays may have another shape, and a kernel would read beyond them.
+            # An earlier call's arrays may have another shape, and a kernel would overrun them.
             raise ValueError("func must not keep its arguments from one call to the next")
         element = trace.element(result, self.dtype)
         return Value(trace, element, self.dtype, c_layout(inputs[0].shape))
@@ -164,7 +164,7 @@ class FusedPass:
 
 
 def _choose_tile(arrays: list[Array], size: int) -> list[int]:
-    """A tile of about *size* elements, with long runs along each array's fastest axis."""
+    """Choose a tile of about *size* elements, with long runs along each array's fastest axis."""
     shape = arrays[0].shape
     fastest = set()
     for array in arrays:

@@ -1,4 +1,8 @@
-"""The graph of `elementwise`."""
+"""Builds the graph of `elementwise`.
+
+>>> float(elementwise(lambda a, b: a * b, np.arange(4.0), 2, reduce="sum").compute())
+12.0
+"""
 
 from __future__ import annotations
 
@@ -37,15 +41,15 @@ def elementwise(
     axis: int | Sequence[int] | None = None,
     keepdims: bool = False,
 ) -> DaskArray:
-    """``func(*arrays)`` in one pass over each chunk, with no chunk-sized temporaries.
+    """Compute ``func(*arrays)`` in one pass over each chunk, with no chunk-sized temporaries.
 
     Parameters
     ----------
     func
         Maps elements to elements with NumPy's operators and ufuncs. It may be given any tile,
-        or a stand-in that records it, and may change its arguments.
+        or a placeholder that traces it, and may change its arguments.
     arrays
-        Arrays, which are broadcast and aligned, and scalars. xarray's go by dimension name.
+        Scalars, and arrays, which are broadcast and aligned; DataArrays by dimension name.
     dtype
         What to cast the result of *func* to. By default *func* is tried on a NumPy sample.
     reduce, axis, keepdims
@@ -108,7 +112,7 @@ def _reseeded(work: FusedPass, index: tuple[int, ...], *chunks: Any) -> Array:
 
 
 def _blockwise(work: FusedPass, inputs: list[DaskArray], chunks: Chunks) -> DaskArray:
-    """The result of *work* for each block."""
+    """Apply *work* to each block of the *inputs*, in a blockwise layer."""
     axes = tuple(range(len(chunks)))
     extra = dict(enumerate(work.partials.extra_shape, len(axes)))
     index = (ArrayBlockIdDep(chunks), axes) if work.seed else ()
@@ -127,7 +131,7 @@ def _blockwise(work: FusedPass, inputs: list[DaskArray], chunks: Chunks) -> Dask
 
 
 def _merged(work: FusedPass, inputs: list[DaskArray], chunks: Chunks, name: str) -> DaskArray:
-    """The partial results of *work*, merged over its axes, which are dropped."""
+    """Apply *work* to each block, and merge the partial results. The reduced axes are dropped."""
     if not work.axes:
         return _blockwise(work, inputs, chunks)
     may_batch, axes = len(work.axes) == len(chunks) and not work.seed, work.axes

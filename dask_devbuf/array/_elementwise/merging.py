@@ -21,10 +21,10 @@ from dask_devbuf.array._elementwise.partials import Partials
 
 #: The most partial results that one task takes.
 FAN_IN = 64
-#: They may be as large as chunks, and then a task takes only this many chunks' worth.
+#: Partial results may be as large as chunks, so a task takes only this many chunks' worth.
 CHUNKS_PER_TASK = 4
-#: They are merged a tile at a time. The tiles of all of them take at most this share of the pool,
-#: since a variance makes several temporaries of that size.
+#: Partial results are merged a tile at a time. One tile of each takes, in all, at most this share
+#: of the pool, since a variance makes several temporaries of that size.
 POOL_SHARE = 0.02
 SMALLEST_TILE = 2**10
 
@@ -32,7 +32,7 @@ SMALLEST_TILE = 2**10
 def merge_tree(
     partial: DaskArray, partials: Partials, axes: tuple[int, ...], shrinkage: float, label: str
 ) -> DaskArray:
-    """*partial*, merged over *axes*, which are dropped. A chunk has *shrinkage* times its bytes."""
+    """Merge *partial* over *axes*, dropping them. A chunk is *shrinkage* times a partial's size."""
     fan_in = min(max(int(CHUNKS_PER_TASK * shrinkage), 2), FAN_IN)
     token = tokenize(partial, partials, axes, fan_in)
     name, kept = f"{label}-{token}", [i for i in range(partial.ndim) if i not in axes]

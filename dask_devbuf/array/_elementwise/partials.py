@@ -2,7 +2,7 @@
 
 A partial result is one array. Where a reduction needs several numbers, they lie along an extra
 last axis: the count, the sum and, for a variance, the sum of squared distances from the mean.
-For a product of floats they are a rest and a power of two.
+For a product of floats they are a mantissa and a binary exponent.
 """
 
 from __future__ import annotations
@@ -39,8 +39,8 @@ class Partials(NamedTuple):
 
     @classmethod
     def of(cls, reduce: str, dtype: DType, final: DType) -> Partials:
-        """Those of the reduction *reduce* of elements of *dtype*, which gives *final*."""
-        # Of dates and durations, only NumPy's nanmin and nanmax skip NaT.
+        """Choose the partials of the reduction *reduce* from *dtype* to the dtype *final*."""
+        # For dates and durations, NumPy skips NaT only in nanmin and nanmax.
         skips = dtype.kind in "fc" or (dtype.kind in "mM" and reduce.endswith(("min", "max")))
         if reduce.startswith("nan") and not skips:
             reduce = reduce.removeprefix("nan")
@@ -68,7 +68,7 @@ class Partials(NamedTuple):
         return (np.ones if self.fold.endswith(("prod", "all")) else np.zeros)((), self.dtype)[()]
 
     def folds(self, element: Element) -> list[Fold]:
-        """What a kernel folds, in the order of `outputs`."""
+        """Return the reductions that a kernel must compute, in the order of `outputs`."""
         if not self.extra_shape:
             return [fold(self.fold, element, self.dtype)]
         prefix = "nan" if self.fold.startswith("nan") else ""
@@ -88,7 +88,7 @@ class Partials(NamedTuple):
         )
 
     def of_values(self, values: Array, axes: tuple[int, ...]) -> Array:
-        """The partial result of real *values*, with the *axes* kept."""
+        """Reduce the array *values* without a kernel, keeping *axes* with length 1."""
         if self.fold in ("nansum", "nanprod", "nanscaledprod"):
             values = np.where(np.isnan(values), int(self.fold != "nansum"), values)
         if not self.extra_shape:
@@ -109,7 +109,7 @@ class Partials(NamedTuple):
             return self._moments(counts.real, sums, sum(squares), axes)
         name, options = self.fold.removeprefix("nan"), {"axis": axes, "keepdims": True}
         if self.dtype.kind in "mM":
-            # NumPy takes no unit in a reduction's dtype.
+            # NumPy refuses a time unit in a reduction's dtype argument.
             return _FOR_TIMES[self.fold].reduce(partial, **options)
         if self.fold in ("nanmin", "nanmax"):
             missing = np.isnan(partial)
@@ -133,7 +133,7 @@ class Partials(NamedTuple):
 
 
 def finish(partial: Array, reduce: str, dtype: DType) -> Array:
-    """The result of a reduction whose *partial* results have an extra axis."""
+    """Compute the final result of a reduction whose *partial* result has an extra axis."""
     if reduce.endswith("prod"):
         mantissa, exponent = scaled_product(partial[..., :1], (partial.ndim - 1,))
         return times_power_of_two(mantissa[..., 0], exponent[..., 0] + partial[..., 1].real).astype(
@@ -148,7 +148,7 @@ def finish(partial: Array, reduce: str, dtype: DType) -> Array:
 
 
 def divided(total: Array, count: int, dtype: DType) -> Array:
-    """The mean of *count* elements."""
+    """Turn the sum of *count* elements into their mean."""
     if has_kernels(dtype):
         with np.errstate(invalid="ignore"):
             return (total / count).astype(dtype, copy=False)

@@ -1,4 +1,4 @@
-"""Products of floats, held as a rest and a power of two.
+"""Products of floats, held as a mantissa and a binary exponent.
 
 The product of one chunk can overflow or underflow where that of the whole array does not.
 """
@@ -11,12 +11,12 @@ import numpy as np
 
 from dask_devbuf._backends.protocol import Array
 
-#: Half of this is the largest power of two that a float64 holds.
+#: Twice the largest exponent of a float64, since a power of two is applied in two halves.
 _MAX_EXPONENT = 2046
 
 
 def scaled_product(values: Array, axes: tuple[int, ...]) -> tuple[Array, Array]:
-    """The rest and the exponent of the product of float64 or complex128 *values*, *axes* kept."""
+    """Multiply float64 or complex128 *values* over *axes*, kept: ``(mantissa, exponent)``."""
     kept = tuple(1 if i in axes else length for i, length in enumerate(values.shape))
     order = (*(i for i in range(values.ndim) if i not in axes), *axes)
     rows = values.transpose(order).reshape(math.prod(kept), -1)

@@ -1,4 +1,8 @@
-"""Arrays to the device and back, a chunk at a time."""
+"""Moves arrays to the device and back, a chunk at a time.
+
+>>> to_host(asarray(np.arange(4), chunks=2) + 1).compute()
+array([1, 2, 3, 4])
+"""
 
 from __future__ import annotations
 
@@ -50,7 +54,7 @@ from dask_devbuf.array._rechunk.call import exchange
 
 @keeps_kind
 def asarray(x: Any, chunks: Any = "auto") -> Any:
-    """A Dask array whose chunks are in the workers' pools.
+    """Return *x* as a Dask array whose chunks are in the workers' pools.
 
     *x* is a NumPy array, a memory map, a Zarr, HDF5 or netCDF array, a Dask array, or a
     DataFrame or Series of numbers. With ``chunks="auto"`` a Dask collection keeps its chunks.
@@ -82,7 +86,7 @@ def upload(x: Any, chunks: Any = "auto") -> Any:
 
 
 def _as_source(x: Any) -> Any:
-    """*x* as something that has a shape and a dtype, and can be sliced. A file stays unread."""
+    """Return *x* as a sliceable object with a shape and a dtype, without reading a file's data."""
     if tables.is_table(x := tables.as_table(x)):
         return tables.values_of(x, tables.common_dtype(x))
     if sources.is_netcdf(x):
@@ -100,14 +104,14 @@ def _can_pickle(x: Any) -> bool:
 
 
 def with_uploads(x: Any, label: str) -> Any:
-    """*x* on the device, if that computes with its dtype. A broadcast stays one."""
+    """Upload the chunks of *x*, if the device can compute with its dtype. Broadcasts are kept."""
     if not has_kernels(x.dtype):
         return x
     return map_chunks(operands.upload_chunk, x, device_meta(x.ndim, device_dtype(x.dtype)), label)
 
 
 def as_dask(x: Any) -> DaskArray:
-    """*x* if it is a Dask array, whose chunks the operations upload themselves."""
+    """Return *x* as a plain Dask array. Existing chunks are left for the operations to upload."""
     plain: DaskArray = as_plain(x if is_dask_array(x) else upload(x))
     return plain
 
@@ -121,7 +125,7 @@ def rechunk(
     balance: bool = False,
     method: str | None = None,
 ) -> DaskArray:
-    """The same values in other chunks. The arguments are those of Dask's ``rechunk``.
+    """Return *x* in other chunks. The arguments are those of Dask's ``rechunk``.
 
     Pieces that change worker travel packed by destination, and never through disk. *threshold*
     and *method* choose among Dask's own plans, so here they have no effect.
@@ -132,7 +136,7 @@ def rechunk(
 
 
 def to_host(x: Any) -> DaskArray:
-    """The same array with its chunks in the host's memory."""
+    """Return the Dask array *x* with its chunks in host memory."""
     if not is_dask_array(x):
         raise TypeError(f"expected a Dask array, got {type(x).__name__}")
     meta = numpy_meta(x) if backend_of(x._meta) else _host_chunk(x._meta)
@@ -141,7 +145,7 @@ def to_host(x: Any) -> DaskArray:
 
 
 def _host_chunk(chunk: Any) -> Any:
-    """A chunk that is masked or sparse, or has units, stays so."""
+    """Download *chunk*. A masked or sparse chunk, or one with units, keeps that form."""
     if type(chunk).__module__.startswith("cupyx.scipy.sparse"):
         return chunk.get()
     is_special = isinstance(chunk, np.ma.MaskedArray) or why_not_plain(chunk)
@@ -178,7 +182,7 @@ def _read(store: Any, box: Box, dtype: np.dtype[Any]) -> Array:
 
 
 def _from_store(store: Any, chunks: Chunks, dtype: np.dtype[Any]) -> DaskArray:
-    # What a file holds can change while its name stays the same.
+    # The name is random, since a file's contents can change while its path stays the same.
     name = f"asarray-{uuid.uuid4().hex}"
     tasks: Graph = {}
     for index, box in chunk_boxes(chunks):
@@ -188,10 +192,10 @@ def _from_store(store: Any, chunks: Chunks, dtype: np.dtype[Any]) -> DaskArray:
 
 
 def _from_memory(x: Any, chunks: Chunks, dtype: np.dtype[Any]) -> DaskArray:
-    """The graph has copies, since the caller may go on to change *x*.
+    """Put copies of the chunks in the graph, since the caller may go on to change *x*.
 
-    They are in C order, since Dask's token of an array goes by its bytes in memory's order.
-    They are on the host, since the scheduler would upload the device arrays in a graph.
+    The copies are in C order, since Dask tokenizes an array's bytes in memory order.
+    They are on the host, since the scheduler would upload any device arrays in a graph.
     """
     is_on_device, pieces = backend_of(x), {}
     for index, box in chunk_boxes(chunks):
@@ -213,7 +217,7 @@ def _scatter(client: Client, x: Any, chunks: Chunks, dtype: np.dtype[Any]) -> Da
     sent = []
     for turn, (index, box) in enumerate(chunk_boxes(chunks)):
         key, piece = (name, *index), np.array(on_host(_piece(x, box)))
-        # The scheduler logs the keys of the data that it has lost.
+        # The key names the file, since the scheduler logs the keys of data that it has lost.
         label = f"sent-{sources.source_name(x)}-{uuid.uuid4().hex}"
         future = client.scatter({label: piece}, workers=workers[turn % len(workers)])[label]
         sent.append(future.key)

@@ -9,14 +9,14 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class File:
-    """A file as the client saw it."""
+    """Identifies a file as it was when the client opened it."""
 
     path: str
     size: int
     modified: int
     inode: int
     machine: str
-    #: Whether it was opened for writing. What is written into it later is then read, too.
+    #: Whether the file may still be written to. Readers then accept later writes.
     is_live: bool
 
     @classmethod
@@ -37,7 +37,7 @@ class File:
         return found.inode == self.inode or found.machine != self.machine
 
     def check(self) -> None:
-        """Raise unless reading the path gives what the client's own object would."""
+        """Raise unless the path still leads to the data that the client's open object reads."""
         if self.is_here():
             return
         if not (self.is_live and os.stat(self.path).st_ino == self.inode):
@@ -51,7 +51,7 @@ class File:
 
 
 def path_of_descriptor(descriptor: int) -> str | None:
-    """Where an open file is now. None if it has been deleted or replaced."""
+    """Return the current path of an open file, or None if it has been deleted or replaced."""
     path = os.readlink(f"/proc/self/fd/{descriptor}")
     found = File.at(path)
     return path if found and found.inode == os.fstat(descriptor).st_ino else None

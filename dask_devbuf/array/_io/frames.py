@@ -1,4 +1,4 @@
-"""The numeric columns of dataframes, pandas or cuDF, as chunks."""
+"""Turns the partitions of a numeric Dask dataframe, pandas or cuDF, into array chunks."""
 
 from __future__ import annotations
 
@@ -27,16 +27,16 @@ def _partition(frame: Any, dtype: np.dtype[Any], rows: int) -> Array:
 
 
 def _survey(partition: Any) -> tuple[int, np.dtype[Any] | None]:
-    """Its dtypes can differ from the meta's: a left merge turns integers into floats, for NaN."""
+    """Find the row count and the real dtype: a left merge can turn the meta's ints into floats."""
     return len(partition), common_dtype(partition) if len(partition) else None
 
 
 def from_frame(frame: Any) -> DaskArray:
-    """One chunk for each partition. This counts the rows of each, which takes a pass."""
+    """Make an array with one chunk per partition. Counting the rows computes the frame once."""
     adapt_frames()
     dtype = common_dtype(frame._meta)
-    # Full optimisation may merge partitions, and results must match the frame's own to go
-    # back as its columns. Simplifying keeps them, and still reads only the columns needed.
+    # Full optimisation may merge partitions, and then a result could not be assigned back as a
+    # column. Simplifying keeps the partitions, and still reads only the columns needed.
     partitions = frame.simplify().to_delayed(optimize_graph=False)
     surveys = dask.delayed(list)([*map(dask.delayed(_survey), partitions)]).compute()
     lengths = tuple(rows for rows, _ in surveys)

@@ -1,4 +1,4 @@
-"""Reads arrays from their files, a chunk at a time, and in the workers where that can be done."""
+"""Readers that take one chunk at a time from a file, on the workers where possible."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from dask_devbuf.array._io.files import File, is_mapped_at, path_of_descriptor
 
 @dataclass(frozen=True)
 class MappedArray:
-    """Any view of a memory map. Pickling the map itself would copy all of it."""
+    """A picklable reader for any view of a memory map. Pickling the map would copy all of it."""
 
     file: File
     offset: int
@@ -36,13 +36,13 @@ class MappedArray:
 
 @dataclass(frozen=True)
 class Hdf5Array:
-    """An HDF5 dataset, which cannot be pickled."""
+    """A picklable reader for an HDF5 dataset. h5py's own objects cannot be pickled."""
 
     file: File
     name: str
 
     def __getstate__(self) -> dict[str, Any]:
-        """This is called when a graph is sent, just before other processes read the file."""
+        """Flush the file: a graph is pickled just before other processes read from it."""
         _flush_hdf5(self.file)
         return vars(self)
 
@@ -59,7 +59,7 @@ class Hdf5Array:
 
 
 def _flush_hdf5(file: File) -> None:
-    """Write out what this process has buffered for *file*, through whichever handle."""
+    """Flush every writable HDF5 handle that this process has open on *file*."""
     if not (file.is_live and (h5py := sys.modules.get("h5py"))):
         return
     kinds = h5py.h5f.OBJ_FILE | h5py.h5f.OBJ_GROUP | h5py.h5f.OBJ_DATASET
@@ -77,12 +77,12 @@ def _flush_hdf5(file: File) -> None:
 
 
 class NetcdfArray:
-    """A variable of netCDF4's, with the dtype that it gives once it has unpacked its values.
+    """Wraps a netCDF4 variable, and declares the dtype that its values have once unpacked.
 
     Only the process that opened the file can read it.
     """
 
-    #: The netCDF library lets go of the GIL, and is not thread-safe.
+    #: The netCDF library releases the GIL, and is not thread-safe.
     _lock = threading.Lock()
 
     def __init__(self, variable: Any) -> None:
@@ -108,7 +108,7 @@ class NetcdfArray:
         while root.parent is not None:
             root = root.parent
         with self._lock:
-            # The number by which the variable knows its file may be another file's by now.
+            # The variable refers to its file by an id, which is reused once the file is closed.
             if not root.isopen():
                 raise OSError("the netCDF file was closed before it was read: persist the array")
             return self._variable[index or ...]
@@ -120,7 +120,7 @@ def is_netcdf(x: object) -> bool:
 
 
 class ZarrState(NamedTuple):
-    """What tells an array whose metadata has been edited from another one in its place."""
+    """Enough metadata to tell an edited Zarr array from another array at the same path."""
 
     folder: int
     encoding: str
@@ -142,10 +142,10 @@ class ZarrState(NamedTuple):
 
 @dataclass(frozen=True)
 class ZarrArray:
-    """A Zarr array in a directory, by its absolute path. `file` is its metadata.
+    """A picklable reader for a Zarr directory. `file` is the metadata, by its absolute path.
 
-    Where Zarr finds no chunk it gives the fill value, so a worker that lacks the
-    directory must not be left to read it as it is.
+    Zarr returns the fill value for a missing chunk, so a worker that lacks the directory
+    would silently read wrong values if it were given the Zarr array itself.
     """
 
     file: File
@@ -160,7 +160,7 @@ class ZarrArray:
 
 
 def _open_zarr(metadata: str) -> Any:
-    """An array that has been migrated has the metadata of both formats."""
+    """Open the array in the format of the file *metadata*, since a migrated array has both."""
     import zarr
 
     folder, name = os.path.split(metadata)
@@ -168,7 +168,7 @@ def _open_zarr(metadata: str) -> Any:
 
 
 def stored_chunks(x: Any) -> Any:
-    """The shards or else the chunks of *x*: their shape, or if they differ, all their lengths."""
+    """Return the shard shape of *x*, or else its chunk shape; all the lengths if irregular."""
     try:
         return getattr(x, "shards", None) or getattr(x, "chunks", None)
     except NotImplementedError:
@@ -183,7 +183,7 @@ def source_name(x: Any) -> str:
 
 
 def file_reader(x: Any) -> MappedArray | Hdf5Array | ZarrArray | None:
-    """A small object that reads *x* from its file, if a file holds what *x* holds."""
+    """Return a small picklable reader for *x*, or None unless a file holds all of its data."""
     zarr = sys.modules.get("zarr")
     if zarr and isinstance(x, zarr.Array) and type(x.store) is zarr.storage.LocalStore:
         return _zarr_reader(x)
@@ -192,7 +192,7 @@ def file_reader(x: Any) -> MappedArray | Hdf5Array | ZarrArray | None:
 
 
 def _zarr_reader(x: Any) -> ZarrArray:
-    # Zarr keeps a relative name as it is, and so follows a change of folder.
+    # Zarr keeps a relative path as it is, so its meaning changes with the working directory.
     folder = os.path.abspath(x.store.root / x.path)
     name = "zarr.json" if x.metadata.zarr_format == 3 else ".zarray"
     if found := File.at(os.path.join(folder, name)):

@@ -1,4 +1,9 @@
-"""Takes what Dask's `rechunk` takes, and has the exchange planned for the current cluster."""
+"""Normalizes the arguments of `rechunk`, and plans the exchange for the current cluster.
+
+>>> import dask.array as da
+>>> exchange(da.ones((4, 4), chunks=(2, 4)), {0: -1, 1: 2}).chunks
+((4,), (2, 2))
+"""
 
 from __future__ import annotations
 
@@ -19,12 +24,12 @@ from dask_devbuf.array._interop.planned import map_chunks
 from dask_devbuf.array._meta import device_meta
 from dask_devbuf.array._rechunk.plan import plan_exchange
 
-#: A cluster that has no worker yet is planned for as one with this many.
+#: The number of workers to plan for if the cluster has none yet.
 GUESSED_WORKERS = 4
 
 
 def exchange(x: DaskArray, chunks: Any, limit: Any = None, balance: bool = False) -> DaskArray:
-    """*x* in other *chunks*. Those that are automatic have at most *limit* bytes."""
+    """Rechunk *x*. Automatic *chunks* have at most *limit* bytes."""
     chunks = normalized(x, chunks, limit)
     chunks = tuple(map(balanced, chunks)) if balance else chunks
     if chunks == x.chunks:
@@ -59,7 +64,7 @@ def normalized(x: DaskArray, chunks: Any, limit: Any = None) -> Chunks:
 
 
 def _with_unknown_lengths(x: DaskArray, chunks: Chunks) -> DaskArray:
-    """Packs are laid out by their sizes, so this is left to Dask's tasks, on the device."""
+    """Use Dask's own rechunk, on the device, since packs need known sizes."""
     on_device = map_chunks(pooled, x, device_meta(x.ndim, device_dtype(x.dtype)), "asarray")
     result: DaskArray = stock_rechunk(
         on_device, chunks, block_size_limit=automatic_bytes(0), method="tasks"

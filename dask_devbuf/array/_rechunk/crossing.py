@@ -1,8 +1,8 @@
-"""The tasks of one crossing of the network.
+"""Builds the tasks of one crossing: a rechunk in which data changes worker at most once.
 
-The output is cut into regions, each of which one worker builds. What a region needs from
-other workers is packed for it, and so travels once. Where an output chunk would read too many
-sources at a time, the region is rechunked in stages, on that worker.
+The output is cut into regions, each of which one worker builds. What a region needs from other
+workers is copied into buffers, called packs, and sent once. Where an output chunk would read too
+many sources at a time, the region is rechunked in stages, on that worker.
 """
 
 from __future__ import annotations
@@ -26,16 +26,16 @@ from dask_devbuf.array._rechunk import grids
 from dask_devbuf.array._rechunk.grids import ChunkGrid
 
 LARGEST_PACK = 2**28
-#: A pack is also no larger than this many chunks, so that it fits any pool that they do.
+#: A pack is also no larger than this many chunks, so that it fits any pool that suits the chunks.
 CHUNKS_PER_PACK = 4
-#: The most sources that a task reads, where stages can make them fewer.
+#: The most sources that a task reads, unless adding stages cannot reduce their number.
 FAN_IN = 64
-#: With fewer input chunks Dask takes their dependents for root tasks, and scatters them.
+#: With fewer input chunks, Dask treats their dependents as root tasks and scatters them.
 FEW_CHUNKS = 5
 
-#: The slots of the workers that hold each chunk.
+#: The workers that hold each chunk, as slots: positions in the sorted list of addresses.
 Places = dict[ChunkIndex, list[int]]
-#: For each cell of a grid: a chunk's key and box, or packs' keys, each with None.
+#: Where each cell of a grid is read from: ``(key, box)`` of a chunk, or ``(key, None)`` of packs.
 Sources = dict[ChunkIndex, list[tuple[Key, Box | None]]]
 
 
@@ -48,7 +48,7 @@ class Sizing(NamedTuple):
     largest: int
 
     def bytes_of(self, box: Box) -> int:
-        # A large plan asks this millions of times.
+        # This is a plain loop because a large plan calls it millions of times.
         nbytes = self.dtype.itemsize
         for start, stop in box:
             nbytes *= stop - start
@@ -56,14 +56,14 @@ class Sizing(NamedTuple):
 
 
 class _Part(NamedTuple):
-    #: The index and the box of the chunk that it is cut from.
+    #: The index and the box of the chunk that the part is cut from.
     chunk: ChunkIndex
     outer: Box
     box: Box
 
 
 class Crossing:
-    """From one array to another, each given by its name and its grid."""
+    """Builds the tasks from a *source* array to a *target*, each given as ``(name, grid)``."""
 
     def __init__(
         self,
@@ -105,7 +105,7 @@ class Crossing:
         return key
 
     def _assign(self, regions: list[Box]) -> Iterator[tuple[int, Box, list[_Part]]]:
-        """Share the regions out evenly, each to the worker that has most of it if possible."""
+        """Share the regions out evenly, preferring the worker that holds most of a region."""
         workers = self._sizing.workers
         load, share, idlest = Counter[int](), -(-len(regions) // workers), dict[int, None]()
         for region in regions:
@@ -128,7 +128,7 @@ class Crossing:
             yield slot, region, parts
 
     def _fetch(self, slot: int, parts: list[_Part]) -> Sources:
-        """Where the worker in *slot* finds each of the *parts* of its region."""
+        """Add packs for the *parts* that the worker in *slot* lacks; return each part's source."""
         sizing, sources = self._sizing, Sources()
         by_holder: dict[object, list[_Part]] = defaultdict(list)
         for part in parts:
@@ -188,7 +188,7 @@ class Crossing:
         self.tasks[key] = UnfusedTask(key, assemble, box, self._sizing.dtype, boxes, *refs)
 
     def _stages(self, region: Box, sources: Sources) -> list[ChunkGrid]:
-        """The grids to pass through, so that no task reads much more than it writes."""
+        """Choose intermediate grids, so that no task reads much more than it writes."""
         old, new = grids.clipped(self._old, region), grids.clipped(self._new, region)
         merged, budget = grids.fan_in(old, new), self._sizing.budget
         sizes = {key: self._sizes[key] for found in sources.values() for key, _ in found}

@@ -1,4 +1,4 @@
-"""Grids, each of which is the cuts along every axis, its two ends included."""
+"""The geometry of chunk grids. A grid lists each axis's cuts: its chunk edges, ends included."""
 
 from __future__ import annotations
 
@@ -11,18 +11,18 @@ from dask_devbuf.array._chunks import Box, ChunkIndex
 
 ChunkGrid = Sequence[Sequence[int]]
 
-#: A cut may miss the place that would share a box out evenly by this much of its length.
+#: Cuts within this share of a box's length from the even split count as equally even.
 EVEN_ENOUGH = 0.05
 
 
 def touching(cuts: Sequence[int], start: int, stop: int) -> list[int]:
-    """The non-empty cells between *cuts* that meet a range."""
+    """Return the indices of the non-empty cells between *cuts* that overlap a range."""
     found = range(bisect.bisect_right(cuts, start) - 1, bisect.bisect_left(cuts, stop))
     return [cell for cell in found if cuts[cell] < cuts[cell + 1]]
 
 
 def cells(grid: ChunkGrid, box: Box) -> Iterator[tuple[ChunkIndex, Box]]:
-    """The index and the box of each non-empty cell of *grid* that meets *box*."""
+    """Yield the index and the box of each non-empty cell of *grid* that overlaps *box*."""
     per_axis = [touching(cuts, *bounds) for cuts, bounds in zip(grid, box, strict=True)]
     bounds = [[(c[i], c[i + 1]) for i in found] for c, found in zip(grid, per_axis, strict=True)]
     return zip(itertools.product(*per_axis), itertools.product(*bounds), strict=True)
@@ -50,7 +50,7 @@ def clipped(grid: ChunkGrid, box: Box) -> ChunkGrid:
 
 
 def regions(old: ChunkGrid, new: ChunkGrid, box: Box, count: int) -> list[Box]:
-    """Cut *box* along *new* into at most *count* even boxes, dividing few cells of *old*."""
+    """Split *box* at cuts of *new* into at most *count* even boxes, dividing few cells of *old*."""
     options = []
     for axis, (start, stop) in enumerate(box if count > 1 else ()):
         if inside := _inside(new[axis], start, stop):
@@ -84,9 +84,9 @@ def fan_in(old: ChunkGrid, new: ChunkGrid) -> float:
 
 
 def between(old: ChunkGrid, new: ChunkGrid, steps: int) -> list[ChunkGrid]:
-    """The grids on the way, where each of the *steps* merges about as many cells as the others.
+    """Return the intermediate grids of *steps* rechunks that merge about equally many cells.
 
-    Cells are split only as far as keeps them no larger than those of *old* or of *new*.
+    Cells are split only enough to keep them no larger than the cells of *old* or of *new*.
     """
     doublings = _doublings(old, new)
     halvings = -sum(min(each, 0) for each in doublings)
@@ -107,5 +107,5 @@ def between(old: ChunkGrid, new: ChunkGrid, steps: int) -> list[ChunkGrid]:
 
 
 def _every(cuts: Sequence[int], doublings: int) -> list[int]:
-    """Every second, fourth, ... cut, so that the grids on the way nest."""
+    """Keep every ``2**doublings``-th cut and the last, so that the intermediate grids nest."""
     return [*cuts[: -1 : 2**doublings], cuts[-1]]

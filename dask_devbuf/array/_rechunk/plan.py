@@ -1,7 +1,7 @@
 """Chooses how often the data crosses the network, and the regions of each crossing.
 
-Once is best. But then each chunk may be cut into a piece for every worker, and on a large cluster
-the graph would grow with chunks times workers. There the data goes by way of other grids.
+One crossing is best. But it may cut each chunk into a piece for every worker, so that the graph
+grows with chunks times workers. On a large cluster the data therefore goes via intermediate grids.
 """
 
 from __future__ import annotations
@@ -21,33 +21,33 @@ from dask_devbuf.array._rechunk import grids
 from dask_devbuf.array._rechunk.crossing import FAN_IN, Crossing, Places, Sizing
 from dask_devbuf.array._rechunk.grids import ChunkGrid
 
-#: The share of a worker's pool that a task's sources should stay under, and their bytes where
-#: the pool's size is not known. A task whose sources do not fit still runs, but reads them slowly.
+#: A task's sources should stay under this share of the pool, or under this many bytes if the pool's
+#: size is unknown. A task whose sources do not fit still runs, but reads them slowly.
 TASK_SHARE = 0.25
 TASK_BYTES = 2**30
-#: Regions for each worker. One region's packs are freed while the next is built, so more
-#: regions need less memory. They also need more tasks, unless the inputs' places are known
-#: and one task can pack from several.
+#: Regions per worker, for inputs that are in memory and for lazy ones. One region's packs are freed
+#: while the next is built, so more regions need less memory. They also need more tasks, unless the
+#: inputs' workers are known and one task can pack from several chunks.
 PLACED_REGIONS, LAZY_REGIONS = 4, 2
-#: A worker has fewer regions, if they would have fewer bytes than this.
+#: A worker gets fewer regions if each would otherwise be smaller than this many bytes.
 SMALLEST_REGION = 2**23
 #: A crossing has at most this many packs for each chunk.
 PACKS_PER_CHUNK = 16
-#: A piece in a pack costs much less than a task, so this many are allowed in any case.
+#: A piece in a pack costs much less than a task, so inputs in memory may be cut into this many.
 CHEAP_PIECES = 2**20
 
 
 class Leg(NamedTuple):
     old: ChunkGrid
     new: ChunkGrid
-    #: None if chunks go whole to wherever Dask runs their readers.
+    #: None if chunks are not packed, but move whole to wherever Dask runs their dependents.
     regions: list[Box] | None
 
 
 def plan_exchange(
     x: DaskArray, chunks: Chunks, workers: int, pool_limit: int | None, places: Places
 ) -> DaskArray:
-    """*x* in *chunks*. *places* has the slots of the workers that hold each chunk of *x*."""
+    """Build the graph that rechunks *x*. *places* says which workers hold each of its chunks."""
     dtype = device_dtype(x.dtype)
     token = tokenize(x, chunks, workers, pool_limit, str(sorted(places.items())))
     name = f"rechunk-{token}"
@@ -80,9 +80,9 @@ def _legs(old: ChunkGrid, new: ChunkGrid, sizing: Sizing, *, is_placed: bool) ->
 
 
 def _leg(old: ChunkGrid, new: ChunkGrid, sizing: Sizing, is_placed: bool) -> tuple[Leg, bool]:
-    """With as many regions as are of use and keep its graph small, and whether they do."""
+    """Plan a crossing with as many regions as help, and say whether its graph is small enough."""
     workers, whole = sizing.workers, grids.extent(old)
-    # If no input chunk is divided, each goes to one place in any case.
+    # If no input chunk is divided, each has a single destination and needs no packing.
     if workers == 1 or all(np.isin(b, a).all() for a, b in zip(old, new, strict=True)):
         return Leg(old, new, None), True
     most = PACKS_PER_CHUNK * max(grids.count_cells(grid, whole) for grid in (old, new))

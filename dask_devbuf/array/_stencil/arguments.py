@@ -1,4 +1,4 @@
-"""Checks `stencil`'s arguments, and spells them out for each field, axis and side."""
+"""Checks `stencil`'s arguments, and expands them to a value for each field, axis and side."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from dask_devbuf.array._interop.labels import common_dims, is_labelled
 
 #: A halo that is deeper than its axis is made of copies of the array, at most this many.
 MOST_COPIES = 4096
-#: A function whose code has one of these names deals with a mask or with units itself.
+#: A function that uses one of these names is assumed to handle masks or units itself.
 _UNWRAPPING = frozenset(
     {"filled", "compressed", "mask", "data", "getdata", "getmask", "getmaskarray"}
     | {"magnitude", "m", "m_as", "value", "to_value", "float"}
@@ -59,13 +59,13 @@ def _per_axis(option: str, value: Any, ndim: int, default: object) -> list[Any]:
 
 
 def _depth(value: Any) -> int:
-    """A pair, as ``map_overlap`` takes for the two sides, is served by its larger side."""
+    """Return one axis's depth. Of a ``(low, high)`` pair, as in ``map_overlap``, the larger."""
     sides = value if isinstance(value, tuple) else (value or 0,)
     return max(check_count("depth", side) for side in sides)
 
 
 def boundaries_of(boundary: Any, names: Sequence[Any], ndim: int) -> list[tuple[Sides, ...]]:
-    """For each field, the two sides of each axis."""
+    """Expand *boundary* to a ``(low, high)`` pair for each field and axis."""
     by_name = isinstance(boundary, Mapping) and any(isinstance(key, str) for key in boundary)
     if not by_name or names == [None]:
         return [_by_axis(boundary, ndim)] * len(names)
@@ -80,7 +80,7 @@ def boundaries_of(boundary: Any, names: Sequence[Any], ndim: int) -> list[tuple[
 
 
 def _default_side(named: Any) -> str:
-    """A field that is not named reflects, unless the others wrap round or have no boundary."""
+    """An unnamed field reflects, unless the *named* ones are all "periodic" or all "none"."""
     kinds = {kind if kind in ("periodic", "none") else "reflect" for kind in named}
     return kinds.pop() if len(kinds) == 1 else "reflect"
 
@@ -106,7 +106,7 @@ def _side(value: Any) -> Any:
 
 
 def check_labels(fields: Mapping[Any, Any]) -> None:
-    """Labels cannot place a field among axes that have none, unless only the last ones fit."""
+    """Raise if a labelled field could also lie on the leading axes of an unlabelled one."""
     labelled = {name: x for name, x in fields.items() if is_labelled(x) and x.ndim}
     if not labelled:
         return
@@ -125,7 +125,7 @@ def check_labels(fields: Mapping[Any, Any]) -> None:
 
 
 def check_operands(func: Any) -> None:
-    """NumPy drops the mask or the units of an array that a function assigns to its tile."""
+    """Refuse masked arrays and units that *func* refers to: assignment to a tile drops them."""
     found = list(references(func))
     if any(isinstance(x, CodeType) and _UNWRAPPING.intersection(x.co_names) for x in found):
         return
@@ -136,7 +136,7 @@ def check_operands(func: Any) -> None:
 
 
 def check_bare_sides(scheme: Scheme) -> None:
-    """The function is given tiles that line up, so all the fields have a halo there or none has."""
+    """Require "none" on a side for all fields or for no field, so that their tiles line up."""
     for axis in range(len(scheme.shape)):
         for side in (0, 1):
             if len({pair[side] == "none" for pair in scheme.sides(axis)}) > 1:
@@ -158,7 +158,7 @@ def check_constants(scheme: Scheme, dtypes: Sequence[np.dtype[Any]]) -> None:
 
 
 def _can_hold(dtype: np.dtype[Any], value: Any) -> bool:
-    """Floats may round it."""
+    """Whether *dtype* can represent *value*. A float dtype may round it."""
     try:
         with np.errstate(over="raise", invalid="raise"):
             cell = np.array(

@@ -1,4 +1,9 @@
-"""`stencil`, for one array or for several fields."""
+"""The entry of `stencil`, for one array or for several fields.
+
+>>> shift = lambda tile: np.roll(tile, 1)
+>>> stencil(shift, np.arange(5), depth=1, steps=2, boundary="periodic").compute().tolist()
+[3, 4, 0, 1, 2]
+"""
 
 from __future__ import annotations
 
@@ -37,28 +42,28 @@ def stencil(
     boundary: Any = "reflect",
     dtype: Any = None,
 ) -> Any:
-    """The values of *steps* rounds of ``x.map_overlap(func, depth, boundary)``.
+    """Compute the same values as applying ``x.map_overlap(func, depth, boundary)`` *steps* times.
 
     Parameters
     ----------
     func
         Keeps its input's shape, ignores position and reads at most *depth* cells away, or else
         is refused with a ValueError. Its outer *depth* cells are discarded. It may be given any
-        tile, a sample, or a stand-in that records it.
+        tile, a sample, or a placeholder that traces it.
     x
         An array; or a dict of fields, which are broadcast and aligned. Then *func* takes their
         tiles by name and returns a dict of those that change, and the result has every field.
     depth, boundary
         One value, a tuple with one for each axis, or a dict by axis. A boundary is
         ``"reflect"``, ``"periodic"``, ``"nearest"``, ``"none"``, a constant, or for an axis a
-        pair of those, for its two sides. *boundary* may also be a dict of all that by field.
+        pair of those, for its two sides. *boundary* may also map field names to such values.
     dtype
-        What to cast each step's result to; for fields, a dict of it for those that change.
-        With it, *func* is not called in this process, and the workers check it.
+        What to cast each step's result to; for fields, a dict with the dtype of each that changes.
+        If it is given in that form, *func* is checked on the workers and never called here.
     """
     if not is_labelled(x) and isinstance(x, Mapping):
         arguments.check_labels(x)
-        # The result has no labels, so the fields that stay must line up by position too.
+        # The result has no labels, so the constant fields must line up by position too.
         x = dict(zip(x, without_labels(list(x.values())), strict=True))
         changed = changed_fields(func, x, depth, steps, boundary, dtype)
         return {name: changed[name] if name in changed else as_dask(x[name]) for name in x}
@@ -142,7 +147,7 @@ def _build_graph(
     steps: int,
     declared_dtypes: dict[int, DType] | None,
 ) -> dict[int, DaskArray]:
-    """The fields that change, by their positions. Unless it is *told* which, it tries *func*."""
+    """Return the changed fields by position. *func* is tried here unless dtypes are declared."""
     if not (steps := check_count("steps", steps)):
         return {}
     if may_draw(scheme.func):

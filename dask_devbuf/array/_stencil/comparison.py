@@ -1,4 +1,4 @@
-"""Steps a sample whole and as two tiles, and says where the results differ."""
+"""Steps a sample whole and as two tiles, and reports where the results differ."""
 
 from __future__ import annotations
 
@@ -18,22 +18,22 @@ NEAR = 16
 
 
 class SampleError(Exception):
-    """The function has raised on a sample, which shows nothing about real data."""
+    """The function raised on a sample, which proves nothing about real data."""
 
 
 class Difference(NamedTuple):
-    """Between the whole sample and its tiles. The arrays have an entry for each kept cell."""
+    """How a sample's tiles differ from the whole sample. Each array has an entry per kept cell."""
 
-    #: Zero where either value is not finite, since a running sum carries a NaN along.
+    #: The differences. Zero where either value is not finite, since a running sum spreads a NaN.
     gaps: HostArray
-    #: The size of the numbers in the cell's field, which its rounding errors follow.
+    #: The magnitude of the values in the cell's field, to which rounding errors are proportional.
     scale: HostArray
-    #: The same, but within its own tile.
+    #: The same magnitude, measured only within the cell's tile.
     tile_scale: HostArray
-    #: How many cells lie between it and the cut, and between it and an end of the sample.
+    #: The cell's distance from the cut, and from the nearer end of the sample.
     from_cut: HostArray
     from_end: HostArray
-    #: That of the coarsest float that is involved.
+    #: The machine epsilon of the least precise float dtype among the fields and results.
     epsilon: float
 
     @property
@@ -46,7 +46,7 @@ class Difference(NamedTuple):
         return float(shares.max(initial=0, where=self.is_far & (self.scale > 0)))
 
     def beyond(self, noise: float) -> HostArray:
-        """The cells whose gap is more than rounding, in a function that has shown this *noise*."""
+        """Mark the cells whose gap is more than rounding, given the function's *noise*."""
         # A function may compute in float32 whatever it is given, and sums add their errors up.
         most = min(max(1e-5, 2**14 * self.epsilon), 0.02)
         share = min(100 * noise, most) + self.epsilon
@@ -60,7 +60,7 @@ class Stepper:
         self._scheme, self._upload = scheme, upload
 
     def step(self, fields: Sequence[HostArray]) -> dict[int, HostArray]:
-        """The fields that change, with all the axes and without the cells that are discarded."""
+        """Step *fields* once. Return those that change, with all axes and no discarded cells."""
         scheme, found = self._scheme, {}
         tiles = [f.as_given(self._upload(x)) for f, x in zip(scheme.fields, fields, strict=True)]
         try:
@@ -98,7 +98,7 @@ class Stepper:
     def _compare_tile(
         self, sample: ProbeSample, whole: dict[int, HostArray], side: int
     ) -> Iterator[tuple[Any, ...]]:
-        """For each field that changes, what a `Difference` holds of the tile on one *side*."""
+        """Yield the arrays of a `Difference` for each changed field of the tile on one *side*."""
         scheme, (fields, axis, cut, *_) = self._scheme, sample
         depth, length = scheme.depths[axis], max(x.shape[axis] for x in fields)
         first, trimmed = (depth * (not scheme.is_bare(axis, end)) for end in (0, 1))
@@ -131,7 +131,7 @@ def _as_numbers(values: HostArray) -> HostArray:
 
 
 def gaps_of(expected: HostArray, found: HostArray) -> HostArray:
-    """Real numbers, which keep a sign so that a lasting gap can be told from a random one."""
+    """Return real differences. Their signs let a systematic gap be told from a random one."""
     if expected.dtype.kind not in "biufc":
         return np.asarray((expected != found) & (expected == expected), float)
     gaps = _as_numbers(expected) - _as_numbers(found)

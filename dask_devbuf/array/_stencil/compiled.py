@@ -1,8 +1,8 @@
-"""Sweeps a chunk with kernels, all the steps of one tile before the next tile.
+"""Sweeps a chunk with kernels, running all the steps on one tile before the next tile.
 
 A tile and its halo are gathered into scratch memory, which on the host stays in the cache. Each
-step writes the boundary round it and then runs the traced programs; the last one writes the chunk.
-The same work is done for every tile, so each part of it is laid out for all of them at once.
+step fills in the boundary cells and runs the traced programs; the last step writes to the output.
+Every tile needs the same operations, so each operation is scheduled for all the tiles at once.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ def sweep_compiled(
     changing: Sequence[int],
     pieces: Sequence[Sequence[Placed]],
 ) -> dict[int, Array]:
-    """Raises `CannotFuse` if the function cannot be traced or compiled."""
+    """Return the changed fields' chunks, or raise `CannotFuse` if there can be no kernel."""
     dtypes = tuple(own[0][1].dtype for own in pieces)
     updates = list(_updates(scheme, dtypes, steps, changing))
     plan = _Sweep(device, scheme, box, dtypes, updates)
@@ -53,7 +53,7 @@ def sweep_compiled(
 def _updates(
     scheme: Scheme, dtypes: tuple[DType, ...], steps: int, changing: Sequence[int]
 ) -> Iterator[Update]:
-    """That of each step. They differ only while the dtypes do."""
+    """Yield each step's traced update. Steps with the same input dtypes share one trace."""
     found: dict[tuple[DType, ...], Update] = {}
     for _ in range(steps):
         if dtypes not in found:
@@ -92,7 +92,7 @@ class _Sweep:
         buffers = sum(all(f.spans) * (1 + (i in written)) for i, f in enumerate(scheme.fields))
         room = Room.on(device, [*dtypes, *updates[-1].dtypes.values()]).shared(buffers)
         is_cheap = device.backend.kernels.calls_are_cheap
-        # On the host, the chunk passes through the cache too. On a card, launches must be few.
+        # On the host, the chunk shares the cache with the tiles. On a GPU, launches must be few.
         room = room._replace(best=room.best // 2 if is_cheap else room.most)
         self._tiles = tiling(scheme, box, self._steps, whole, room, calls_are_cheap=is_cheap)
         #: The fields and axes on which a cell reads another position than its own.
@@ -107,7 +107,7 @@ class _Sweep:
             }
         )
         self._scratch: list[tuple[tuple[bool, ...], Window]] = []
-        #: Where each field's values are.
+        #: The window that holds each field's current values.
         self._state: list[Window] = []
         self.schedule = Schedule(self._tiles.ring)
 
@@ -116,7 +116,7 @@ class _Sweep:
         for kind, window in self._scratch:
             if (kind, window.array.dtype) == (spans, dtype) and window not in taken:
                 return window
-        # Fields that span the same axes can take each other's memory, so it suits any boundary.
+        # Fields that span the same axes can swap scratch memory, so size it for any boundary.
         shape, origins = self._tiles.scratch(spans)
         if len(shape) and shape[-1] * dtype.itemsize >= SHORTEST_PADDED:
             shape[-1] += -shape[-1] % max(1, CACHE_LINE // dtype.itemsize)
@@ -129,7 +129,7 @@ class _Sweep:
         for field, own in enumerate(pieces):
             window = self._free_window(field, own[0][1].dtype, self._state)
             self._state.append(window)
-            # The outermost cells are read only by their neighbours.
+            # The outermost halo cells are needed only if a cell reads its neighbours in this field.
             is_shifted = any(field == shifted for shifted, _ in self._shifted)
             region = self._tiles.reach(field, self._steps - (not is_shifted))
             for box, array in own:
@@ -164,7 +164,7 @@ class _Sweep:
         return outputs
 
     def _run(self, update: Update, left: int, after: Sequence[Window]) -> None:
-        # A later axis covers the corners.
+        # The axes go in order, so the boundary of a later axis fills in the corners.
         for field, axis in self._shifted:
             self._write_boundary(field, axis, left)
         for piece in update.pieces:
@@ -201,7 +201,7 @@ class _Sweep:
 def _margins(
     axis: int, length: int, depth: int, side: int, kind: Any
 ) -> Iterator[tuple[tuple[int, int], Along | None]]:
-    """The cells beyond one end of an axis, and where they are copied from, if from anywhere."""
+    """Yield cell ranges beyond one end of an axis, each with its source, or None for a constant."""
     if kind != "reflect":
         cells = (length, length + depth) if side else (-depth, 0)
         yield cells, fixed(side * (length - 1)) if kind == "nearest" else None

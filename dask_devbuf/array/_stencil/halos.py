@@ -1,4 +1,4 @@
-"""Packs the faces of a chunk's fields for its neighbours, and finds what surrounds a chunk."""
+"""Packs a chunk's faces, the border slabs that its neighbours read, and unpacks their faces."""
 
 from __future__ import annotations
 
@@ -15,12 +15,12 @@ from dask_devbuf._worker.memory.lazy_inputs import Deferred, read_each
 from dask_devbuf.array._chunks import check_dtype, overlap, within
 from dask_devbuf.array._pieces import source_chunk
 
-#: An array with all the axes, and where it lies.
+#: ``(box, array)``: an array with all the stencil's axes, and where it lies in the whole field.
 Placed = tuple[Box, Array]
 
 
 class Cut(NamedTuple):
-    """The *faces* of one field's chunk, which lies at *box* and has its last *ndim* axes."""
+    """The *faces* to pack from a field's chunk, which is at *box* and has its last *ndim* axes."""
 
     field: int
     ndim: int
@@ -29,7 +29,7 @@ class Cut(NamedTuple):
 
 
 class Faces:
-    """The field and the box of each packed array, which Dask's `sizeof` takes whole."""
+    """The field and the box of each packed array. A class keeps Dask's `sizeof` out of the list."""
 
     def __init__(self, places: list[tuple[int, Box]]) -> None:
         self.places = places
@@ -39,7 +39,7 @@ Halo = tuple[CommunicationBuffer, Faces]
 
 
 def faces_of(scheme: Scheme, position: int, box: Box, steps: int) -> Cut:
-    """The parts of a chunk that other chunks read."""
+    """Find the parts of a chunk that other chunks read in a round of *steps* steps."""
     field = scheme.fields[position]
     box, faces = field.part(box), list[Box]()
     for axis, (start, stop) in enumerate(box):
@@ -56,7 +56,7 @@ def faces_of(scheme: Scheme, position: int, box: Box, steps: int) -> Cut:
 
 
 def as_list(chunks: Any) -> list[Any]:
-    """A sweep gives a lone field's chunk bare."""
+    """Return a sweep's result as a list. A sweep of one field returns just the chunk."""
     return chunks if isinstance(chunks, list) else [chunks]
 
 
@@ -77,7 +77,7 @@ def cut_faces(cuts: Sequence[Cut], chunks: Any) -> Halo:
 def surroundings(
     scheme: Scheme, box: Box, steps: int, chunks: Sequence[Array], halos: Sequence[Halo | Deferred]
 ) -> list[list[Placed]]:
-    """For each field, its chunk and the pieces around it, wrapped round the periodic axes."""
+    """Return, for each field, its chunk and the halo pieces, wrapped round the periodic axes."""
     owns = [field.part(box) for field in scheme.fields]
     regions = [scheme.reach(field, box, steps) for field in scheme.fields]
     known = [
@@ -93,11 +93,11 @@ def surroundings(
                     found[field] += _within_reach(
                         scheme, regions[field], face, packed_array(buffer, i)
                     )
-            # A halo that was loaded for this task must be let go of before the next.
+            # Copy out of a lazily loaded halo, so that it can be freed before the next loads.
             copies = type(halos[position]) is Deferred
             for pieces, new, chunk in zip(known, found, chunks, strict=True):
                 for place, array in _without_repeats(new):
-                    # The chunks of an array that declares a wrong dtype can differ in theirs.
+                    # If an array declares a wrong dtype, its chunks' dtypes can differ.
                     check_dtype(array, chunk.dtype)
                     pieces.append((place, array.astype(chunk.dtype, copy=copies)))
 
@@ -106,7 +106,7 @@ def surroundings(
 
 
 def _within_reach(scheme: Scheme, region: Box, outer: Box, array: Array) -> Iterator[Placed]:
-    """The parts of *array*, which lies at *outer*, that are in *region* on some lap."""
+    """Yield the parts of *array*, at *outer*, that fall in *region* when repeated periodically."""
     laps = [
         range(start // length * length, stop, length)
         for (start, stop), length in zip(region, scheme.shape, strict=True)
@@ -117,10 +117,10 @@ def _within_reach(scheme: Scheme, region: Box, outer: Box, array: Array) -> Iter
 
 
 def _without_repeats(pieces: list[Placed]) -> list[Placed]:
-    """A chunk's faces overlap at its edges, so a neighbour often needs only one of them."""
+    """Drop pieces that lie inside another, which happens since a chunk's faces overlap."""
     kept: list[Placed] = []
     for box, array in sorted(pieces, key=lambda pair: -pair[1].size):
-        # Only a halo that laps the array many times has more pieces than a chunk has faces.
+        # Bound the search: only a halo that wraps often has more pieces than a chunk has faces.
         if not any(overlap(box, other) == box for other, _ in kept[: 2 * len(box)]):
             kept.append((box, array))
     return kept

@@ -22,20 +22,20 @@ from dask_devbuf.array._stencil.halos import Placed
 from dask_devbuf.array._stencil.probe import Findings, Probe
 from dask_devbuf.array._stencil.samples import SHORT_AXIS
 
-#: What this process's latest probes have found, of functions that they did not refuse.
+#: The results of this process's latest probes, for functions that were not refused.
 _findings: zict.LRU[Hashable, Findings] = zict.LRU(32, {})
 _lock = threading.Lock()
 
 
 class Outcome(NamedTuple):
-    #: After one step, of the fields that change, by their positions.
+    #: The dtype after one step of each field that changes, by the field's position.
     dtypes: dict[int, DType]
     #: Whether a trace or a probe has shown that the function's values do not depend on the tiles.
     is_checked: bool
 
 
 def infer_outcome(scheme: Scheme, dtypes: Sequence[DType], chunks: Chunks) -> Outcome:
-    """While the graph is built, and so with no device."""
+    """Trace the function, or else probe it on NumPy samples. The client may have no device."""
     with suppress(CannotFuse):
         return Outcome(trace_step(scheme, dtypes).dtypes, True)
     found = _new_dtypes(scheme, dtypes)
@@ -47,9 +47,9 @@ def infer_outcome(scheme: Scheme, dtypes: Sequence[DType], chunks: Chunks) -> Ou
 def check_on_worker(
     device: Device, scheme: Scheme, box: Box, steps: int, pieces: Sequence[Sequence[Placed]]
 ) -> bool:
-    """Probe a function that the client could not settle, on the device's own arrays.
+    """Probe, on device arrays, a function that the client could not check fully.
 
-    False if it has raised on all that it was given.
+    Returns False if the function raised on every sample.
     """
     probe, dtypes = Probe(scheme, device.upload), tuple(own[0][1].dtype for own in pieces)
     # Only a chunk that is too short for a one-sided formula needs a probe of its own.
@@ -60,7 +60,7 @@ def check_on_worker(
         )
         for axis, (start, stop) in enumerate(box)
     )
-    # On a periodic axis, a part of the chunk from another lap can come before the chunk itself.
+    # Put the chunk first: on a periodic axis, a wrapped-round part of it can come before it.
     arrays = [
         [x for _, x in sorted(own, key=lambda piece: piece[0] != field.part(box))]
         for field, own in zip(scheme.fields, pieces, strict=True)

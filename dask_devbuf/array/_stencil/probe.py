@@ -1,11 +1,11 @@
-"""Looks for a sample on which a function that cannot be traced depends on its tiles.
+"""Tests whether the values of a function that cannot be traced depend on the tiling.
 
 On each axis in turn, samples are stepped whole and as two tiles with their halos. If one step does
-not depend on the tiles, neither do many. A function is refused only for a difference that lasts
-when the sample is jittered, as neither a random draw nor a rounding error does.
+not depend on the tiles, neither do many. A function is refused only for a difference that survives
+small random changes to the sample (jitter), which random draws and rounding errors do not.
 
 Some functions are wrong only for some values, such as a velocity that is too high for the depth.
-The probe leaves those open, and each sweep settles them on its own chunk.
+The probe leaves those trials pending, and each sweep settles them on its own chunk's data.
 """
 
 from __future__ import annotations
@@ -35,14 +35,14 @@ from dask_devbuf.array._stencil.samples import (
     with_ramp,
 )
 
-#: A random difference keeps its sign so many times in one of 10**12 cells.
+#: A random difference keeps its sign through this many jitters in about one cell of 10**12.
 REPEATS = 40
-#: The most samples of one axis that are kept, to be tried within the range of the real data.
+#: The most trials per axis that are kept, to be repeated within the range of the real data.
 MOST_PENDING = 8
 
 
 class Trial(NamedTuple):
-    """A sample whose tiles differ from it, and what the other samples of its axis have shown."""
+    """A sample whose tiled result differs, with what all the samples of its axis have shown."""
 
     sample: ProbeSample
     #: The largest difference in the middle of a tile, as a share of the values.
@@ -53,9 +53,9 @@ class Trial(NamedTuple):
 
 @dataclass
 class Findings:
-    #: The new dtypes of the fields that change. Empty if the function has taken no sample.
+    #: The new dtypes of the fields that change. Empty if the function raised on every sample.
     dtypes: dict[int, DType] = field(default_factory=dict)
-    #: These show a dependence on the tile, but on values that the real data may never have.
+    #: Trials that show a dependence on the tile, but on values that the real data may never have.
     pending: list[Trial] = field(default_factory=list)
     #: Whether only real data can show how far the function reads.
     needs_data: bool = False
@@ -66,7 +66,7 @@ class Findings:
 
 
 class Probe:
-    """Its checks raise a ValueError if the function depends on its tiles."""
+    """Runs a function on samples, and raises a ValueError if its values depend on the tiles."""
 
     def __init__(self, scheme: Scheme, upload: Callable[[HostArray], Any]) -> None:
         self._scheme, self._stepper = scheme, Stepper(scheme, upload)
@@ -74,7 +74,7 @@ class Probe:
 
     @np.errstate(all="ignore")
     def check(self, dtypes: Sequence[DType], ends: Sequence[tuple[int, int]]) -> Findings:
-        """*ends* has the lengths of the first and the last chunk on each axis."""
+        """Probe on synthetic samples. *ends* has each axis's first and last chunk length."""
         scheme = self._scheme
         if not scheme.shape:
             return Findings()
@@ -94,9 +94,9 @@ class Probe:
 
     @np.errstate(all="ignore")
     def settle(self, findings: Findings, pieces: Sequence[Sequence[Array]]) -> bool:
-        """Go on with real data. *pieces* has, for each field, its chunk and then its halos.
+        """Finish the check on real data. *pieces* has each field's chunk and then its halos.
 
-        False if the function takes neither a sample nor a part of the chunks.
+        Returns False if the function raises on every sample and every part of the chunks.
         """
         trials, parts = [], list[ProbeSample]()
         if findings.pending:
@@ -132,17 +132,17 @@ class Probe:
         for sample in samples:
             with suppress(SampleError):
                 difference = self._stepper.compare(sample)
-                # No jitter breaks the ties in a plateau of exact values.
+                # Jitter leaves exact values alone, so it cannot break ties in their plateau.
                 is_tied = sample.exact and sample.has_plateaus and difference.noise()
                 if difference.gaps.any() and not is_tied:
                     found.append((sample, difference))
-        # Rounding errors and random draws show in every part of a tile, and a reach near its ends.
+        # Rounding and random draws show all over a tile. Reading too far shows only near its ends.
         noise = max((difference.noise() for _, difference in found), default=0)
         is_certain = not noise and len({id(x.fields) for x, _ in found if not x.has_plateaus}) >= 3
         return [Trial(x, noise, is_certain) for x, each in found if each.beyond(noise).any()]
 
     def _judge(self, trials: list[Trial], findings: Findings) -> None:
-        """Raise if the function is wrong whatever the data, and else add to the *findings*."""
+        """Raise if the function is wrong for any data; otherwise add the doubts to *findings*."""
         pending: dict[int, tuple[Trial, ValueError]] = {}
         for trial in trials:
             fields = trial.sample.fields
@@ -188,9 +188,9 @@ class Probe:
         )
 
     def _stable(self, trial: Trial, signs: HostArray) -> HostArray:
-        """The cells whose difference has these *signs* whenever the sample is jittered."""
-        # At a tie between integers, rounding decides. Jitter rules that out, but it also hides
-        # the reach of a function that counts cells.
+        """Mark the cells whose difference keeps its sign in *signs* through every jitter."""
+        # Rounding decides ties between integers. Jittering the integers removes the ties, but also
+        # hides how far a function that counts cells reads.
         integers = not trial.is_certain
         for _ in range(REPEATS):
             if not signs.any():
@@ -208,7 +208,7 @@ class Probe:
         return np.asarray(signs != 0)
 
     def _reach_follows_data(self, trial: Trial) -> bool:
-        """Whether a field says how far the function reads: a velocity, or a coordinate."""
+        """Whether a field, such as a velocity or a coordinate, sets how far the function reads."""
         sample, noise = trial.sample, trial.noise
         is_alone = len(sample.fields) == 1
         for i, x in enumerate(sample.fields):
@@ -224,11 +224,11 @@ class Probe:
         return False
 
     def _extent(self, sample: ProbeSample, noise: float) -> str:
-        """How far from the cut the tiles differ from the sample."""
+        """Say how far from the cut the tiled result differs: "none", "near" or "far"."""
         try:
             difference = self._stepper.compare(sample)
         except SampleError:
-            # It may have indexed beyond its tile.
+            # The function may have indexed beyond its tile.
             return "far"
         if not (cells := difference.beyond(noise)).any():
             return "none"

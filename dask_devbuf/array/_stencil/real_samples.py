@@ -1,4 +1,4 @@
-"""Samples that are taken from a chunk's own values, or held within their range."""
+"""Samples for the probe that are cut from a real chunk, or limited to its range of values."""
 
 from __future__ import annotations
 
@@ -26,10 +26,10 @@ def clipped(sample: ProbeSample, bounds: Sequence[Bounds]) -> ProbeSample:
     fields = []
     for x, ends in zip(sample.fields, bounds, strict=True):
         if ends is not None:
-            # The range reaches zero, in case all of the chunk lies beyond a threshold.
+            # Extend the range to zero, in case the whole chunk lies beyond a threshold.
             low, high = min(ends[0], 0), max(ends[1], 0)
             if not sample.exact and x.max() > high > 0:
-                # Clipping alone would make the two sides alike.
+                # Scale first, since clipping alone would make the two sides of the cut alike.
                 x = (x * (high / x.max())).astype(x.dtype)
             x = np.nan_to_num(x).clip(low, high)
         fields.append(x)
@@ -37,10 +37,10 @@ def clipped(sample: ProbeSample, bounds: Sequence[Bounds]) -> ProbeSample:
 
 
 def windows(scheme: Scheme, chunks: Sequence[Array], axis: int) -> Iterator[ProbeSample]:
-    """Parts of the *chunks*, which are cut on *axis* beside each field's extremes."""
+    """Yield samples from the *chunks*, centred on each field's extremes and cut there on *axis*."""
     shape = np.broadcast_shapes(*(x.shape for x in chunks))
     lengths = np.minimum(shape, sample_shape(scheme, axis, max(shape)))
-    # Each tile must keep a cell or more, so a short chunk is made longer.
+    # Each tile must keep at least one cell, so a short chunk is padded.
     margins = np.array([max(d + 1, scheme.edge_cells(i)) for i, d in enumerate(scheme.depths)])
     missing = np.maximum(2 * margins - lengths, 0) * np.isin(range(len(shape)), cut_axes(scheme))
     centres = {

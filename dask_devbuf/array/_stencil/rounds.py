@@ -1,4 +1,4 @@
-"""The graph of `stencil`: rounds of several steps, each after one exchange of halos."""
+"""Builds the graph of `stencil`: rounds of several steps, each after one exchange of halos."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ DEEPEST_HALO_BEYOND = 12
 SHALLOW_HALO = 4
 #: A chunk with its halo has at most this many times its own cells.
 MOST_GROWTH = 2.25
-#: Rounds times chunks. A larger graph takes minutes to build, and gigabytes on the scheduler.
+#: The limit on rounds times chunks. More take minutes to build, and gigabytes on the scheduler.
 MOST_SWEEPS = 2_000_000
 
 #: The dtypes of all the fields.
@@ -81,7 +81,7 @@ def count_rounds(scheme: Scheme, chunks: Chunks, steps: int) -> int:
 
 
 class Rounds:
-    """The *arrays* are the scheme's fields, in the *chunks* of the axes that they span."""
+    """Builds the tasks. *arrays* are the scheme's fields, in *chunks* on the axes they span."""
 
     def __init__(
         self, scheme: Scheme, arrays: Sequence[DaskArray], chunks: Chunks, changing: Sequence[int]
@@ -95,13 +95,13 @@ class Rounds:
     def build(
         self, steps: int, dtypes: DTypes, dtypes_after: Callable[[DTypes, int], DTypes]
     ) -> dict[int, DaskArray]:
-        """The fields that change. *after* gives the dtypes so many steps later."""
+        """Return the changed fields. ``dtypes_after(dtypes, n)`` is the dtypes n steps later."""
         scheme, token = self._scheme, tokenize(self._scheme, self._arrays, steps, self._changing)
         scheme, rounds = replace(scheme, token=token), count_rounds(scheme, self._chunks, steps)
         longest = -(-steps // rounds)
         around = self._neighbours(longest)
         constants = {index: self._input_refs(self._constant, index) for index in self._boxes}
-        # These are no reason to keep a sweep on a worker, so they are not named as halos are.
+        # Constant faces must not pin a sweep to a worker, so their keys lack the HALO prefix.
         constant_packs = self._pack(f"stencil-faces-{token}", self._constant, longest, constants)
         state = {index: self._input_refs(self._changing, index) for index in self._boxes}
         for done in range(rounds):
@@ -113,7 +113,7 @@ class Rounds:
             name = f"stencil-{funcname(scheme.func)}-{own}"
             packs = [*self._pack(HALO + own, self._changing, now, state), *constant_packs]
             for index, box in self._boxes.items():
-                # A chunk's own halo is among them so that `placement` can keep the two together.
+                # A sweep depends on its own halo too, so that `placement` runs it beside its chunk.
                 halos = _refs((pack, *other) for pack in packs for other in around[index])
                 key, inputs = (name, *index), (state[index], constants[index], *halos)
                 self._tasks[key] = UnfusedTask(key, sweep, scheme, box, now, declared, *inputs)
@@ -131,7 +131,7 @@ class Rounds:
     def _pack(
         self, name: str, fields: Sequence[int], steps: int, chunks: dict[ChunkIndex, Any]
     ) -> list[str]:
-        """Add a task for each chunk that packs its faces, and give *name*, if any are read."""
+        """Add a task per chunk that packs its faces. Return ``[name]``, or [] if there are none."""
         for index, box in self._boxes.items():
             cuts = [faces_of(self._scheme, i, box, steps) for i in fields]
             if not any(cut.faces for cut in cuts):
@@ -141,7 +141,7 @@ class Rounds:
         return [name]
 
     def _neighbours(self, steps: int) -> dict[ChunkIndex, list[ChunkIndex]]:
-        """For each chunk, those with cells that it reads, itself included."""
+        """Map each chunk to the chunks that it reads in *steps* steps, itself included."""
         near = [self._near(axis, steps) for axis in range(len(self._chunks))]
         return {
             index: list(itertools.product(*map(operator.getitem, near, index)))
@@ -163,7 +163,7 @@ class Rounds:
         return found
 
     def _results(self, last: str, dtypes: dict[int, DType]) -> dict[int, DaskArray]:
-        """A sweep gives a lone field's chunk bare, and several in a list."""
+        """Make an array of each changed field, from the sweeps of the layer named *last*."""
         inputs: Any = self._arrays
         shared = HighLevelGraph.from_collections(last, self._tasks, dependencies=inputs)
         results = {}

@@ -1,8 +1,8 @@
-"""Made-up fields on which a function that reads too far is likely to show it.
+"""Makes synthetic fields on which a function that reads too far is likely to be caught.
 
-Noise shows linear filters, medians and reductions. Sparse cells and sparse holes show dilations
-and erosions, which noise saturates. A step just beyond a tile's halo shows a tail, however thin.
-The numbers in the function's own code give its thresholds and the values that it looks for.
+Noise exposes linear filters, medians and reductions. Sparse cells and holes expose dilations and
+erosions, which noise saturates. A jump just beyond a tile's halo exposes even a filter's thinnest
+tail. The numbers in the function's code suggest its thresholds and the values that it looks for.
 """
 
 from __future__ import annotations
@@ -21,43 +21,43 @@ from dask_devbuf._kernels.layout import Shape
 from dask_devbuf._kernels.nodes import DType
 from dask_devbuf._kernels.stencil.scheme import Scheme
 
-#: A sample has no more cells than this on an axis that is given whole, unless that fails.
+#: A sample's greatest length on an axis that is given whole, unless the function raises on that.
 SHORT_AXIS = 64
 #: The cells that each of a sample's two tiles keeps along the axis that is cut.
 TILE = 48
-#: A sample has about so many kept cells across that axis.
+#: The approximate number of kept cells in a sample's cross-section, across that axis.
 CROSS_SECTION = 24
-#: With fewer, a sample of scattered cells is cut in so many more places on each side.
+#: If the cross-section is smaller, a scattered sample is cut at this many more places per side.
 OTHER_CUTS = 8
-#: The samples of one axis have about so many cells in all, and the longest so many.
+#: The approximate number of cells in all the samples of one axis, and in the one long sample.
 MOST_CELLS = 2**19
 LONG_SAMPLE = 2**14
-#: These are tried however large they are.
+#: This many samples are tried however large they are.
 FEWEST_SAMPLES = 3
-#: The most numbers that are taken from a function.
+#: The most constants that are taken from a function's code.
 MOST_CONSTANTS = 12
-#: Noise is no larger than this, since a function that iterates might never converge on it.
+#: The largest noise, since a function that iterates might never converge on larger values.
 LARGEST = 1e6
 
 HostArray = NDArray[Any]
 
 
 class ProbeSample(NamedTuple):
-    #: Each field, with all the axes.
+    #: The values of each field, with all the stencil's axes.
     fields: list[HostArray]
-    #: Where it is cut in two.
+    #: The axis and the position at which the sample is cut into two tiles.
     axis: int
     cut: int
     #: The values that the function may compare for equality, and that must stay exact.
     exact: Sequence[Any] = ()
-    #: Whether it shows a reach only if its cells happen to lie right at the cut.
+    #: Whether the sample exposes a far read only if one of its special cells lies at the cut.
     is_scattered: bool = False
-    #: Whether it has two plateaus, which meet near the cut.
+    #: Whether the sample consists of two plateaus that meet near the cut.
     has_plateaus: bool = False
 
 
 def cut_axes(scheme: Scheme) -> list[int]:
-    """Those on which a tile may differ from the array."""
+    """Return the axes along which the array may be cut into tiles."""
     return [
         axis
         for axis, (length, depth) in enumerate(zip(scheme.shape, scheme.depths, strict=True))
@@ -67,7 +67,7 @@ def cut_axes(scheme: Scheme) -> list[int]:
 
 
 def sample_shape(scheme: Scheme, axis: int, longest: int) -> Shape:
-    """For a cut on *axis*, with at most *longest* cells on an axis that is given whole."""
+    """Choose a sample's shape for a cut on *axis*. An uncut axis has at most *longest* cells."""
     axes = cut_axes(scheme)
     across = math.ceil(CROSS_SECTION ** (1 / max(len(axes) - 1, 1)))
     return tuple(
@@ -79,7 +79,7 @@ def sample_shape(scheme: Scheme, axis: int, longest: int) -> Shape:
 def samples_for(
     scheme: Scheme, dtypes: Sequence[DType], axis: int, longest: int, ends: tuple[int, int]
 ) -> Iterator[ProbeSample]:
-    """*ends* has the lengths of the first and the last chunk on *axis*."""
+    """Yield the samples that are cut on *axis*. *ends* is its first and last chunk length."""
     shape = sample_shape(scheme, axis, longest)
     cells, sampler = max(math.prod(shape), 1), _Sampler(scheme, dtypes, shape, axis)
     count = max(MOST_CELLS // cells, FEWEST_SAMPLES)
@@ -98,7 +98,7 @@ def samples_for(
 
 
 def _constants(func: Any) -> list[float]:
-    """The numbers that *func* refers to, the largest first, and NaN if it looks for that."""
+    """Return the numbers that *func* refers to, largest first, and NaN if it tests for NaN."""
     found, has_nan = set[float](), False
     for value in references(func):
         is_code = isinstance(value, CodeType)
@@ -112,14 +112,14 @@ def _constants(func: Any) -> list[float]:
 
 
 class _Sampler:
-    """Samples of one *shape*, which are to be cut on *axis*. They are the same in every run."""
+    """Makes samples of one *shape*, to be cut on *axis*. They are the same in every run."""
 
     def __init__(self, scheme: Scheme, dtypes: Sequence[DType], shape: Shape, axis: int) -> None:
         self._scheme, self._dtypes, self._shape, self._axis = scheme, dtypes, shape, axis
         self._random = np.random.default_rng(axis)
 
     def samples(self, constants: Sequence[float]) -> Iterator[ProbeSample]:
-        """The most telling come first."""
+        """Yield the samples, starting with those most likely to expose a fault."""
         # A function may depend on whether a tile starts at an odd or an even cell.
         cuts = itertools.cycle([self._shape[self._axis] // 2 + shift for shift in (1, 0, -1, -2)])
         yield self.noise(next(cuts), least=0.5)
@@ -146,7 +146,7 @@ class _Sampler:
                 yield self._plateaus(next(cuts), 1 - side, is_hole, value, is_exact=True)
 
     def noise(self, cut: int, scale: float | None = None, *, least: float = 0) -> ProbeSample:
-        """With no *scale*, floats go up to 1 and integers up to 100. *least* scales too."""
+        """Make noise from ``least * scale`` to *scale*: by default 1, or 100 for integers."""
         fields = []
         for i, dtype in enumerate(self._dtypes):
             values = self._uniform(i)
@@ -155,13 +155,13 @@ class _Sampler:
             else:
                 values = least + (1 - least) * values
                 largest = (scale or 1) if dtype.kind in "fc" else (scale or 100) + 2
-                # The two sides differ in every statistic.
+                # Scale the two sides of the cut differently, so that all their statistics differ.
                 values = values * self._by_side(i, cut, 0.6, 1) * largest
             fields.append(self._typed(i, values))
         return ProbeSample(fields, self._axis, cut)
 
     def _sparse(self, cut: int, share: float) -> ProbeSample:
-        """This *share* of the cells is not zero."""
+        """Make a sample in which only this *share* of the cells is not zero."""
         fields = [
             self._typed(i, self._above(i, 0) * (self._uniform(i) < share))
             for i in range(len(self._dtypes))
@@ -171,9 +171,9 @@ class _Sampler:
     def _plateaus(
         self, cut: int, side: int, is_hole: bool, value: float = 0, *, is_exact: bool = False
     ) -> ProbeSample:
-        """The tile on one *side* is empty, and the rest just over *value*; a hole is the reverse.
+        """Make the tile on one *side* zero and the rest just over *value*; a hole is the reverse.
 
-        If it *is_exact*, they are noise and the value itself.
+        With *is_exact*, the two plateaus are noise and exactly *value*.
         """
         edge = cut + self._scheme.depths[self._axis] * (-1 if side else 1)
         shares = (1, 0) if bool(side) != is_hole else (0, 1)
@@ -184,7 +184,7 @@ class _Sampler:
         return ProbeSample(fields, self._axis, cut, has_plateaus=True)
 
     def _straddling(self, cut: int, value: float) -> ProbeSample:
-        """The first tile stays well short of *value* without being zero, and the rest passes it."""
+        """Make the first tile about half of *value*, and the rest just over *value*."""
         edge = cut + self._scheme.depths[self._axis]
         fields = [
             self._typed(i, self._above(i, value) * self._by_side(i, edge, 0.5, 1))
@@ -197,7 +197,7 @@ class _Sampler:
         return self._with_value(cut, value, masks)._replace(is_scattered=True)
 
     def _with_value(self, cut: int, value: float, masks: Sequence[Any]) -> ProbeSample:
-        """Noise, with *value* in each field where its mask says."""
+        """Make noise, with *value* in each field wherever that field's mask is true."""
         fields = self.noise(cut).fields
         for i, (x, mask) in enumerate(zip(fields, masks, strict=True)):
             kinds = "fc" if math.isnan(value) else "iufc"
@@ -238,7 +238,7 @@ class _Sampler:
     def _typed(self, field: int, values: HostArray) -> HostArray:
         dtype = self._dtypes[field]
         if self._is_parameter(field):
-            # It may be a count of iterations or a divisor.
+            # A scalar field is set to 1, since it may be a count of iterations or a divisor.
             return _converted(np.ones_like(values, float), dtype)
         return _converted(
             values * (1 + 1j * self._uniform(field)) if dtype.kind == "c" else values, dtype
@@ -246,7 +246,7 @@ class _Sampler:
 
 
 def _converted(values: HostArray, dtype: DType) -> HostArray:
-    """What does not fit becomes the nearest value that does."""
+    """Cast *values* to *dtype*, clipping them to the range of an integer dtype."""
     if dtype.kind in "iu":
         limits = np.iinfo(dtype)
         values = np.clip(np.asarray(values, float), limits.min, min(limits.max, 2**62))
@@ -261,7 +261,7 @@ def scaled(sample: ProbeSample, field: int, factor: float) -> ProbeSample:
 
 
 def with_ramp(sample: ProbeSample, field: int) -> ProbeSample:
-    """With a field that rises evenly along each of its axes."""
+    """Replace one *field* of *sample* by values that rise evenly along each axis."""
     fields, x = list(sample.fields), sample.fields[field]
     if x.dtype.kind in "iuf":
         fields[field] = _converted(16.0 * np.indices(x.shape).sum(axis=0), x.dtype)
@@ -269,9 +269,9 @@ def with_ramp(sample: ProbeSample, field: int) -> ProbeSample:
 
 
 def jittered(sample: ProbeSample, random: np.random.Generator, integers: bool) -> ProbeSample:
-    """Slightly other floats, and if *integers*, floats in place of those and of booleans.
+    """Perturb the floats slightly; with *integers*, also integers and booleans, made floats.
 
-    That breaks ties, and changes every rounding error.
+    The perturbation breaks ties, and changes every rounding error.
     """
     fields = []
     for x in sample.fields:

@@ -1,4 +1,4 @@
-"""Turns work on each tile of a chunk, given in the whole array's positions, into jobs."""
+"""Turns operations on a chunk's tiles, given in the whole array's positions, into kernel jobs."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ Positions = NDArray[np.int64]
 
 
 class TileBoxes(NamedTuple):
-    """One for each tile. Some may be empty."""
+    """One box for each tile, as its low and high corners. Some boxes may be empty."""
 
     low: Positions
     high: Positions
@@ -35,7 +35,7 @@ def clipped(boxes: TileBoxes, box: Box) -> TileBoxes:
 @dataclass(frozen=True, eq=False)
 class Window:
     array: Array
-    #: Where its first element lies: a row for each tile if it is scratch memory, else just one.
+    #: The array's position in the whole array: a row per tile for scratch memory, else one row.
     origins: Positions
     is_scratch: bool = False
 
@@ -44,13 +44,13 @@ def window_at(array: Array, box: Box) -> Window:
     return Window(array, np.array([[start for start, _ in box]], np.int64))
 
 
-#: A window, and where in it each cell of a box reads or writes.
+#: A window, and the mapping from each cell of a box to the position that it reads or writes.
 WindowAccess = tuple[Window, Mapping]
 
 
 @functools.lru_cache(maxsize=1024)
 def _as_columns(mapping: Mapping) -> tuple[Positions, Positions, Positions]:
-    """The mapping leads from a *position* to ``position[axes] * steps + firsts``."""
+    """Return arrays such that *mapping* takes *position* to ``position[axes] * steps + firsts``."""
     rows = [(along.axis or 0, along.step, along.start) for along in mapping]
     axes, steps, firsts = np.array(rows, np.int64).reshape(len(rows), 3).T
     return axes, steps, firsts
@@ -60,12 +60,12 @@ class _PendingJob(NamedTuple):
     program: Program
     scalars: tuple[np.generic, ...]
     accesses: tuple[WindowAccess, ...]
-    #: Each time that it was added: how much had been added before, and its boxes.
+    #: For each `Schedule.add` of this job: the call's serial number, and its boxes.
     uses: list[tuple[int, TileBoxes]]
 
 
 class Schedule:
-    """Each tile in turn has all the work done on it, in the order in which that was added."""
+    """Collects operations. All of them run on one tile, in the order added, before the next."""
 
     def __init__(self, ring: int | None) -> None:
         """On the axis *ring*, positions in scratch memory wrap round."""
@@ -83,7 +83,7 @@ class Schedule:
         *,
         kind: object = None,
     ) -> None:
-        """Work of one *kind*, whose boxes are shaped alike, shares a job over the steps."""
+        """Add *program* on *boxes*. Its calls of one *kind*, with similar boxes, share a job."""
         everything = identity(boxes.low.shape[1])
         accesses = (*inputs, *((window, everything) for window in outputs))
         key = id(program), tuple(x.tobytes() for x in scalars), accesses, kind
@@ -95,7 +95,7 @@ class Schedule:
         self.add(copying(target.array.dtype), (), boxes, [source], [target])
 
     def fill(self, boxes: TileBoxes, value: Any, target: Window, axis: int) -> None:
-        """The boxes are thin on *axis*."""
+        """Fill *boxes* with *value*. Fills that are thin on the same *axis* share a job."""
         dtype = target.array.dtype
         cell: Any = np.array(value if dtype.kind == "c" else np.real(value), dtype)[()]
         scalars = (cell.real, cell.imag) if dtype.kind == "c" else (cell,)
@@ -113,7 +113,7 @@ class Schedule:
         low, shapes, ring = low[uses, tiles], shapes[uses, tiles], self._ring
         turns = tiles * self._added + np.array([number for number, _ in work.uses])[uses]
         if ring is not None and (planes := shapes[:, ring]).max() > 1:
-            # The planes of one box need not follow each other in a ring.
+            # Split the boxes into single planes, since a box may wrap round the end of the ring.
             boxes = np.repeat(np.arange(len(planes)), planes)
             low, shapes, tiles, turns = low[boxes], shapes[boxes], tiles[boxes], turns[boxes]
             low[:, ring] += np.arange(len(boxes)) - (planes.cumsum() - planes)[boxes]

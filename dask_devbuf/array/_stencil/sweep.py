@@ -1,4 +1,4 @@
-"""The task of `stencil`: several steps over one chunk of each field."""
+"""The task of `stencil`, called a sweep: several steps over one chunk of each field."""
 
 from __future__ import annotations
 
@@ -31,12 +31,12 @@ def sweep(
     constants: list[Any],
     *halos: Halo,
 ) -> Any:
-    """The chunks at *box* of the fields that change, *steps* steps later: one, or a list.
+    """Advance the chunks at *box* by *steps*. Return the changed chunk, or a list of several.
 
-    *declared* has the positions of those fields, and the dtypes that they are to have.
+    *declared* maps the position of each field that changes to the dtype of its result.
     """
     with loaded([*as_list(changing), *constants]) as values:
-        # The sweep before this one gives all its fields as one value.
+        # The previous sweep returned all its fields as one value.
         given = [chunk for value in values for chunk in as_list(value)]
         order = sorted(range(len(given)), key=lambda i: i not in declared)
         chunks = [
@@ -55,7 +55,7 @@ def _sweep(
     except CannotFuse as refusal:
         reason, results = f"stencil: {refusal}", None
     if results is None:
-        # Out here, the error no longer keeps the memory of the first try.
+        # Run outside `except`, so that the traceback no longer holds the first try's memory.
         with tally.unfused(reason):
             results = sweep_uncompiled(device, scheme, box, steps, list(declared), pieces)
     outputs = [

@@ -21,16 +21,16 @@ POOL_SHARE = 0.25
 
 
 class Room(NamedTuple):
-    """In cells."""
+    """Limits on the size of a tile, in cells."""
 
-    #: What suits the processor, for a tile without its halo.
+    #: The size that is fastest on the processor, without the halo.
     best: int
-    #: What the pool allows, for a tile with its halo.
+    #: The largest size that the pool allows, with the halo.
     most: int
 
     @classmethod
     def on(cls, device: Device, dtypes: Sequence[DType], copies: int = 1) -> Room:
-        """For one tile, of which so many *copies* may be made."""
+        """Find the limits for one tile on *device*, allowing for *copies* copies of the tile."""
         cell_bytes = copies * max(dtype.itemsize for dtype in dtypes)
         return cls(device.backend.tile_size, int(device.pool.limit * POOL_SHARE) // cell_bytes)
 
@@ -39,7 +39,7 @@ class Room(NamedTuple):
 
 
 def tile_shape(shape: Shape, halos: Sequence[int], whole: Sequence[bool], room: Room) -> list[int]:
-    """A part of a chunk of *shape*, with the *whole* axes from end to end."""
+    """Choose the tile for a chunk of *shape*. The *whole* axes are never cut."""
     free = [axis for axis in range(len(shape)) if not whole[axis]]
     tile = _fastest_tile(shape, halos, free, room.best)
     while math.prod(n + 2 * halo for n, halo in zip(tile, halos, strict=True)) > room.most:
@@ -52,7 +52,7 @@ def tile_shape(shape: Shape, halos: Sequence[int], whole: Sequence[bool], room: 
 
 
 def _fastest_tile(shape: Shape, halos: Sequence[int], free: Sequence[int], size: int) -> list[int]:
-    """About *size* cells, which only the *free* axes may cut short."""
+    """Choose a tile of about *size* cells, cutting only the *free* axes."""
     last = len(shape) - 1
     tile = [1 if axis in free else length for axis, length in enumerate(shape)]
     size //= math.prod(tile)

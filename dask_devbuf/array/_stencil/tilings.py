@@ -1,8 +1,8 @@
-"""Says for all the tiles of a chunk at once which cells each step writes and reads.
+"""Computes, for all the tiles of a chunk at once, which cells each step writes and reads.
 
-`Blocks` do not depend on each other, so the cells between two of them are computed twice. In three
-dimensions that is much of the work. A `Wavefront` avoids it on one axis: its tiles are single
-planes, each step runs one depth behind the step before it, and the scratch memory is a ring.
+The tiles of a plain `Tiling` are independent, so the cells where they overlap are computed twice.
+In three dimensions that is much of the work. A `Wavefront` avoids it on one axis: its tiles are
+single planes, each step runs one depth behind the step before, and scratch memory is a ring buffer.
 """
 
 from __future__ import annotations
@@ -18,8 +18,8 @@ from dask_devbuf.array._chunks import shape_of, split
 from dask_devbuf.array._stencil.schedule import Positions, TileBoxes, clipped
 from dask_devbuf.array._stencil.tiles import Room, tile_shape
 
-#: A wavefront needs a halo on this many axes, and this many cells in a plane of the chunk.
-#: With less, listing its calls takes longer than it saves.
+#: A wavefront needs a halo on this many axes, and this many cells in a plane of the chunk. Below
+#: that, scheduling its many calls costs more time than it saves.
 FEWEST_AXES = 3
 SMALLEST_PLANE = 4096
 
@@ -31,12 +31,12 @@ class Tiling:
     def __init__(self, scheme: Scheme, box: Box, steps: int, tiles: TileBoxes) -> None:
         self._scheme, self._box, self._steps, self._tiles = scheme, box, steps, tiles
         self._depths = np.array(scheme.depths, np.int64)
-        #: How far the first cell of a tile lies further on, for each step that is to come.
+        #: The offset of a tile's first cell on each axis, per step that remains.
         self._lead = -self._depths
         self._reaches: dict[tuple[int, int], TileBoxes] = {}
 
     def reach(self, field: int, steps: int) -> TileBoxes:
-        """The cells of *field* that each tile makes, with so many *steps* still to come."""
+        """Return the cells of *field* that each tile computes when *steps* more steps remain."""
         if (field, steps) not in self._reaches:
             own, (low, high) = self._scheme.fields[field], self._tiles
             low = (low + self._lead * steps) * own.spans
@@ -46,13 +46,13 @@ class Tiling:
         return self._reaches[field, steps]
 
     def cells_read(self, field: int, left: int) -> TileBoxes:
-        """The cells whose boundary a step needs written, with *left* more steps to come."""
+        """Return the cells that a step reads, boundary included, when *left* steps follow it."""
         low, high = self.reach(field, left)
         cells = self._depths * self._scheme.fields[field].spans
         return TileBoxes(low - cells, high + cells)
 
     def scratch(self, spans: Sequence[bool]) -> tuple[Positions, Positions]:
-        """The shape of memory for any field with these *spans*, and where it lies for each tile."""
+        """Return the scratch shape for a field with these *spans*, and its origin for each tile."""
         (low, high), cells = self._tiles, self._depths * self._steps * spans
         low, high = low - cells, high + cells
         for axis, (length, depth) in enumerate(zip(self._scheme.shape, self._depths, strict=True)):
@@ -81,7 +81,7 @@ class Wavefront(Tiling):
         own, axis, depth = self._scheme.fields[field], self.ring, self._depths[self.ring]
         made, (low, high) = self.reach(field, left), super().cells_read(field, left)
         if own.spans[axis]:
-            # After its first plane, a step meets only one new plane at a time.
+            # After its first plane, a step reads only one new plane at a time.
             first, _ = self._scheme.reach(own, self._box, left)[axis]
             low[made.low[:, axis] > first, axis] += 2 * depth
             is_idle = made.low[:, axis] >= made.high[:, axis]
@@ -90,7 +90,7 @@ class Wavefront(Tiling):
 
     def scratch(self, spans: Sequence[bool]) -> tuple[Positions, Positions]:
         shape, origins = super().scratch(spans)
-        # From the plane that is being gathered to the earliest that the last step reads.
+        # The ring spans from the plane being gathered to the earliest that the last step reads.
         shape[self.ring] = self._depths[self.ring] * (self._steps + 1) * spans[self.ring] + 1
         origins[:, self.ring] = 0
         return shape, origins
@@ -105,7 +105,7 @@ def tiling(
     *,
     calls_are_cheap: bool,
 ) -> Tiling:
-    """Tiles of which each field's scratch memory has this *room*."""
+    """Choose a wavefront or plain tiles, such that each field's scratch memory fits *room*."""
     shape, halos = shape_of(box), [depth * steps for depth in scheme.depths]
     axes = [axis for axis, depth in enumerate(scheme.depths) if depth]
     if calls_are_cheap and len(axes) >= FEWEST_AXES and _suits_a_wavefront(scheme, shape, axes[0]):
@@ -118,7 +118,7 @@ def tiling(
 
 
 def _suits_a_wavefront(scheme: Scheme, shape: Shape, axis: int) -> bool:
-    # A boundary is never made of planes that have left the ring, or have yet to come.
+    # On a shorter axis, a boundary could need planes that are not in the ring at that time.
     is_long = scheme.shape[axis] > 2 * scheme.depths[axis]
     return is_long and math.prod(shape[axis + 1 :]) >= SMALLEST_PLANE
 

@@ -18,8 +18,8 @@ from dask_devbuf.array._stencil.halos import Placed
 from dask_devbuf.array._stencil.outcomes import check_on_worker
 from dask_devbuf.array._stencil.tiles import Room, tile_shape
 
-#: NumPy copies strided operands whose rows are much shorter than its buffer, which by
-#: default is every slice of a tile.
+#: The size for NumPy's ufunc buffer. NumPy copies strided operands whose rows are much shorter than
+#: the buffer, and at the default size that includes every slice of a tile.
 UFUNC_BUFFER = 512
 #: The function is expected to hold about this many arrays for each that it is given.
 TEMPORARIES = 4
@@ -49,7 +49,7 @@ def sweep_uncompiled(
         state = [_gathered(device, *each) for each in zip(regions, pieces, strict=True)]
         for left in reversed(range(steps)):
             _step(scheme, state, changing, tile, left)
-        # Only now, so that a function that fails on every tile raises its own error.
+        # Raise only after stepping, so that a function that always fails raises its own error.
         if not is_checked and shape_of(tile) != scheme.shape:
             raise DependsOnTile("fails unless its tile has a certain shape")
         for i in changing:
@@ -66,7 +66,7 @@ def _part(scheme: Scheme, position: int, state: list[Placed], tile: Box) -> Any:
 
 
 def _gathered(device: Device, region: Box, pieces: Sequence[Placed]) -> Placed:
-    """Always a copy, since the function may write to its argument."""
+    """Copy *region* out of *pieces*. It is never a view, since the function may write to it."""
     values = device.empty(shape_of(region), pieces[0][1].dtype)
     copies = [
         (values[within(common, region)], piece[within(common, outer)])
@@ -80,12 +80,12 @@ def _gathered(device: Device, region: Box, pieces: Sequence[Placed]) -> Placed:
 def _step(
     scheme: Scheme, state: list[Placed], changing: Sequence[int], tile: Box, left: int
 ) -> None:
-    """Put into *state* the cells on which *tile* depends, with *left* steps still to come."""
+    """Advance *state* one step, keeping the cells that *tile* needs for the *left* later steps."""
     padded = []
     for field, (outer, values) in zip(scheme.fields, state, strict=True):
         region = scheme.reach(field, tile, left + 1)
         values = values[within(region, outer)]
-        # Fields can share their memory, and one that is not returned must stay as it is.
+        # Fields can share memory, and a field that the function does not return must not change.
         values = values.copy() if len(state) > 1 else values
         padded.append(_padded(scheme, field, region, values, scheme.reach(field, tile, left)))
     tiles = [field.as_given(x) for field, (_, x) in zip(scheme.fields, padded, strict=True)]
@@ -97,7 +97,7 @@ def _step(
 
 
 def _padded(scheme: Scheme, field: Field, region: Box, values: Array, target: Box) -> Placed:
-    """*values*, which lie in *region*, with the boundary that a step to *target* reads."""
+    """Pad *values*, which lie at *region*, with the boundary needed to compute *target*."""
     box = []
     for axis, ((low, high), (start, stop)) in enumerate(zip(region, target, strict=True)):
         depth, sides = scheme.depths[axis] * field.spans[axis], field.boundaries[axis]
@@ -113,7 +113,7 @@ def _padded(scheme: Scheme, field: Field, region: Box, values: Array, target: Bo
 
 
 def _margin(source: Array, axis: int, cells: int, kind: Any) -> list[Array]:
-    """What lies beyond the start of *source*, from the edge outwards."""
+    """Return the boundary cells before the start of *source*, in pieces from the edge outwards."""
     if not cells:
         return []
     lead, shape = (slice(None),) * axis, (*source.shape[:axis], cells, *source.shape[axis + 1 :])
