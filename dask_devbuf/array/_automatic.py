@@ -43,7 +43,7 @@ def full_chunks(
     chunks: Any, shape: tuple[int, ...], dtype: np.dtype[Any], before: Any = None, limit: Any = None
 ) -> Chunks:
     """Dask's `normalize_chunks`, with automatic chunks that suit the workers."""
-    specs = _per_axis(chunks, len(shape))
+    specs = _specs_by_axis(chunks, len(shape))
     strings = {spec for spec in specs if isinstance(spec, str)}
     if strings and 0 in shape and len(specs) == len(shape):
         # Dask would divide by the length of the empty axis.
@@ -65,7 +65,9 @@ def chunks_for_store(
     if not isinstance(stored, tuple) or not all(isinstance(unit, int | tuple) for unit in stored):
         return found
     whole: list[Any] = list(found)
-    for axis, (spec, unit) in enumerate(zip(_per_axis(chunks, len(shape)), stored, strict=False)):
+    for axis, (spec, unit) in enumerate(
+        zip(_specs_by_axis(chunks, len(shape)), stored, strict=False)
+    ):
         if not (isinstance(spec, str) and len(found[axis]) > 1):
             continue
         if isinstance(unit, int):
@@ -86,7 +88,7 @@ def _joined(lengths: tuple[int, ...], most: int) -> tuple[int, ...]:
     return tuple(joined)
 
 
-def _per_axis(chunks: Any, ndim: int) -> list[Any]:
+def _specs_by_axis(chunks: Any, ndim: int) -> list[Any]:
     if isinstance(chunks, dict):
         return [chunks.get(axis) for axis in range(ndim)]
     return list(chunks) if isinstance(chunks, tuple | list) else [chunks] * ndim
