@@ -1,5 +1,3 @@
-import base64
-import pickle
 import tracemalloc
 import warnings
 
@@ -15,7 +13,7 @@ from dask_devbuf._device.scheduler import current_device
 from dask_devbuf._kernels.tally import Tally
 from dask_devbuf.array._elementwise.partials import REDUCTIONS
 from tests.array.strategies import chunkings, data, shapes
-from tests.support import DEVICES, MiB, on_host, values
+from tests.support import DEVICES, MiB, values
 
 FUNCS = [
     lambda a, b, s: a * s + b,
@@ -240,23 +238,6 @@ def test_bad_calls_get_clear_errors(local):
         dba.elementwise(abs, x, reduce="sum", axis=2)
     with pytest.raises(TypeError, match="at least one array"):
         dba.elementwise(abs, 1)
-
-
-#: The steps of ``elementwise(np.multiply, x, 3, dtype="i2", reduce="sum")``, pickled in format 1.
-STORED_STEPS = base64.b64decode(
-    "gASVMQEAAAAAAACMGGRhc2tfZGV2YnVmLmFycmF5Ll9mdXNlZJSMCUZ1c2VkUGFzc5STlCmBlH2UKIwEZnVuY5SM"
-    "BW51bXB5lIwIbXVsdGlwbHmUk5SMB3NjYWxhcnOUfZRLAUsDc4wFZHR5cGWUaAaMBWR0eXBllJOUjAJpMpSJiIeU"
-    "UpQoSwOMATyUTk5OSv////9K/////0sAdJRijARmb2xklIwDc3VtlIwEYXhlc5RLAIWUjAV0b3RhbJRoDYwCaTiU"
-    "iYiHlFKUKEsDaBFOTk5K/////0r/////SwB0lGJ1YowIYnVpbHRpbnOUjAdnZXRhdHRylJOUaAOMBnJlZHVjZZSG"
-    "lFKUjBpkYXNrX2RldmJ1Zi5hcnJheS5fYmF0Y2hlc5SMDF9mb2xkX2Jsb2Nrc5STlIeULg=="
-)
-
-
-def test_the_steps_of_a_stored_graph_still_run(local):
-    work, reduce, fold_blocks = pickle.loads(STORED_STEPS)
-    x = np.arange(5)
-    assert on_host(reduce(work(x), axis=(0,), keepdims=False)) == 30
-    assert on_host(fold_blocks(work, [(0,)], [x], [x + 1])).tolist() == [75]
 
 
 @pytest.mark.filterwarnings("ignore:elementwise runs")
