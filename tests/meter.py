@@ -39,7 +39,7 @@ def _create_metered_device(device, context, backend):
         backend.free(ptr, nbytes)
 
     _create_device(device, context, backend)
-    device.pool.source = device.pool.source._replace(allocate=allocate, free=free)
+    device.pool.upstream = device.pool.upstream._replace(allocate=allocate, free=free)
 
 
 def dask_setup(worker):

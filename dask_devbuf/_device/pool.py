@@ -132,7 +132,7 @@ class BlockPool(RecyclingPool):
     """The implementation of `RecyclingPool`, with the methods that users do not see."""
 
     def __init__(self, upstream: Upstream, limit: int) -> None:
-        self.source = upstream
+        self.upstream = upstream
         self.arbiter: ShortageHandler | None = None
         self.returns = Returns()
         #: The account of the blocks that are charged to no holder.
@@ -179,7 +179,7 @@ class BlockPool(RecyclingPool):
         """Give back the cached blocks that no work is pending on."""
         with self._upstream_lock:
             released = self._release(None)
-            self.source.trim()
+            self.upstream.trim()
         return released
 
     def reset(self, limit: int) -> None:
@@ -214,8 +214,8 @@ class BlockPool(RecyclingPool):
                 self._cached -= size
                 self._in_use += size
                 self._recycled += 1
-                if self.source.poison:
-                    self.source.poison(ptr, size, queue.stream if queue else None)
+                if self.upstream.poison:
+                    self.upstream.poison(ptr, size, queue.stream if queue else None)
                 return self._hand_out(ptr, size, queue)
         with self._upstream_lock:
             return self._take_fresh(size, queue)
@@ -275,7 +275,7 @@ class BlockPool(RecyclingPool):
     def exhausted(self, nbytes: int, obstacle: Obstacle) -> OutOfDeviceMemory:
         stats = self.stats()
         return OutOfDeviceMemory(
-            f"{format_bytes(nbytes)} asked of {self.source.name}, pool_limit is "
+            f"{format_bytes(nbytes)} asked of {self.upstream.name}, pool_limit is "
             f"{format_bytes(stats.limit)}: {format_bytes(stats.in_use)} is held and "
             f"{obstacle.reason}. {obstacle.remedy}, or raise pool_limit."
         )
@@ -299,7 +299,7 @@ class BlockPool(RecyclingPool):
                 return None
         while True:
             try:
-                ptr = self.source.allocate(size)
+                ptr = self.upstream.allocate(size)
             except MemoryError:
                 # Cached blocks can fragment the upstream allocator's free space.
                 if not self._release(None):
@@ -323,7 +323,7 @@ class BlockPool(RecyclingPool):
                     del self._idle[size]
             self._cached -= released
         for ptr, size in blocks:
-            self.source.free(ptr, size)
+            self.upstream.free(ptr, size)
         return released
 
     # The methods below need the counters' lock.
@@ -344,7 +344,7 @@ class BlockPool(RecyclingPool):
         return Block(ptr, size, self.returns, account, queue)
 
     def _count_foreign(self) -> None:
-        self.foreign = self.source.foreign_bytes()
+        self.foreign = self.upstream.foreign_bytes()
         self._peak = max(self._peak, self._in_use + self.foreign)
 
     def _collect_returns(self) -> None:
@@ -357,8 +357,8 @@ class BlockPool(RecyclingPool):
                 self._in_flight[size].append((ptr, fences))
             else:
                 self._idle[size].append(ptr)
-                if self.source.poison:
-                    self.source.poison(ptr, size, None)
+                if self.upstream.poison:
+                    self.upstream.poison(ptr, size, None)
 
     def _take_cached(self, size: int, queue: Queue | None) -> int | None:
         """The address of a reusable block, or None. Some blocks of *size* must be in flight."""
@@ -391,7 +391,7 @@ class BlockPool(RecyclingPool):
     def __repr__(self) -> str:
         stats = self.stats()
         in_use, cached, limit = map(format_bytes, (stats.in_use, stats.cached, stats.limit))
-        return f"<RecyclingPool {self.source.name}: {in_use} in use, {cached} cached, of {limit}>"
+        return f"<RecyclingPool {self.upstream.name}: {in_use} in use, {cached} cached, of {limit}>"
 
 
 def after_collecting(attempt: Callable[[], T | None]) -> T | None:

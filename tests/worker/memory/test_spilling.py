@@ -259,17 +259,17 @@ def test_arrays_in_waiting_tasks_do_not_keep_the_device(client):
 def test_a_task_that_finds_the_free_space_split_runs_again_on_an_empty_device(client):
     def find_no_room_at_first(array):
         pool, runs = db.get_device_scheduler().pool, vars(get_worker()).setdefault("runs", [])
-        runs.append(source := pool.source)
+        runs.append(source := pool.upstream)
 
         def refuse(nbytes):
             raise MemoryError
 
         if len(runs) == 1:
-            pool.source = source._replace(allocate=refuse)
+            pool.upstream = source._replace(allocate=refuse)
         try:
             return matches(make(1, 5), 1, 5) and matches(array, 0, 2) and len(runs)
         finally:
-            pool.source = source
+            pool.upstream = source
 
     (source,) = fill(client, 1)
     ask(client, lambda: db.get_device_scheduler().pool.trim())
