@@ -73,7 +73,7 @@ function patchText(text, data) {
     const [start, end] = span(range, text)
     return range.intersectsNode(text) && head <= end && text.length - tail >= start
   }
-  if (selected.has(text) && ranges.first_few(touches)) return false
+  if (selected.has(text) && ranges.some(touches)) return false
   text.replaceData(head, text.length - head - tail, data.slice(head, data.length - tail))
   return true
 }
