@@ -9,9 +9,9 @@ import cupy
 from cupy.cuda import compiler, runtime
 
 from dask_devbuf._backends.cuda_rules import OUT_OF_MEMORY, assign
+from dask_devbuf._kernels.cuda.code import COMPLEX_HEADER, KERNEL_NAME, CudaCode, header_options
 from dask_devbuf._kernels.cuda.cupy_library import CUPY
 from dask_devbuf._kernels.cuda.generator import Generator, Kernel
-from dask_devbuf._kernels.cuda.source import COMPLEX_HEADER, KERNEL_NAME, CudaCode, header_options
 from dask_devbuf._kernels.errors import CannotFuse, CannotFuseNow
 from dask_devbuf._kernels.jobs import Job
 from dask_devbuf._kernels.launch import launch_one_by_one
@@ -66,12 +66,12 @@ class CudaTarget:
                     for target, source in pairs:
                         assign(target, source)
 
-    def _build(self, source: CudaCode) -> Kernel:
+    def _build(self, code: CudaCode) -> Kernel:
         """Not a ``RawKernel``: CuPy keeps those for ever, and makes them all flush denormals."""
-        options = source.options
-        if COMPLEX_HEADER in source.text:
+        options = code.options
+        if COMPLEX_HEADER in code.text:
             options += header_options(cupy.__file__)
-        binary, _ = compiler.compile_using_nvrtc(source.text, options, cache_in_memory=True)
+        binary, _ = compiler.compile_using_nvrtc(code.text, options, cache_in_memory=True)
         module = cupy.cuda.Module()
         try:
             module.load(binary)

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from functools import partial
 
-from dask_devbuf._kernels.nodes import COMPLEX_FUNCTIONS, Complex, Element, Node, choose, select
-from dask_devbuf._kernels.ufuncs import Table, entries
+from dask_devbuf._kernels.nodes import Complex, Element, Node, choose, select
+from dask_devbuf._kernels.ops import COMPLEX_FUNCTIONS, ComplexPart, Op
+from dask_devbuf._kernels.ufuncs import UfuncTable, entries
 
 
 def multiply(a: Complex, b: Complex) -> Complex:
     """As in NumPy, the first product of each part is not rounded where hardware can do that."""
     return Complex(
-        a.real.apply("multiply_add", b.real, -(a.imag * b.imag)),
-        a.real.apply("multiply_add", b.imag, a.imag * b.real),
+        a.real.apply(Op.MULTIPLY_ADD, b.real, -(a.imag * b.imag)),
+        a.real.apply(Op.MULTIPLY_ADD, b.imag, a.imag * b.real),
     )
 
 
@@ -33,11 +34,16 @@ def _equal(a: Complex, b: Complex) -> Node:
     return a.real.equals(b.real) & a.imag.equals(b.imag)
 
 
-def _function(name: str) -> Callable[[Complex], Complex]:
-    return lambda a: Complex(*(Node("complex", (*a,), a.real.dtype, (name, i)) for i in (0, 1)))
+def _function(op: Op, function: Op, a: Complex) -> Complex:
+    return Complex(*(Node(op, (*a,), a.real.dtype, ComplexPart(function, i)) for i in (0, 1)))
 
 
-COMPLEX: Table = entries(
+def complex_functions(op: Op) -> UfuncTable:
+    """Return the ufuncs of `COMPLEX_FUNCTIONS`. *op* chooses NumPy's results or CuPy's."""
+    return {(str(each), "c"): partial(_function, op, each) for each in COMPLEX_FUNCTIONS}
+
+
+COMPLEX: UfuncTable = complex_functions(Op.COMPLEX) | entries(
     "c",
     add=lambda a, b: Complex(a.real + b.real, a.imag + b.imag),
     subtract=lambda a, b: Complex(a.real - b.real, a.imag - b.imag),
@@ -47,12 +53,11 @@ COMPLEX: Table = entries(
     negative=lambda a: Complex(-a.real, -a.imag),
     positive=lambda a: a,
     conjugate=lambda a: Complex(a.real, -a.imag),
-    absolute=lambda a: a.real.apply("hypot", a.imag),
-    rint=lambda a: Complex(a.real.apply("rint"), a.imag.apply("rint")),
+    absolute=lambda a: a.real.apply(Op.HYPOT, a.imag),
+    rint=lambda a: Complex(a.real.apply(Op.RINT), a.imag.apply(Op.RINT)),
     equal=_equal,
     not_equal=lambda a, b: ~_equal(a, b),
     isnan=Complex.is_nan,
     isinf=Complex.is_infinite,
     isfinite=Complex.is_finite,
-    **{name: _function(name) for name in COMPLEX_FUNCTIONS},
 )

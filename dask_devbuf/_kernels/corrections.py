@@ -8,16 +8,17 @@ from __future__ import annotations
 import functools
 import math
 
-from dask_devbuf._kernels.nodes import DType, Node, select
+from dask_devbuf._kernels.nodes import DType, Node, arguments, select
+from dask_devbuf._kernels.ops import Op
 from dask_devbuf._kernels.program import Routine, routine
 
 #: An end at 0 is not listed, since no error in ulp can cross it.
-_RANGES: dict[str, tuple[float, float | None]] = {
-    **dict.fromkeys(("sin", "cos", "tanh"), (-1, 1)),
-    **dict.fromkeys(("asin", "atan"), (-math.pi / 2, math.pi / 2)),
-    **dict.fromkeys(("acos", "atan2"), (-math.pi, math.pi)),
-    "cosh": (1, None),
-    "expm1": (-1, None),
+_RANGES: dict[Op, tuple[float, float | None]] = {
+    **dict.fromkeys((Op.SIN, Op.COS, Op.TANH), (-1, 1)),
+    **dict.fromkeys((Op.ASIN, Op.ATAN), (-math.pi / 2, math.pi / 2)),
+    **dict.fromkeys((Op.ACOS, Op.ATAN2), (-math.pi, math.pi)),
+    Op.COSH: (1, None),
+    Op.EXPM1: (-1, None),
 }
 
 
@@ -28,15 +29,15 @@ def _clamped(result: Node, low: float, high: float | None) -> Node:
 
 
 def _closer_cube_root(root: Node, x: Node) -> Node:
-    """A step of Newton's method, which gives NaN at zero and at infinity."""
-    step = (x / (root * root) - root) * (1 / 3)
-    return select(step.is_nan(), root, root + step)
+    """Apply one Newton iteration, except at zero and infinity, where it would give NaN."""
+    change = (x / (root * root) - root) * (1 / 3)
+    return select(change.is_nan(), root, root + change)
 
 
 @functools.lru_cache(maxsize=64)
-def correction(name: str, dtype: DType) -> Routine | None:
-    """It takes the result of the function *name* and then its operands, and gives a result."""
-    result, x = (Node("argument", (), dtype, position) for position in range(2))
-    if name == "cbrt":
+def correction(op: Op, dtype: DType) -> Routine | None:
+    """Return the routine, if any, that corrects a result of *op*, given it and the operands."""
+    result, x = arguments([dtype] * 2)
+    if op is Op.CBRT:
         return routine([_closer_cube_root(result, x)])
-    return routine([_clamped(result, *_RANGES[name])]) if name in _RANGES else None
+    return routine([_clamped(result, *_RANGES[op])]) if op in _RANGES else None

@@ -1,9 +1,13 @@
-"""The one way in which the compiler says no."""
+"""The errors of the kernel compiler."""
 
 
 class CannotFuse(TypeError):
-    """There is no kernel for this. The message is the reason that the report counts."""
+    """No kernel can do this work. The message is the reason that the report counts."""
 
 
 class CannotFuseNow(CannotFuse):
-    """For a reason that may pass, so that the next task should try again."""
+    """The reason may pass, so the refusal is not cached and the next task tries again."""
+
+
+class InvalidProgram(RuntimeError):
+    """A bug in this package built a malformed program. The task fails, and nothing falls back."""

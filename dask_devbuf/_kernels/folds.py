@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -20,6 +19,7 @@ from dask_devbuf._kernels.nodes import (
     DType,
     Element,
     Node,
+    arguments,
     choose,
     constant,
     convert,
@@ -85,7 +85,7 @@ class _State(Protocol):
     def finish(self, state: Nodes) -> Element: ...
 
 
-class _Running:
+class _Accumulator:
     """The state is the result so far."""
 
     def __init__(self, combine: Callable[..., Node], start: float, dtypes: Sequence[DType]) -> None:
@@ -102,7 +102,7 @@ class _Running:
         return from_parts(list(state))
 
 
-class _SkippingNan(_Running):
+class _SkippingNan(_Accumulator):
     """An extreme that is NaN only if all elements are, of which NumPy warns."""
 
     def finish(self, state: Nodes) -> Element:
@@ -196,24 +196,24 @@ class _Squares:
 
 
 class _Product:
-    """A float's product as a count of factors of `STEP`, and what is left.
+    """A float's product as a count of factors of `SCALE`, and what is left.
 
     A part of a product can overflow where the whole does not, and then meet a zero.
     """
 
-    STEP_EXPONENT = 700
-    STEP = 2.0**STEP_EXPONENT
+    SCALE_EXPONENT = 700
+    SCALE = 2.0**SCALE_EXPONENT
     LARGE = 2.0**300
 
     def __init__(self, part_count: int) -> None:
         self.empty: Nodes = [literal(value, FLOAT64) for value in (0, 1, 0)[: 1 + part_count]]
 
-    def _rescaled(self, steps: Node, number: Nodes) -> Nodes:
+    def _rescaled(self, power: Node, number: Nodes) -> Nodes:
         size = functools.reduce(ufuncs.maximum, map(abs, number))
         large, small = size > self.LARGE, size < 1 / self.LARGE
-        factor = select(large, 1 / self.STEP, select(small, self.STEP, size.like(1)))
-        steps = select(large, steps + 1, select(small, steps - 1, steps))
-        return [steps, *(part * factor for part in number)]
+        factor = select(large, 1 / self.SCALE, select(small, self.SCALE, size.like(1)))
+        power = select(large, power + 1, select(small, power - 1, power))
+        return [power, *(part * factor for part in number)]
 
     def add(self, state: Nodes, values: Nodes) -> Nodes:
         number = [value.cast(FLOAT64) for value in values]
@@ -225,11 +225,11 @@ class _Product:
         return self._rescaled(one[0] + other[0], parts(multiply(a, b)))
 
     def finish(self, state: Nodes) -> Element:
-        steps, *number = state
+        power, *number = state
         # Three steps take anything that is left out of the range of a float.
         for done in range(3):
-            factor = select(steps < -done, 1 / self.STEP, steps.like(1))
-            number = [part * select(steps > done, self.STEP, factor) for part in number]
+            factor = select(power < -done, 1 / self.SCALE, power.like(1))
+            number = [part * select(power > done, self.SCALE, factor) for part in number]
         return from_parts(number)
 
 
@@ -240,7 +240,7 @@ class _ProductRest(_Product):
 
 class _ProductExponent(_Product):
     def finish(self, state: Nodes) -> Element:
-        return state[0] * self.STEP_EXPONENT
+        return state[0] * self.SCALE_EXPONENT
 
 
 _PRODUCTS = {"prod": _Product, "rest": _ProductRest, "exponent": _ProductExponent}
@@ -270,7 +270,7 @@ def _state(kind: str, dtypes: Sequence[DType]) -> _State:
         "min": (ufuncs.minimum, highest),
         "max": (ufuncs.maximum, lowest),
     }
-    return _Running(*running[kind], dtypes)
+    return _Accumulator(*running[kind], dtypes)
 
 
 def reduction_of(folds: Sequence[Fold]) -> Reduction:
@@ -282,18 +282,14 @@ def reduction_of(folds: Sequence[Fold]) -> Reduction:
 def _reduction(folds: tuple[tuple[str, tuple[DType, ...], DType], ...]) -> Reduction:
     states = [_state(kind, dtypes) for kind, dtypes, _ in folds]
     state_dtypes = [[node.dtype for node in state.empty] for state in states]
-
-    def arguments(groups: Sequence[Sequence[DType]], first: int) -> list[list[Node]]:
-        positions = itertools.count(first)
-        return [[Node("argument", (), d, next(positions)) for d in group] for group in groups]
-
-    size = sum(map(len, state_dtypes))
-    ones, others = arguments(state_dtypes, 0), arguments(state_dtypes, size)
-    values = arguments([dtypes for _, dtypes, _ in folds], size)
+    # A routine's arguments are all the states, and then all the values or all the other states.
+    at, value_at = 0, (size := sum(map(len, state_dtypes)))
     empty, add, merge, finish = (list[Node]() for _ in Reduction._fields)
-    for i, state in enumerate(states):
+    for state, dtypes, (_, value_dtypes, dtype) in zip(states, state_dtypes, folds, strict=True):
+        own = arguments(dtypes, at)
         empty += state.empty
-        add += state.add(ones[i], values[i])
-        merge += state.merge(ones[i], others[i])
-        finish += parts(convert(state.finish(ones[i]), folds[i][2]))
+        add += state.add(own, arguments(value_dtypes, value_at))
+        merge += state.merge(own, arguments(dtypes, size + at))
+        finish += parts(convert(state.finish(own), dtype))
+        at, value_at = at + len(dtypes), value_at + len(value_dtypes)
     return Reduction(routine(empty), routine(add), routine(merge), routine(finish))

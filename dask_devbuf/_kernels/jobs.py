@@ -10,8 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dask_devbuf._kernels.layout import Shape
-from dask_devbuf._kernels.nodes import DType, Node, part_dtype
-from dask_devbuf._kernels.program import Program, routine
+from dask_devbuf._kernels.nodes import DType, part_dtypes
+from dask_devbuf._kernels.ops import InputPart, Op
+from dask_devbuf._kernels.program import Program, passing
 
 
 class Operand(NamedTuple):
@@ -53,14 +54,13 @@ def boxes_in_order(jobs: Sequence[Job]) -> Iterator[tuple[Job, int]]:
 
 @functools.cache
 def copying(dtype: DType) -> Program:
-    count = 2 if dtype.kind == "c" else 1
-    nodes = [Node("input", (), part_dtype(dtype), (0, part)) for part in range(count)]
-    return Program((dtype,), (), (dtype,), routine(nodes), None)
+    parts = part_dtypes(dtype)
+    body = passing(Op.INPUT, parts, [InputPart(0, part) for part in range(len(parts))])
+    return Program((dtype,), (), (dtype,), body, None)
 
 
 @functools.cache
 def filling(dtype: DType) -> Program:
-    """Its scalars are the parts of the value."""
-    kinds = (part_dtype(dtype),) * (2 if dtype.kind == "c" else 1)
-    nodes = [Node("scalar", (), kind, part) for part, kind in enumerate(kinds)]
-    return Program((), kinds, (dtype,), routine(nodes), None)
+    """Return a program that writes one value everywhere. Its scalars are the value's parts."""
+    parts = part_dtypes(dtype)
+    return Program((), parts, (dtype,), passing(Op.SCALAR, parts, range(len(parts))), None)

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import Any, NamedTuple, cast
 
 from dask_devbuf._kernels import tally
 from dask_devbuf._kernels.errors import CannotFuse
@@ -14,12 +12,12 @@ from dask_devbuf._kernels.folds import Fold, reduction_of
 from dask_devbuf._kernels.jobs import Job, boxes_in_order
 from dask_devbuf._kernels.layout import Layout, Shape
 from dask_devbuf._kernels.nodes import DType, Node, parts
-from dask_devbuf._kernels.program import Program, Reduction, routine
+from dask_devbuf._kernels.program import Program, Reduction, lower
 from dask_devbuf._kernels.target import Allocate, Launch, Loop, Target
 from dask_devbuf._kernels.tracer import Source, Value
 
 #: Compiling takes longer than in proportion to the steps.
-MOST_STEPS = 4000
+MOST_INSTRUCTIONS = 4000
 
 
 class Runner(NamedTuple):
@@ -57,18 +55,26 @@ class Runner(NamedTuple):
         axes: Sequence[int],
         outputs: Sequence[Any],
     ) -> None:
-        leaves = _Leaves()
-        body = routine(nodes, leaves.number)
-        if len(body.steps) > MOST_STEPS:
+        sources: list[Source] = []
+        positions: dict[tuple[int, Layout], int] = {}
+
+        def position_of(origin: object) -> int:
+            source = cast(Source, origin)
+            position = positions.setdefault((id(source.array), source.layout), len(sources))
+            if position == len(sources):
+                sources.append(source)
+            return position
+
+        body, scalars = lower(nodes, position_of)
+        if len(body.instructions) > MOST_INSTRUCTIONS:
             raise CannotFuse("too many steps")
-        inputs = tuple(source.array for source in leaves.sources)
-        dtypes = (tuple(x.dtype for x in group) for group in (inputs, leaves.scalars, outputs))
+        inputs = tuple(source.array for source in sources)
+        dtypes = (tuple(x.dtype for x in group) for group in (inputs, scalars, outputs))
         program = Program(next(dtypes), next(dtypes), next(dtypes), body, reduction)
-        layouts = [source.layout for source in leaves.sources]
+        layouts = [source.layout for source in sources]
         layouts += [Layout(output.shape, output.strides) for output in outputs]
         loops = _loops(shape, axes, layouts, reduces=reduction is not None)
-        scalars = tuple(leaves.scalars)
-        flushes = any(source.trace.library.flushes_denormals for source in leaves.sources)
+        flushes = any(source.trace.library.flushes_denormals for source in sources)
         launch = Launch(program, inputs, scalars, tuple(outputs), loops, self.allocate, flushes)
         self.target.run(launch)
         tally.note_kernel()
@@ -103,25 +109,6 @@ def _launch_of(target: Target, job: Job, box: int, allocate: Allocate) -> Launch
         target.check(array)
     loops = _loops(shape, (), [Layout(shape, x.strides) for x in job.operands], reduces=False)
     return Launch(job.program, arrays[:count], job.scalars, arrays[count:], loops, allocate)
-
-
-class _Leaves:
-    """Numbers the arrays and scalars of a program as they are met."""
-
-    def __init__(self) -> None:
-        self.sources: list[Source] = []
-        self.scalars: list[np.generic] = []
-        self._positions: dict[tuple[int, Layout], int] = {}
-
-    def number(self, node: Node) -> Any:
-        if node.op == "scalar":
-            self.scalars.append(node.detail)
-            return len(self.scalars) - 1
-        source, part = node.detail
-        position = self._positions.setdefault((id(source.array), source.layout), len(self.sources))
-        if position == len(self.sources):
-            self.sources.append(source)
-        return position, part
 
 
 def _loops(

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dask_devbuf._kernels.complex_ufuncs import COMPLEX
-from dask_devbuf._kernels.ufuncs import REAL, Table
+from dask_devbuf._kernels.ufuncs import REAL, UfuncTable
 
 
 @dataclass(frozen=True, eq=False)
 class Library:
     #: A ufunc that is missing here has no kernel.
-    ufuncs: Table
+    ufuncs: UfuncTable
     #: Whether a result's axes lie in memory as its operands' do, rather than in C order.
     keeps_order: bool
     #: Whether ``x ** 0.5`` is ``sqrt(x)``, which differs at -0.0 and at minus infinity.

@@ -1,56 +1,45 @@
-"""Expressions over single real numbers, in the few operations that every target has.
+"""Expression graphs over single numbers, built with Python's operators from the `ops`.
 
-All that NumPy's functions promise beyond these, complex numbers included, is spelled out in
-terms of them, once for all targets. The operands of an operation have one dtype.
-
-==============================  ================================================================
-add subtract multiply           Integers wrap round. Floats are rounded, and never contracted.
-divide negative absolute        Floats only, as are the next two lines.
-sqrt floor ceil trunc rint
-copysign fmod multiply_add      ``multiply_add`` rounds once or twice, whichever is quicker.
-quotient                        Integers, towards zero. The divisor is neither 0 nor -1.
-and or xor                      Integers and booleans.
-shift_left shift_right          Integers. The count is within the width.
-less less_equal equal           Any dtype. False if an operand is NaN.
-select                          A boolean, then the value if it is true, then the other.
-cast                            To the node's dtype, as C would; to a boolean, whether nonzero.
-warned                          A value, which it gives, then where NumPy would warn of it.
-bits                            The same bytes, read as the node's dtype.
-`FUNCTIONS`                     C's functions of those names, within 4 ulp and their ranges.
-complex                         Of a real and an imaginary part. Its detail is one of
-                                `COMPLEX_FUNCTIONS`, and 0 or 1 for a part of the result.
-==============================  ================================================================
-
-The leaves are ``input`` (an element of an array), ``scalar`` (an argument of the kernel),
-``literal`` (part of its code) and ``argument`` (of a reduction's routine).
+>>> (x,) = arguments([FLOAT64])
+>>> clipped = select(x < 0, 0, x * x)
+>>> clipped.op.name, [operand.op.name for operand in clipped.operands]
+('SELECT', ['LESS', 'LITERAL', 'MULTIPLY'])
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from dask_devbuf._kernels.ops import Detail, Op
+
 DType = np.dtype[Any]
 BOOL, INT64, FLOAT64 = np.dtype("?"), np.dtype("i8"), np.dtype("f8")
-#: Those that an array in a kernel can have.
+#: The dtypes that a kernel's arrays can have.
 DTYPES = frozenset(map(np.dtype, "?bhilBHILfdFD"))
 
-_TRIGONOMETRIC = ("sin", "cos", "tan", "sinh", "cosh", "tanh")
-FUNCTIONS = frozenset(
-    {*_TRIGONOMETRIC, *(f"a{name}" for name in _TRIGONOMETRIC), "atan2", "hypot", "pow", "cbrt"}
-    | {"exp", "exp2", "expm1", "log", "log2", "log10", "log1p"}
-)
-COMPLEX_FUNCTIONS = frozenset({*_TRIGONOMETRIC, "exp", "log", "sqrt"})
+
+class TracedInput(NamedTuple):
+    """The detail of an input node whose array has no position in a program yet."""
+
+    #: What is read: a `tracer.Source`, or a stencil's `Read`.
+    origin: object
+    part: int
+
+
+#: Until `program.lower` numbers it, a scalar node has its value as its detail.
+NodeDetail = Detail | TracedInput | np.generic
 
 
 class Node:
-    """One operation. In its operators, a Python number is a literal of the node's dtype."""
+    """One operation and its operands. Its operators make a Python number a literal of its dtype."""
 
     __slots__ = ("detail", "dtype", "op", "operands")
 
     def __init__(
-        self, op: str, operands: tuple[Node, ...], dtype: DType, detail: Any = None
+        self, op: Op, operands: tuple[Node, ...], dtype: DType, detail: NodeDetail = None
     ) -> None:
         self.op = op
         self.operands = operands
@@ -60,50 +49,50 @@ class Node:
     def like(self, other: Node | float) -> Node:
         return other if isinstance(other, Node) else literal(other, self.dtype)
 
-    def apply(self, op: str, *others: Node | float) -> Node:
+    def apply(self, op: Op, *others: Node | float) -> Node:
         return Node(op, (self, *map(self.like, others)), self.dtype)
 
-    def _compare(self, op: str, other: Node | float) -> Node:
+    def _compare(self, op: Op, other: Node | float) -> Node:
         return Node(op, (self, self.like(other)), BOOL)
 
     def __add__(self, other: Node | float) -> Node:
-        return self.apply("or" if self.dtype == BOOL else "add", other)
+        return self.apply(Op.OR if self.dtype == BOOL else Op.ADD, other)
 
     def __sub__(self, other: Node | float) -> Node:
-        return self.apply("subtract", other)
+        return self.apply(Op.SUBTRACT, other)
 
     def __mul__(self, other: Node | float) -> Node:
-        return self.apply("and" if self.dtype == BOOL else "multiply", other)
+        return self.apply(Op.AND if self.dtype == BOOL else Op.MULTIPLY, other)
 
     def __truediv__(self, other: Node | float) -> Node:
-        return self.apply("divide", other)
+        return self.apply(Op.DIVIDE, other)
 
     def __and__(self, other: Node | int) -> Node:
-        return self.apply("and", other)
+        return self.apply(Op.AND, other)
 
     def __or__(self, other: Node | int) -> Node:
-        return self.apply("or", other)
+        return self.apply(Op.OR, other)
 
     def __xor__(self, other: Node | int) -> Node:
-        return self.apply("xor", other)
+        return self.apply(Op.XOR, other)
 
     def __invert__(self) -> Node:
         ones: int = (~self.dtype.type(0)).item()
         return self ^ ones
 
     def __neg__(self) -> Node:
-        return self.apply("negative") if self.dtype.kind == "f" else self.like(0) - self
+        return self.apply(Op.NEGATIVE) if self.dtype.kind == "f" else self.like(0) - self
 
     def __abs__(self) -> Node:
         if self.dtype.kind == "f":
-            return self.apply("absolute")
+            return self.apply(Op.ABSOLUTE)
         return select(self < 0, -self, self) if self.dtype.kind == "i" else self
 
     def __lt__(self, other: Node | float) -> Node:
-        return self._compare("less", other)
+        return self._compare(Op.LESS, other)
 
     def __le__(self, other: Node | float) -> Node:
-        return self._compare("less_equal", other)
+        return self._compare(Op.LESS_EQUAL, other)
 
     def __gt__(self, other: Node | float) -> Node:
         return self.like(other) < self
@@ -112,7 +101,7 @@ class Node:
         return self.like(other) <= self
 
     def equals(self, other: Node | float) -> Node:
-        return self._compare("equal", other)
+        return self._compare(Op.EQUAL, other)
 
     def is_nan(self) -> Node:
         return ~self.equals(self) if self.dtype.kind == "f" else literal(False, BOOL)
@@ -124,21 +113,21 @@ class Node:
         return abs(self) < np.inf if self.dtype.kind == "f" else literal(True, BOOL)
 
     def multiply_add(self, factor: Node | float, term: Node | float) -> Node:
-        return self.apply("multiply_add", factor, term)
+        return self.apply(Op.MULTIPLY_ADD, factor, term)
 
     def warned_if(self, condition: Node) -> Node:
-        """For a warning of NumPy's that no new NaN or infinity gives away."""
-        return Node("warned", (self, condition), self.dtype)
+        """Mark where NumPy warns although the result is no new NaN or infinity."""
+        return Node(Op.WARNED, (self, condition), self.dtype)
 
     def bits(self) -> Node:
-        """A float's bytes as a signed integer."""
-        return Node("bits", (self,), np.dtype(f"i{self.dtype.itemsize}"))
+        """Return a float's bytes as a signed integer."""
+        return Node(Op.BITS, (self,), np.dtype(f"i{self.dtype.itemsize}"))
 
     def from_bits(self) -> Node:
-        return Node("bits", (self,), np.dtype(f"f{self.dtype.itemsize}"))
+        return Node(Op.BITS, (self,), np.dtype(f"f{self.dtype.itemsize}"))
 
     def cast(self, dtype: DType) -> Node:
-        return self if dtype == self.dtype else Node("cast", (self,), dtype)
+        return self if dtype == self.dtype else Node(Op.CAST, (self,), dtype)
 
 
 class Complex(NamedTuple):
@@ -160,20 +149,34 @@ Element = Node | Complex
 
 
 def literal(value: float, dtype: DType) -> Node:
-    """Its detail is the value's bytes, which tell -0.0 from 0.0 and make NaN equal itself."""
-    return Node("literal", (), dtype, dtype.type(value).tobytes())
+    return Node(Op.LITERAL, (), dtype, dtype.type(value).tobytes())
+
+
+def arguments(dtypes: Iterable[DType], first: int = 0) -> list[Node]:
+    """Return the parameters of a routine, numbered from *first*."""
+    return [Node(Op.ARGUMENT, (), dtype, position) for position, dtype in enumerate(dtypes, first)]
+
+
+def traced_input(origin: object, dtype: DType) -> Element:
+    if dtype.kind != "c":
+        return Node(Op.INPUT, (), dtype, TracedInput(origin, 0))
+    return Complex(*(Node(Op.INPUT, (), part_dtype(dtype), TracedInput(origin, i)) for i in (0, 1)))
 
 
 def select(condition: Node, chosen: Node | float, other: Node | float) -> Node:
-    """At least one of *chosen* and *other* is a node."""
+    """Return ``chosen if condition else other``. At least one of the two must be a node."""
     model = chosen if isinstance(chosen, Node) else other
     assert isinstance(model, Node)
-    return Node("select", (condition, model.like(chosen), model.like(other)), model.dtype)
+    return Node(Op.SELECT, (condition, model.like(chosen), model.like(other)), model.dtype)
 
 
 def part_dtype(dtype: DType) -> DType:
-    """The dtype of a complex number's parts. Any other is its own."""
+    """Return the dtype of a complex number's parts, or a real *dtype* unchanged."""
     return np.dtype(dtype.char.lower()) if dtype.kind == "c" else dtype
+
+
+def part_dtypes(dtype: DType) -> tuple[DType, ...]:
+    return (part_dtype(dtype),) * (2 if dtype.kind == "c" else 1)
 
 
 def parts(element: Element) -> tuple[Node, ...]:
@@ -185,7 +188,7 @@ def from_parts(nodes: list[Node]) -> Element:
 
 
 def constant(value: complex, dtype: DType) -> Element:
-    """A literal of any dtype."""
+    """Return a literal of any dtype, real or complex."""
     if dtype.kind == "c":
         return Complex(*(literal(part, part_dtype(dtype)) for part in (value.real, value.imag)))
     return literal(value.real, dtype)
@@ -197,7 +200,7 @@ def choose(condition: Node, chosen: Element, other: Element) -> Element:
 
 
 def convert(element: Element, dtype: DType) -> Element:
-    """What ``astype`` makes of an element."""
+    """Convert an element as ``astype`` does."""
     if dtype.kind == "c":
         real, *imag = (part.cast(part_dtype(dtype)) for part in parts(element))
         return Complex(real, imag[0] if imag else real.like(0))

@@ -8,6 +8,7 @@ from __future__ import annotations
 import numpy as np
 
 from dask_devbuf._kernels.nodes import FLOAT64, Node, select
+from dask_devbuf._kernels.ops import Op
 
 
 def _reach(x: Node) -> int:
@@ -35,7 +36,7 @@ def cbrt(x: Node) -> tuple[Node, Node]:
     """The root, and whether *x* is too large or too small for it."""
     size, limits, half = abs(x), np.finfo(x.dtype), 4 * x.dtype.itemsize
     # A float's bits are nearly its logarithm, so this is within 4% of size ** (-1/3).
-    third = size.bits().apply("shift_right", half) * (2**half // 3)
+    third = size.bits().apply(Op.SHIFT_RIGHT, half) * (2**half // 3)
     start = round(4 / 3 * (limits.maxexp - 1.05) * 2**limits.nmant)
     inverse = (third.like(start) - third).from_bits()
     for _ in range(2 if x.dtype == FLOAT64 else 1):
@@ -62,7 +63,7 @@ def _by_size(a: Node, b: Node) -> tuple[Node, Node]:
 def hypot(a: Node, b: Node) -> tuple[Node, Node]:
     """The hypotenuse, and whether the sides are too large or too small for it."""
     long, short = _by_size(a, b)
-    root = long.multiply_add(long, short * short).apply("sqrt")
+    root = long.multiply_add(long, short * short).apply(Op.SQRT)
     # This difference is exact, and the largest squares cancel without being computed.
     gap = root - long
     lack = (gap * -2).multiply_add(long, short.multiply_add(short, -(gap * gap)))

@@ -16,7 +16,8 @@ import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
 
 from dask_devbuf._kernels import roots
-from dask_devbuf._kernels.nodes import BOOL, FLOAT64, DType, Node, literal, select
+from dask_devbuf._kernels.nodes import BOOL, FLOAT64, DType, Node, arguments, literal, select
+from dask_devbuf._kernels.ops import Op
 from dask_devbuf._kernels.program import Routine, routine
 
 _HALF_PI = Fraction(Decimal("1.570796326794896619231321691639751442098584699687552910487472"))
@@ -31,9 +32,8 @@ _LARGEST_ANGLE = 2.0**30
 #: A power multiplies the error of its logarithm by the exponent.
 _LARGEST_EXPONENT = 64
 
-_NEVER = literal(False, BOOL)
 #: A result, and whether the system's function must be asked instead.
-Attempt = tuple[Node, Node]
+Estimate = tuple[Node, Node]
 
 
 _fused = Node.multiply_add
@@ -89,19 +89,19 @@ def _sine(x: Node, quarter_turns: int) -> Node:
     sine = _fused(_polynomial(square, _alternating(3, 6)), square * rest, rest)
     cosine = _fused(_polynomial(square, _alternating(2, 7)), square, 1)
     value = select((quadrant & 1).equals(0), sine, cosine)
-    return value.bits() ^ (quadrant.apply("shift_left", 62) & _SIGN_BIT)
+    return value.bits() ^ (quadrant.apply(Op.SHIFT_LEFT, 62) & _SIGN_BIT)
 
 
-def _sin(x: Node) -> Attempt:
+def _sin(x: Node) -> Estimate:
     return (_sine(x, 0) ^ (x.bits() & _SIGN_BIT)).from_bits(), abs(x) > _LARGEST_ANGLE
 
 
-def _cos(x: Node) -> Attempt:
+def _cos(x: Node) -> Estimate:
     return _sine(x, 1).from_bits(), abs(x) > _LARGEST_ANGLE
 
 
 def _power_of_two(exponent: Node) -> Node:
-    return (exponent + 1023).apply("shift_left", 52).from_bits()
+    return (exponent + 1023).apply(Op.SHIFT_LEFT, 52).from_bits()
 
 
 def _without_doublings(x: Node, limit: float = 750) -> tuple[Node, Node, Node]:
@@ -122,11 +122,11 @@ def _exp_tail(x: Node, start: Node) -> Node:
 
 def _doubled(value: Node, doublings: Node) -> Node:
     """The power of two may itself be out of range, but its two halves are not."""
-    half = doublings.apply("shift_right", 1)
+    half = doublings.apply(Op.SHIFT_RIGHT, 1)
     return value * _power_of_two(half) * _power_of_two(doublings - half)
 
 
-def _exp(x: Node) -> Attempt:
+def _exp(x: Node) -> Estimate:
     """For results that are normal, so that their power of two is a double too."""
     multiple, doublings = _nearest_multiple(x, _LOG_2)
     rest = x
@@ -135,10 +135,10 @@ def _exp(x: Node) -> Attempt:
     return (_exp_tail(rest, rest) + 1) * _power_of_two(doublings), abs(x) > 708
 
 
-def _exp_of_any(x: Node) -> Attempt:
+def _exp_of_any(x: Node) -> Node:
     doublings, high, low = _without_doublings(x)
     rest = high + low
-    return _doubled(_exp_tail(rest, rest) + 1, doublings), _NEVER
+    return _doubled(_exp_tail(rest, rest) + 1, doublings)
 
 
 def _exp_minus_one(x: Node) -> Node:
@@ -148,25 +148,25 @@ def _exp_minus_one(x: Node) -> Node:
     return _fused(_exp_tail(rest, rest), scale, scale - 1)
 
 
-def _sinh(x: Node) -> Attempt:
+def _sinh(x: Node) -> Estimate:
     excess = _exp_minus_one(abs(x))
-    return ((excess + excess / (excess + 1)) * 0.5).apply("copysign", x), abs(x) > 708
+    return ((excess + excess / (excess + 1)) * 0.5).apply(Op.COPYSIGN, x), abs(x) > 708
 
 
-def _tanh(x: Node) -> Attempt:
+def _tanh(x: Node) -> Estimate:
     # From 20 on, the result is 1.
     excess = _exp_minus_one(select(abs(x) > 20, 20, abs(x)) * 2)
     ratio = excess / (excess + 2)
     # Rounding can take it past a tiny operand.
-    return select(ratio > abs(x), abs(x), ratio).apply("copysign", x), _NEVER
+    return select(ratio > abs(x), abs(x), ratio).apply(Op.COPYSIGN, x), literal(False, BOOL)
 
 
 def _split(x: Node) -> tuple[Node, Node]:
     """A positive, normal *x* as a mantissa within a factor of sqrt(2) of 1, and an exponent."""
     integer, shift = np.dtype(f"i{x.dtype.itemsize}"), np.finfo(x.dtype).nmant
     lowest = x.dtype.type(0.5**0.5).view(integer).item()
-    exponent = (x.bits() - lowest).apply("shift_right", shift)
-    mantissa = (x.bits() - exponent.apply("shift_left", shift)).from_bits()
+    exponent = (x.bits() - lowest).apply(Op.SHIFT_RIGHT, shift)
+    mantissa = (x.bits() - exponent.apply(Op.SHIFT_LEFT, shift)).from_bits()
     return mantissa, exponent.cast(np.dtype("i4")).cast(x.dtype)
 
 
@@ -180,7 +180,7 @@ def _is_normal_and_positive(x: Node) -> Node:
     return (x >= float(np.finfo(x.dtype).tiny)) & (x < math.inf)
 
 
-def _log(x: Node, log_of_base: Fraction = Fraction(1)) -> Attempt:
+def _log(x: Node, log_of_base: Fraction = Fraction(1)) -> Estimate:
     mantissa, exponent = _split(x)
     excess = mantissa - 1
     ratio = excess / (mantissa + 1)
@@ -237,7 +237,7 @@ def _power_of_floats(x: Node, y: Node) -> Node:
     return (near_one * _power_of_two(doublings)).cast(x.dtype)
 
 
-def _pow(x: Node, y: Node) -> Attempt:
+def _pow(x: Node, y: Node) -> Estimate:
     power = (_power_of_doubles if x.dtype == FLOAT64 else _power_of_floats)(x, y)
     ordinary = _is_normal_and_positive(x)
     is_plus_zero = x.bits().equals(0)
@@ -247,49 +247,46 @@ def _pow(x: Node, y: Node) -> Attempt:
     return select(ordinary, power, x), ~handled
 
 
-def _fmod(a: Node, b: Node) -> Attempt:
+def _fmod(a: Node, b: Node) -> Estimate:
     """Exact. The rounded quotient is either right or one too large."""
-    quotient = (abs(a) / abs(b)).apply("trunc")
+    quotient = (abs(a) / abs(b)).apply(Op.TRUNC)
     rest = _fused(-quotient, abs(b), abs(a))
-    result = select(rest < 0, rest + abs(b), rest).apply("copysign", a)
+    result = select(rest < 0, rest + abs(b), rest).apply(Op.COPYSIGN, a)
     return result, (quotient >= 2.0 ** np.finfo(a.dtype).nmant) | b.is_infinite()
 
 
-def _always(function: Callable[..., Node]) -> Callable[..., Attempt]:
-    return lambda *operands: (function(*operands), _NEVER)
-
-
-#: What takes the place of the system's function. Underflow is common, and glibc is slow at it.
-SECOND_TRIES = {name: f"{name} of any" for name in ("exp", "cbrt", "hypot")}
-#: Each with the number of its operands. Where floats are missing, glibc's version is quick.
-_FUNCTIONS: dict[tuple[str, str], tuple[Callable[..., Attempt], int]] = {
-    ("sin", "d"): (_sin, 1),
-    ("cos", "d"): (_cos, 1),
-    ("exp", "d"): (_exp, 1),
-    (SECOND_TRIES["exp"], "d"): (_exp_of_any, 1),
-    ("sinh", "d"): (_sinh, 1),
-    ("tanh", "d"): (_tanh, 1),
-    **{("log", code): (_log, 1) for code in "fd"},
-    # glibc's is quick, but misses the whole number at some powers of ten.
-    **{("log10", code): (functools.partial(_log, log_of_base=_LOG_10), 1) for code in "fd"},
-    **{("pow", code): (_pow, 2) for code in "fd"},
-    **{("fmod", code): (_fmod, 2) for code in "fd"},
-    **{("cbrt", code): (roots.cbrt, 1) for code in "fd"},
-    **{("hypot", code): (roots.hypot, 2) for code in "fd"},
-    **{(SECOND_TRIES["cbrt"], code): (_always(roots.cbrt_of_any), 1) for code in "fd"},
-    **{(SECOND_TRIES["hypot"], code): (_always(roots.hypot_of_any), 2) for code in "fd"},
+_SERIES: dict[Op, Callable[..., Estimate]] = {
+    Op.SIN: _sin,
+    Op.COS: _cos,
+    Op.EXP: _exp,
+    Op.SINH: _sinh,
+    Op.TANH: _tanh,
+    Op.LOG: _log,
+    # glibc's log10 is quick, but misses the whole number at some powers of ten.
+    Op.LOG10: functools.partial(_log, log_of_base=_LOG_10),
+    Op.POW: _pow,
+    Op.FMOD: _fmod,
+    Op.CBRT: roots.cbrt,
+    Op.HYPOT: roots.hypot,
+}
+#: glibc's float32 versions of these are quick enough.
+_ONLY_DOUBLES = (Op.SIN, Op.COS, Op.EXP, Op.SINH, Op.TANH)
+#: These take the operands that a series rejects. Underflow is common, and glibc is slow at it.
+_SLOW_PATHS: dict[Op, Callable[..., Node]] = {
+    Op.EXP: _exp_of_any,
+    Op.CBRT: roots.cbrt_of_any,
+    Op.HYPOT: roots.hypot_of_any,
 }
 
 
-def attempt(name: str, *operands: Node) -> Attempt:
-    function, _ = _FUNCTIONS[name, operands[0].dtype.char]
-    return function(*operands)
+def estimate(op: Op, *operands: Node) -> Estimate:
+    return _SERIES[op](*operands)
 
 
 @functools.lru_cache(maxsize=64)
-def series(name: str, dtype: DType) -> Routine | None:
-    """The routine that gives an `Attempt` at the function *name*, if there is one."""
-    if (name, dtype.char) not in _FUNCTIONS:
+def series(op: Op, dtype: DType) -> tuple[Routine, Routine | None] | None:
+    """Return the routine for an `Estimate` of *op*, if there is one, and that of any slow path."""
+    if op not in _SERIES or (op in _ONLY_DOUBLES and dtype != FLOAT64):
         return None
-    function, count = _FUNCTIONS[name, dtype.char]
-    return routine(function(*(Node("argument", (), dtype, i) for i in range(count))))
+    operands, slow = arguments([dtype] * len(op.value.operands)), _SLOW_PATHS.get(op)
+    return routine(estimate(op, *operands)), routine([slow(*operands)]) if slow else None

@@ -12,7 +12,7 @@ import numpy as np
 import zict
 
 from dask_devbuf._kernels import tally
-from dask_devbuf._kernels.errors import CannotFuse, CannotFuseNow
+from dask_devbuf._kernels.errors import CannotFuse, CannotFuseNow, InvalidProgram
 from dask_devbuf._kernels.jobs import Job
 from dask_devbuf._kernels.layout import Shape
 from dask_devbuf._kernels.library import Library
@@ -109,7 +109,7 @@ class KernelCache(Generic[Key, Kernel]):
         start = time.perf_counter()
         try:
             kernel = self._build(key)
-        except CannotFuseNow:
+        except (CannotFuseNow, InvalidProgram):
             raise
         except CannotFuse as refusal:
             return str(refusal)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, cast
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
@@ -17,11 +17,13 @@ from dask_devbuf._kernels.nodes import (
     DType,
     Element,
     Node,
+    TracedInput,
     convert,
     from_parts,
-    part_dtype,
     parts,
+    traced_input,
 )
+from dask_devbuf._kernels.ops import Op
 from dask_devbuf._kernels.program import in_order
 from dask_devbuf._kernels.target import Target
 
@@ -60,9 +62,7 @@ class Trace:
         self.require(dtype)
         self.target.check(array)
         source = Source(array, Layout(array.shape, array.strides), self)
-        count = 2 if dtype.kind == "c" else 1
-        nodes = [Node("input", (), part_dtype(dtype), (source, part)) for part in range(count)]
-        return Value(self, from_parts(nodes), dtype, source.layout)
+        return Value(self, traced_input(source, dtype), dtype, source.layout)
 
     def kind(self, operand: object) -> Any:
         """What NumPy's promotion sees: Python's numbers are weak, and stay types."""
@@ -90,7 +90,7 @@ class Trace:
         self.kind(operand)
         scalar = dtype.type(operand)
         numbers = (scalar.real, scalar.imag) if dtype.kind == "c" else (scalar,)
-        return from_parts([Node("scalar", (), number.dtype, number) for number in numbers])
+        return from_parts([Node(Op.SCALAR, (), number.dtype, number) for number in numbers])
 
     def result(self, element: Element, dtype: DType, operands: Sequence[Any]) -> Value:
         """The value of an elementwise function of *operands*."""
@@ -197,8 +197,8 @@ class Value(StandIn):
         return self.trace.target.array_type
 
     def reads_only_from(self, trace: Trace) -> bool:
-        inputs = (node for node in in_order(parts(self.element)) if node.op == "input")
-        return all(node.detail[0].trace is trace for node in inputs)
+        details = (node.detail for node in in_order(parts(self.element)))
+        return all(cast(Source, x.origin).trace is trace for x in details if type(x) is TracedInput)
 
     def rearranged(self, axes: Sequence[int | None]) -> Value:
         """A transpose, where None adds an axis of length 1. One of length 1 may be left out."""
@@ -216,10 +216,10 @@ class Value(StandIn):
         moved: dict[Node, Node] = {}
         for node in in_order(parts(self.element)):
             detail = node.detail
-            if node.op == "input":
-                source, part = detail
+            if type(detail) is TracedInput:
+                source = cast(Source, detail.origin)
                 layout = view(source.layout.broadcast(len(self.layout.shape)))
-                detail = source._replace(layout=layout), part
+                detail = TracedInput(Source(source.array, layout, source.trace), detail.part)
             moved[node] = Node(node.op, tuple(moved[o] for o in node.operands), node.dtype, detail)
         element = from_parts([moved[part] for part in parts(self.element)])
         return Value(self.trace, element, self.dtype, view(self.layout))

@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import operator
+import re
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from dask_devbuf._kernels.nodes import BOOL, FUNCTIONS, Node, select
+from dask_devbuf._kernels.nodes import BOOL, Node, select
+from dask_devbuf._kernels.ops import FUNCTIONS, Op
 
 #: By a ufunc's name and the kind of its operands' dtype.
-Table = dict[tuple[str, str], Callable[..., Any]]
+UfuncTable = dict[tuple[str, str], Callable[..., Any]]
 
 
-def entries(kinds: str, **functions: Callable[..., Any]) -> Table:
+def entries(kinds: str, **functions: Callable[..., Any]) -> UfuncTable:
     return {(name, kind): func for name, func in functions.items() for kind in kinds}
 
 
-def _operation(op: str) -> Callable[..., Node]:
+def _operation(op: Op) -> Callable[..., Node]:
     return lambda first, *others: first.apply(op, *others)
 
 
@@ -62,11 +64,11 @@ def _truncated_division(a: Node, b: Node) -> tuple[Node, Node]:
     """The quotient towards zero and its remainder. Both are 0 for a divisor of 0."""
     by_zero = b.equals(0)
     if a.dtype.kind == "u":
-        quotient = a.apply("quotient", select(by_zero, 1, b)).warned_if(by_zero)
+        quotient = a.apply(Op.QUOTIENT, select(by_zero, 1, b)).warned_if(by_zero)
     else:
         # The lowest integer over -1 would trap.
         negates = b.equals(-1)
-        quotient = select(negates, -a, a.apply("quotient", select(by_zero | negates, 1, b)))
+        quotient = select(negates, -a, a.apply(Op.QUOTIENT, select(by_zero | negates, 1, b)))
         quotient = quotient.warned_if(by_zero | (negates & a.equals(np.iinfo(a.dtype).min)))
     return select(by_zero, 0, quotient), select(by_zero, 0, a - quotient * b)
 
@@ -87,18 +89,18 @@ def _integer_remainder(a: Node, b: Node) -> Node:
 
 
 def _float_remainder(a: Node, b: Node) -> Node:
-    remainder = a.apply("fmod", b)
+    remainder = a.apply(Op.FMOD, b)
     adjusted = select(_falls_short(remainder, b), remainder + b, remainder)
-    return select(remainder.equals(0), a.like(0).apply("copysign", b), adjusted)
+    return select(remainder.equals(0), a.like(0).apply(Op.COPYSIGN, b), adjusted)
 
 
 def _float_floor_divide(a: Node, b: Node) -> Node:
-    remainder, ratio = a.apply("fmod", b), a / b
+    remainder, ratio = a.apply(Op.FMOD, b), a / b
     nearly = (a - remainder) / b
     nearly = select(_falls_short(remainder, b), nearly - 1, nearly)
-    whole = nearly.apply("floor")
+    whole = nearly.apply(Op.FLOOR)
     whole = select(nearly - whole > 0.5, whole + 1, whole)
-    whole = select(nearly.equals(0), a.like(0).apply("copysign", ratio), whole)
+    whole = select(nearly.equals(0), a.like(0).apply(Op.COPYSIGN, ratio), whole)
     return select(b.equals(0), ratio, whole)
 
 
@@ -108,13 +110,13 @@ def _within_width(count: Node) -> Node:
 
 def _left_shift(a: Node, count: Node) -> Node:
     within = _within_width(count)
-    return select(within, a.apply("shift_left", select(within, count, 0)), 0)
+    return select(within, a.apply(Op.SHIFT_LEFT, select(within, count, 0)), 0)
 
 
 def _right_shift(a: Node, count: Node) -> Node:
     within = _within_width(count)
     beyond = select(a < 0, ~a.like(0), 0)
-    return select(within, a.apply("shift_right", select(within, count, 0)), beyond)
+    return select(within, a.apply(Op.SHIFT_RIGHT, select(within, count, 0)), beyond)
 
 
 def _to_radians(a: Node) -> Node:
@@ -129,12 +131,14 @@ def _heaviside(a: Node, at_zero: Node) -> Node:
     return select(a > 0, 1, select(a < 0, 0, select(a.equals(0), at_zero, a)))
 
 
-_EXACT = ("sqrt", "floor", "ceil", "trunc", "rint", "copysign", "fmod")
-_NUMPY_NAMES = {"pow": "power"} | {
-    name: f"arc{name[1:]}" for name in FUNCTIONS if name.startswith("a")
-}
+def numpy_name(op: Op) -> str:
+    """Return the name of the ufunc for one of C's maths functions."""
+    return "power" if op is Op.POW else re.sub("^a", "arc", str(op))
 
-REAL: Table = {
+
+_EXACT = (Op.SQRT, Op.FLOOR, Op.CEIL, Op.TRUNC, Op.RINT, Op.COPYSIGN, Op.FMOD)
+
+REAL: UfuncTable = {
     **entries(
         "biuf",
         add=operator.add,
@@ -194,14 +198,13 @@ REAL: Table = {
         floor_divide=_float_floor_divide,
         remainder=_float_remainder,
         fabs=abs,
-        signbit=lambda a: a.like(1).apply("copysign", a) < 0,
+        signbit=lambda a: a.like(1).apply(Op.COPYSIGN, a) < 0,
         heaviside=_heaviside,
         deg2rad=_to_radians,
         radians=_to_radians,
         rad2deg=_to_degrees,
         degrees=_to_degrees,
-        float_power=_operation("pow"),
-        **{op: _operation(op) for op in _EXACT},
-        **{_NUMPY_NAMES.get(op, op): _operation(op) for op in FUNCTIONS},
+        float_power=_operation(Op.POW),
+        **{numpy_name(op): _operation(op) for op in (*_EXACT, *FUNCTIONS)},
     ),
 }

@@ -16,10 +16,11 @@ from dask_devbuf._kernels.folds import fold
 from dask_devbuf._kernels.host.target import HostTarget
 from dask_devbuf._kernels.launch import Runner
 from dask_devbuf._kernels.library import NUMPY
-from dask_devbuf._kernels.nodes import FLOAT64, FUNCTIONS, INT64
+from dask_devbuf._kernels.nodes import FLOAT64, INT64
+from dask_devbuf._kernels.ops import FUNCTIONS
 from dask_devbuf._kernels.tracer import Trace
 
-_UFUNCS = (getattr(np, name) for name in sorted(FUNCTIONS))
+_UFUNCS = (getattr(np, name) for name in sorted(map(str, FUNCTIONS)))
 UNARY = {ufunc.__name__: ufunc for ufunc in _UFUNCS if ufunc.nin == 1}
 #: The ends of the functions' ranges, which count as rounded to the result's dtype.
 RANGES = {

@@ -8,6 +8,7 @@ from dask_devbuf._kernels.errors import CannotFuse
 from dask_devbuf._kernels.host.target import HostTarget
 from dask_devbuf._kernels.launch import Runner
 from dask_devbuf._kernels.library import NUMPY
+from dask_devbuf._kernels.ops import Op
 from dask_devbuf._kernels.tally import MOST_REASONS, Tally, note_unfused
 from dask_devbuf._kernels.tracer import Trace
 from tests.kernels.rig import ALL_DTYPES, assert_identical
@@ -137,8 +138,8 @@ def test_shapes_and_scalars_are_arguments_so_chunks_share_a_program():
 
 
 def test_what_is_written_twice_is_computed_once():
-    steps = launch_of(lambda x: np.exp(x) / (np.exp(x) + x), np.ones(3)).program.body.steps
-    assert [step.op for step in steps] == ["input", "exp", "add", "divide"]
+    body = launch_of(lambda x: np.exp(x) / (np.exp(x) + x), np.ones(3)).program.body
+    assert [each.op for each in body.instructions] == [Op.INPUT, Op.EXP, Op.ADD, Op.DIVIDE]
 
 
 def test_a_chain_deeper_than_pythons_stack_runs_and_an_endless_one_is_declined():
@@ -186,8 +187,7 @@ def test_cupys_ufuncs_are_traced_as_numpys_and_a_users_kernel_is_not():
             launch_of(getattr(cupy, name), *arrays).program
             == launch_of(getattr(np, name), *arrays).program
         )
-    assert (
-        launch_of(lambda x: cupy.where(x > 0, x, 1), SAMPLE).program.body.steps[-1].op == "select"
-    )
+    body = launch_of(lambda x: cupy.where(x > 0, x, 1), SAMPLE).program.body
+    assert body.instructions[-1].op is Op.SELECT
     with pytest.raises(CannotFuse, match="kernel square"):
         traced(cupy.ElementwiseKernel("T x", "T y", "y = x + 1", "square"), SAMPLE)

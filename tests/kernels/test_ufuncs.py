@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 
 from dask_devbuf._kernels.library import NUMPY
-from dask_devbuf._kernels.nodes import COMPLEX_FUNCTIONS, FUNCTIONS
+from dask_devbuf._kernels.ops import COMPLEX_FUNCTIONS, FUNCTIONS
+from dask_devbuf._kernels.ufuncs import numpy_name
 from tests.kernels.rig import ALL_DTYPES, assert_close, assert_identical, special_values
 
-INEXACT = {"power", "float_power", *FUNCTIONS, *(f"arc{name[1:]}" for name in FUNCTIONS)}
-INEXACT_IF_COMPLEX = {"multiply", "divide", "square", "absolute", *COMPLEX_FUNCTIONS}
+INEXACT = {"float_power", *map(numpy_name, FUNCTIONS)}
+INEXACT_IF_COMPLEX = {"multiply", "divide", "square", "absolute", *map(str, COMPLEX_FUNCTIONS)}
 #: Of two zeros, NumPy itself gives one or the other by where in the array they are.
 EITHER_ZERO = {"fmin", "fmax"}
 
@@ -193,7 +194,7 @@ def test_results_that_people_expect_to_be_exact_are(rig, dtype):
 @pytest.mark.parametrize("dtype", ["c8", "c16"])
 def test_complex_functions_are_within_four_ulp_of_the_truth(rig, dtype):
     a, b = np.random.default_rng(0).normal(size=(2, 200, 2)).view("c16")[..., 0].astype(dtype)
-    unary = {name: getattr(mpmath, name) for name in sorted(COMPLEX_FUNCTIONS)}
+    unary = {name: getattr(mpmath, name) for name in sorted(map(str, COMPLEX_FUNCTIONS))}
     binary = {"multiply": mpmath.fmul, "divide": mpmath.fdiv}
     for name, function in itertools.chain(unary.items(), binary.items()):
         operands = [a, b][: getattr(np, name).nin]

@@ -14,39 +14,32 @@ from typing import Any
 import numpy as np
 
 from dask_devbuf._kernels import layout as layouts
-from dask_devbuf._kernels.cuda.expressions import LARGER, SMALLER
+from dask_devbuf._kernels.complex_ufuncs import complex_functions
 from dask_devbuf._kernels.library import NUMPY, Library
-from dask_devbuf._kernels.nodes import (
-    BOOL,
-    COMPLEX_FUNCTIONS,
-    FLOAT64,
-    Complex,
-    Node,
-    part_dtype,
-    select,
-)
+from dask_devbuf._kernels.nodes import BOOL, FLOAT64, Complex, Node, part_dtype, select
+from dask_devbuf._kernels.ops import Op
 from dask_devbuf._kernels.tracer import Trace, Value
-from dask_devbuf._kernels.ufuncs import Table, entries
+from dask_devbuf._kernels.ufuncs import UfuncTable, entries
 
 #: The highest power of ten that a double holds exactly.
 EXACT_DECIMALS = 22
 
 
 def _floor_divide(a: Node, b: Node) -> Node:
-    return (a / b).apply("floor")
+    return (a / b).apply(Op.FLOOR)
 
 
 def _remainder(a: Node, b: Node) -> Node:
-    return (-_floor_divide(a, b)).apply("multiply_add", b, a)
+    return (-_floor_divide(a, b)).apply(Op.MULTIPLY_ADD, b, a)
 
 
 def _integer_fmod(a: Node, b: Node) -> Node:
     """By way of doubles, which round the largest 64-bit integers."""
-    remainder = a.cast(FLOAT64).apply("fmod", b.cast(FLOAT64))
+    remainder = a.cast(FLOAT64).apply(Op.FMOD, b.cast(FLOAT64))
     return select(b.equals(0), 0, remainder).cast(a.dtype)
 
 
-def _keeping_nan(op: str) -> Callable[[Node, Node], Node]:
+def _keeping_nan(op: Op) -> Callable[[Node, Node], Node]:
     return lambda a, b: select(a.is_nan() | b.is_nan(), np.nan, a.apply(op, b))
 
 
@@ -60,18 +53,9 @@ def _complex_divide(a: Complex, b: Complex) -> Complex:
     one = a.real.like(1)
     shrink = one / (abs(b.real) + abs(b.imag))
     p, q, r, s = (part * shrink for part in (*a, *b))
-    scale = one / r.apply("multiply_add", r, s * s)
-    real, imag = p.apply("multiply_add", r, q * s), q.apply("multiply_add", r, -(p * s))
+    scale = one / r.apply(Op.MULTIPLY_ADD, r, s * s)
+    real, imag = p.apply(Op.MULTIPLY_ADD, r, q * s), q.apply(Op.MULTIPLY_ADD, r, -(p * s))
     return Complex(real * scale, imag * scale)
-
-
-def _complex_function(name: str) -> Callable[[Complex], Complex]:
-    """``complex.cuh`` has each function twice, for they differ at infinities and NaNs."""
-
-    def function(a: Complex) -> Complex:
-        return Complex(*(Node("complex", (*a,), a.real.dtype, (f"cupy_{name}", i)) for i in (0, 1)))
-
-    return function
 
 
 def _to_radians(a: Node) -> Node:
@@ -82,20 +66,20 @@ def _to_degrees(a: Node) -> Node:
     return a * (180 / math.pi)
 
 
-_UFUNCS: Table = {
+_UFUNCS: UfuncTable = {
     **entries("biuf", clip=_clip_element),
     **entries("iu", fmod=_integer_fmod),
     **entries("c", divide=_complex_divide),
-    **entries("c", **{name: _complex_function(name) for name in COMPLEX_FUNCTIONS}),
+    **complex_functions(Op.CUPY_COMPLEX),
     **entries(
         "f",
         floor_divide=_floor_divide,
         remainder=_remainder,
-        minimum=_keeping_nan(SMALLER),
-        maximum=_keeping_nan(LARGER),
-        fmin=lambda a, b: a.apply(SMALLER, b),
-        fmax=lambda a, b: a.apply(LARGER, b),
-        exp2=lambda a: a.like(2).apply("pow", a),
+        minimum=_keeping_nan(Op.FMIN),
+        maximum=_keeping_nan(Op.FMAX),
+        fmin=lambda a, b: a.apply(Op.FMIN, b),
+        fmax=lambda a, b: a.apply(Op.FMAX, b),
+        exp2=lambda a: a.like(2).apply(Op.POW, a),
         deg2rad=_to_radians,
         radians=_to_radians,
         rad2deg=_to_degrees,
@@ -146,9 +130,9 @@ def _round(trace: Trace, x: Value, decimals: int = 0) -> Value:
         return trace.apply("rint", [x], [x.dtype] * 2)
     wide, scale = x.element.cast(FLOAT64), _real(trace, float(10 ** abs(decimals)), FLOAT64)
     if decimals > 0:
-        rounded = (wide * scale).apply("rint") / scale
+        rounded = (wide * scale).apply(Op.RINT) / scale
     else:
-        rounded = (wide / scale).apply("rint") * scale
+        rounded = (wide / scale).apply(Op.RINT) * scale
     return trace.result(rounded.cast(x.dtype), x.dtype, [x])
 
 
@@ -169,7 +153,7 @@ def _isclose(
     dtype = np.result_type(*dtypes)
     dtype = FLOAT64 if dtype.kind in "biu" else dtype
     x, y, relative, absolute = (_real(trace, each, dtype) for each in (a, b, rtol, atol))
-    within = abs(x - y) <= relative.apply("multiply_add", abs(y), absolute)
+    within = abs(x - y) <= relative.apply(Op.MULTIPLY_ADD, abs(y), absolute)
     same = x.equals(y) | (x.is_nan() & y.is_nan()) if equal_nan else x.equals(y)
     return trace.result(select(x.is_finite() & y.is_finite(), within, same), BOOL, [a, b])
 
@@ -178,7 +162,7 @@ def _angle(trace: Trace, z: Value, deg: bool = False) -> Value:
     """That of -0.0 is 0, and that of NaN is half a turn."""
     if isinstance(z.element, Complex):
         dtype = part_dtype(z.dtype)
-        radians = z.element.imag.apply("atan2", z.element.real)
+        radians = z.element.imag.apply(Op.ATAN2, z.element.real)
         angle = _to_degrees(radians.cast(FLOAT64)).cast(dtype) if deg else radians
         return trace.result(angle, dtype, [z])
     if z.dtype.kind != "f":

@@ -13,9 +13,10 @@ from typing import NamedTuple
 import numpy as np
 
 from dask_devbuf._kernels import roots
-from dask_devbuf._kernels.nodes import BOOL, DType, Node, literal, select
+from dask_devbuf._kernels.nodes import BOOL, DType, Node, arguments, literal, select
+from dask_devbuf._kernels.ops import Op
 from dask_devbuf._kernels.program import Routine, routine
-from dask_devbuf._kernels.series import attempt
+from dask_devbuf._kernels.series import estimate
 
 
 class Retry(NamedTuple):
@@ -26,7 +27,7 @@ class Retry(NamedTuple):
 
 
 def _is_whole(x: Node) -> Node:
-    return x.equals(x.apply("rint"))
+    return x.equals(x.apply(Op.RINT))
 
 
 def _ends_in_zeros(x: Node, count: int) -> Node:
@@ -44,21 +45,21 @@ def _is_normal_power_of_two(x: Node) -> Node:
 
 def _log2(found: Node, x: Node, _: Node) -> tuple[Node, Node]:
     bits = x.bits()
-    return _is_normal_power_of_two(x) | (bits & (bits - 1)).equals(0), found.apply("rint")
+    return _is_normal_power_of_two(x) | (bits & (bits - 1)).equals(0), found.apply(Op.RINT)
 
 
 def _log10(found: Node, x: Node, _: Node) -> tuple[Node, Node]:
-    is_near = abs(found - found.apply("rint")) < abs(found) * float(8 * np.finfo(x.dtype).eps)
-    result, left_out = attempt("log10", x)
-    return is_near, select(left_out, found, result)
+    is_near = abs(found - found.apply(Op.RINT)) < abs(found) * float(8 * np.finfo(x.dtype).eps)
+    result, rejected = estimate(Op.LOG10, x)
+    return is_near, select(rejected, found, result)
 
 
 def _exp2(found: Node, x: Node, _: Node) -> tuple[Node, Node]:
     """The power may be denormal, but its two halves are not."""
     limits, count = np.finfo(x.dtype), x.cast(x.bits().dtype)
-    half = count.apply("shift_right", 1)
+    half = count.apply(Op.SHIFT_RIGHT, 1)
     one, other = (
-        (each + (limits.maxexp - 1)).apply("shift_left", limits.nmant).from_bits()
+        (each + (limits.maxexp - 1)).apply(Op.SHIFT_LEFT, limits.nmant).from_bits()
         for each in (half, count - half)
     )
     return _is_whole(x) & (abs(x) < limits.maxexp + 2 * limits.nmant), one * other
@@ -66,10 +67,10 @@ def _exp2(found: Node, x: Node, _: Node) -> tuple[Node, Node]:
 
 def _pow(found: Node, x: Node, y: Node) -> tuple[Node, Node]:
     """The card's result has the sign, and is NaN for a root of a negative number."""
-    result, left_out = attempt("pow", abs(x), y)
+    result, rejected = estimate(Op.POW, abs(x), y)
     # The logarithm of these has no error that a large exponent would magnify.
-    left_out &= ~(_is_normal_power_of_two(abs(x)) & (abs(y) < 2048))
-    result = select(left_out | found.is_nan(), found, result.apply("copysign", found))
+    rejected &= ~(_is_normal_power_of_two(abs(x)) & (abs(y) < 2048))
+    result = select(rejected | found.is_nan(), found, result.apply(Op.COPYSIGN, found))
     return _is_round(x) & _is_whole(y * 4), result
 
 
@@ -78,18 +79,18 @@ def _hypot(found: Node, a: Node, b: Node) -> tuple[Node, Node]:
     return literal(True, BOOL), roots.hypot_of_any(a, b)
 
 
-_RETRIES: dict[str, Callable[[Node, Node, Node], tuple[Node, Node]]] = {
-    "log2": _log2,
-    "log10": _log10,
-    "exp2": _exp2,
-    "pow": _pow,
-    "hypot": _hypot,
+_RETRIES: dict[Op, Callable[[Node, Node, Node], tuple[Node, Node]]] = {
+    Op.LOG2: _log2,
+    Op.LOG10: _log10,
+    Op.EXP2: _exp2,
+    Op.POW: _pow,
+    Op.HYPOT: _hypot,
 }
 
 
 @functools.lru_cache(maxsize=64)
-def retry(name: str, dtype: DType) -> Retry | None:
-    if name not in _RETRIES:
+def retry(op: Op, dtype: DType) -> Retry | None:
+    if op not in _RETRIES:
         return None
-    nodes = _RETRIES[name](*(Node("argument", (), dtype, position) for position in range(3)))
+    nodes = _RETRIES[op](*arguments([dtype] * 3))
     return Retry(*(routine([node]) for node in nodes))

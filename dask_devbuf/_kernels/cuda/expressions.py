@@ -2,49 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Sequence
 
 import numpy as np
 
 from dask_devbuf._kernels.corrections import correction
 from dask_devbuf._kernels.cuda.exact import retry
-from dask_devbuf._kernels.nodes import FUNCTIONS, DType
-from dask_devbuf._kernels.program import Routine, Step
-
-#: Beside those of `nodes`, these operations are the card's own minimum and maximum of floats. They
-#: skip a NaN and put -0.0 below 0.0. Only CuPy's library uses them.
-SMALLER, LARGER = "fmin", "fmax"
+from dask_devbuf._kernels.nodes import DType
+from dask_devbuf._kernels.ops import FUNCTIONS, ComplexPart, InputPart, Op
+from dask_devbuf._kernels.program import Instruction, Routine
 
 _INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long long"}
-_WRAPPING = {"add": "+", "subtract": "-", "multiply": "*", "shift_left": "<<"}
-_OPERATORS = _WRAPPING | {
-    "divide": "/",
-    "quotient": "/",
-    "and": "&",
-    "or": "|",
-    "xor": "^",
-    "shift_right": ">>",
-    "less": "<",
-    "less_equal": "<=",
-    "equal": "==",
-}
-_ROUNDINGS = ("floor", "ceil", "trunc", "rint")
-#: By the operation, the name of C's function for doubles.
-_CALLS = {op: op for op in (*FUNCTIONS, *_ROUNDINGS, "sqrt", "copysign", "fmod", SMALLER, LARGER)}
-_CALLS |= {"absolute": "fabs", "multiply_add": "fma"}
+_WRAPPING = {Op.ADD: "+", Op.SUBTRACT: "-", Op.MULTIPLY: "*", Op.SHIFT_LEFT: "<<"}
+_OPERATORS = _WRAPPING | {Op.DIVIDE: "/", Op.QUOTIENT: "/", Op.SHIFT_RIGHT: ">>"}
+_OPERATORS |= {Op.AND: "&", Op.OR: "|", Op.XOR: "^"}
+_OPERATORS |= {Op.LESS: "<", Op.LESS_EQUAL: "<=", Op.EQUAL: "=="}
+_EXACT = (Op.FLOOR, Op.CEIL, Op.TRUNC, Op.RINT, Op.SQRT, Op.COPYSIGN, Op.FMOD, Op.FMIN, Op.FMAX)
+#: The name of C's function for doubles.
+_CALLS = {op: str(op) for op in (*FUNCTIONS, *_EXACT)}
+_CALLS |= {Op.ABSOLUTE: "fabs", Op.MULTIPLY_ADD: "fma"}
 _REINTERPRET = {
     "float": "__int_as_float",
     "double": "__longlong_as_double",
     "signed int": "__float_as_int",
     "signed long long": "__double_as_longlong",
 }
-#: Roughly how many instructions an operation is, where that is more than a few.
-_SIZES = dict.fromkeys([*FUNCTIONS, "fmod"], 60) | {
-    "complex": 300,
-    "quotient": 30,
-    "divide": 12,
-    "sqrt": 12,
-}
+#: Roughly how many machine instructions an operation takes, where that is more than a few.
+_SIZES = dict.fromkeys([*FUNCTIONS, Op.FMOD], 60)
+_SIZES |= {Op.COMPLEX: 300, Op.CUPY_COMPLEX: 300, Op.QUOTIENT: 30, Op.DIVIDE: 12, Op.SQRT: 12}
 
 
 def c_type(dtype: DType) -> str:
@@ -57,75 +42,78 @@ def c_type(dtype: DType) -> str:
 
 
 def code_size(routine: Routine) -> int:
-    return sum(_SIZES.get(step.op, 1) for step in routine.steps)
+    return sum(_SIZES.get(instruction.op, 1) for instruction in routine.instructions)
 
 
-def statements(routine: Routine, leaf: Callable[[Step], str]) -> list[str]:
-    """The body of a function that returns the results. *leaf* names what the routine is given."""
+def statements(routine: Routine, given: Sequence[str], inputs: Sequence[list[str]]) -> list[str]:
+    """Return a function's body. *given* names the scalars or arguments, and *inputs* the parts."""
     results = ", ".join(f"v{position}" for position in routine.results)
-    return [*_definitions(routine, leaf, "v"), f"return {{{results}}};"]
+    return [*_definitions(routine, given, inputs, "v"), f"return {{{results}}};"]
 
 
-def _definitions(routine: Routine, leaf: Callable[[Step], str], prefix: str) -> list[str]:
-    """A variable for each step, whose name is the *prefix* and the step's position."""
+def _definitions(
+    routine: Routine, given: Sequence[str], inputs: Sequence[list[str]], prefix: str
+) -> list[str]:
+    """Define a variable for each instruction, named by *prefix* and the instruction's position."""
     lines = []
-    # The two parts of a complex function are two steps, which share one call.
+    # The two parts of a complex function are two instructions, which share one call.
     calls: dict[str, str] = {}
-    for position, step in enumerate(routine.steps):
-        names = [f"{prefix}{operand}" for operand in step.operands]
-        if step.op in ("input", "scalar", "argument"):
-            expression = leaf(step)
-        elif step.op == "complex":
-            function, part = step.detail
-            call = f"complex_{function}({', '.join(names)})"
-            if call not in calls:
-                calls[call] = f"z{position}"
-                lines.append(f"const Complex z{position} = {call};")
-            expression = f"{calls[call]}.{'imag' if part else 'real'}"
-        elif step.op in FUNCTIONS:
-            expression = f"f{position}"
-            lines += _function(step, expression, names)
-        else:
-            expression = _expression(step, names)
-        lines.append(f"const {c_type(step.dtype)} {prefix}{position} = {expression};")
+    for position, instruction in enumerate(routine.instructions):
+        op, operands, dtype, detail = instruction
+        names = [f"{prefix}{operand}" for operand in operands]
+        match detail:
+            case InputPart(array, part):
+                expression = inputs[array][part]
+            case int():
+                expression = given[detail]
+            case bytes():
+                expression = _literal(detail, dtype)
+            case ComplexPart(function, part):
+                family = "complex_cupy" if op is Op.CUPY_COMPLEX else "complex"
+                if (call := f"{family}_{function}({', '.join(names)})") not in calls:
+                    calls[call] = f"z{position}"
+                    lines.append(f"const Complex z{position} = {call};")
+                expression = f"{calls[call]}.{'imag' if part else 'real'}"
+            case None if op in FUNCTIONS:
+                expression = f"f{position}"
+                lines += _function(instruction, expression, names)
+            case None:
+                expression = _expression(instruction, names)
+        lines.append(f"const {c_type(dtype)} {prefix}{position} = {expression};")
     return lines
 
 
-def _function(step: Step, result: str, operands: list[str]) -> list[str]:
-    """Defines *result* as that of the card's function, and then mends it."""
+def _function(instruction: Instruction, result: str, operands: list[str]) -> list[str]:
+    """Define the variable *result* by a call of CUDA's maths function, and then correct it."""
 
-    def inlined(routine: Routine, prefix: str) -> tuple[list[str], str]:
-        given, prefix = [result, *operands], f"{result}_{prefix}"
-        lines = _definitions(routine, lambda argument: given[argument.detail], prefix)
+    def inlined(routine: Routine, letter: str) -> tuple[list[str], str]:
+        prefix = f"{result}_{letter}"
+        lines = _definitions(routine, [result, *operands], (), prefix)
         return lines, f"{prefix}{routine.results[0]}"
 
-    lines = [f"{c_type(step.dtype)} {result} = {_expression(step, operands)};"]
-    if routine := correction(step.op, step.dtype):
-        steps, corrected = inlined(routine, "c")
-        lines += [*steps, f"{result} = {corrected};"]
-    if again := retry(step.op, step.dtype):
-        (test, condition), (steps, exact) = (
-            inlined(again.condition, "t"),
-            inlined(again.result, "r"),
-        )
-        branch = (f"    {line}" for line in (*steps, f"{result} = {exact};"))
+    op, dtype = instruction.op, instruction.dtype
+    lines = [f"{c_type(dtype)} {result} = {_expression(instruction, operands)};"]
+    if routine := correction(op, dtype):
+        body, corrected = inlined(routine, "c")
+        lines += [*body, f"{result} = {corrected};"]
+    if again := retry(op, dtype):
+        (test, condition), (body, exact) = inlined(again.condition, "t"), inlined(again.result, "r")
+        branch = (f"    {line}" for line in (*body, f"{result} = {exact};"))
         lines += [*test, f"if ({condition}) {{", *branch, "}"]
     return lines
 
 
-def _expression(step: Step, names: list[str]) -> str:
-    op, dtype = step.op, step.dtype
-    if op == "literal":
-        return _literal(step.detail, dtype)
-    if op == "bits":
+def _expression(instruction: Instruction, names: list[str]) -> str:
+    op, dtype = instruction.op, instruction.dtype
+    if op is Op.BITS:
         return f"{_REINTERPRET[c_type(dtype)]}({names[0]})"
-    if op == "warned":
+    if op is Op.WARNED:
         return names[0]
-    if op == "cast":
+    if op is Op.CAST:
         return f"({c_type(dtype)}){names[0]}"
-    if op == "select":
+    if op is Op.SELECT:
         return "{} ? {} : {}".format(*names)
-    if op == "negative":
+    if op is Op.NEGATIVE:
         return f"-{names[0]}"
     if op in _CALLS:
         return f"{_CALLS[op]}{'f' if dtype.itemsize == 4 else ''}({', '.join(names)})"

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from dask_devbuf._kernels.cuda.code import CudaCode, code_of
 from dask_devbuf._kernels.cuda.form import PACK_BYTES, THREADS, Form
-from dask_devbuf._kernels.cuda.pieces import Copying, source_of_copying, table_of
+from dask_devbuf._kernels.cuda.pieces import Copying, code_of_copying, table_of
 from dask_devbuf._kernels.cuda.plan import plan_of
-from dask_devbuf._kernels.cuda.source import CudaCode, source_of
 from dask_devbuf._kernels.target import KernelCache, Launch
 
 #: Queues a kernel on the current stream, given the grid, the block and the arguments.
@@ -24,9 +24,7 @@ class Generator:
 
     def __init__(self, build: Callable[[CudaCode], Kernel], address: Callable[[Any], int]) -> None:
         self._kernels: KernelCache[Form | Copying, Kernel] = KernelCache(
-            lambda form: build(
-                source_of_copying(form) if isinstance(form, Copying) else source_of(form)
-            )
+            lambda key: build(code_of_copying(key) if isinstance(key, Copying) else code_of(key))
         )
         self._address = address
 

@@ -60,5 +60,5 @@ def needs_wide_indices(loops: Sequence[Loop]) -> bool:
     reaches = [0] * len(loops[0].strides)
     for length, strides, _ in loops:
         elements *= max(length, 1)
-        reaches = [reach + length * abs(step) for reach, step in zip(reaches, strides, strict=True)]
+        reaches = [reach + length * abs(s) for reach, s in zip(reaches, strides, strict=True)]
     return max(elements, *reaches) >= NARROW_LIMIT

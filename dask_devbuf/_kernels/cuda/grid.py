@@ -60,13 +60,13 @@ def reduction_grid(items: Items, *, merges_partials: bool) -> Grid:
         groups, at_once = -(-kept // lanes.kept), lanes.reduced
 
     # Each thread takes this many items of all spans together.
-    steps = max(-(-reduced // at_once), 1)
+    per_thread = max(-(-reduced // at_once), 1)
     fewest, most = FEWEST_ELEMENTS // per_item, MOST_ELEMENTS // per_item
-    parts = max(-(-steps // most), min(-(-BLOCKS_WANTED // groups), steps // fewest))
+    parts = max(-(-per_thread // most), min(-(-BLOCKS_WANTED // groups), per_thread // fewest))
     if merges_partials:
         # There are so few that another stage would cost more than it gains.
-        parts = -(-steps // most)
-    span = -(-steps // parts) * at_once
+        parts = -(-per_thread // most)
+    span = -(-per_thread // parts) * at_once
     return Grid(lanes, groups, span, max(-(-reduced // span), 1))
 
 

@@ -41,9 +41,9 @@ class Items(NamedTuple):
         loops = list(self.loops)
         for position in range(2 if self.tiled else 1):
             length, strides, reduced = loops[position]
-            step = TILE if self.tiled else self.width
-            count = -(-length // step) if self.tiled else length // step
-            loops[position] = Loop(count, tuple(stride * step for stride in strides), reduced)
+            side = TILE if self.tiled else self.width
+            count = -(-length // side) if self.tiled else length // side
+            loops[position] = Loop(count, tuple(stride * side for stride in strides), reduced)
         return loops
 
 
@@ -143,12 +143,12 @@ def _packs(program: Program, loops: list[Loop], misalignments: Sequence[int]) ->
         return single_elements(program, loops)
 
     def access(array: int, itemsize: int) -> Access:
-        step = loops[0].strides[array]
-        if step == 0 and array < len(program.inputs):
+        stride = loops[0].strides[array]
+        if stride == 0 and array < len(program.inputs):
             return Access.REPEATED
         starts = [misalignments[array], *(loop.strides[array] * itemsize for loop in loops[1:])]
         aligned = not any(start % min(width * itemsize, PACK_BYTES) for start in starts)
-        return Access.PACKED if step == 1 and aligned else Access.STRIDED
+        return Access.PACKED if stride == 1 and aligned else Access.STRIDED
 
     dtypes = (*program.inputs, *program.outputs)
     accesses = tuple(access(array, dtype.itemsize) for array, dtype in enumerate(dtypes))
@@ -160,9 +160,9 @@ def _packs(program: Program, loops: list[Loop], misalignments: Sequence[int]) ->
 def _widest_pack(program: Program, loop: Loop) -> int:
     # A reduction's outputs are written once for many reads, so they have no say.
     dtypes = program.inputs if program.reduction else (*program.inputs, *program.outputs)
-    steps = loop.strides[: len(dtypes)]
-    moving = [dtype.itemsize for dtype, step in zip(dtypes, steps, strict=True) if step]
-    if not moving or not {0, 1}.issuperset(steps):
+    strides = loop.strides[: len(dtypes)]
+    moving = [dtype.itemsize for dtype, stride in zip(dtypes, strides, strict=True) if stride]
+    if not moving or not {0, 1}.issuperset(strides):
         return 1
     held = max(sum(moving), 0 if loop.reduced else _state_bytes(program))
     limits = PACK_BYTES // max(moving), MOST_BYTES_HELD // held

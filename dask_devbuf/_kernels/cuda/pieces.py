@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from dask_devbuf._kernels.cuda.code import CudaCode, template
 from dask_devbuf._kernels.cuda.form import PACK_BYTES, THREADS
 from dask_devbuf._kernels.cuda.geometry import NARROW_LIMIT
-from dask_devbuf._kernels.cuda.source import CudaCode, template
 from dask_devbuf._kernels.pieces import Stretch, byte_loops
 
 #: The units that each thread copies.
@@ -26,21 +26,21 @@ class Copying(NamedTuple):
     wide: bool
 
 
-class Table(NamedTuple):
+class CopyTable(NamedTuple):
     form: Copying
     blocks: int
     #: The struct ``Piece`` in ``pieces.cuh`` describes a row.
     rows: NDArray[np.int64]
 
 
-def source_of_copying(form: Copying) -> CudaCode:
+def code_of_copying(form: Copying) -> CudaCode:
     numbers = {"THREADS": THREADS, "DEPTH": DEPTH, "LOOPS": form.loops}
     lines = [f"constexpr int {name} = {number};" for name, number in numbers.items()]
     lines.append(f"using Count = unsigned {'long long' if form.wide else 'int'};")
     return CudaCode("\n".join([*lines, "", template("pieces"), ""]), ("--std=c++17",))
 
 
-def table_of(pairs: Sequence[tuple[Any, Any]], address: Callable[[Any], int]) -> Table:
+def table_of(pairs: Sequence[tuple[Any, Any]], address: Callable[[Any], int]) -> CopyTable:
     """For targets and their sources, none of which is empty."""
     pieces = [_piece(target, source, address) for target, source in pairs]
     depth = max(len(loops) for *_, loops in pieces)
@@ -50,7 +50,7 @@ def table_of(pairs: Sequence[tuple[Any, Any]], address: Callable[[Any], int]) ->
         units = math.prod(lengths)
         rows.append([blocks, target, source, unit, units, *lengths, *strides[0], *strides[1]])
         blocks, most = blocks + -(-units // (THREADS * DEPTH)), max(most, units)
-    return Table(Copying(depth, most >= NARROW_LIMIT), blocks, np.array(rows, np.int64))
+    return CopyTable(Copying(depth, most >= NARROW_LIMIT), blocks, np.array(rows, np.int64))
 
 
 def _piece(
@@ -58,6 +58,6 @@ def _piece(
 ) -> tuple[int, int, int, list[Stretch]]:
     """The two addresses, the widest load that suits them, and the loops in such units."""
     (run, outer), starts = byte_loops(target, source), (address(target), address(source))
-    unit = math.gcd(PACK_BYTES, run, *starts, *(step for _, *steps in outer for step in steps))
+    unit = math.gcd(PACK_BYTES, run, *starts, *(n for _, *strides in outer for n in strides))
     inner = [] if run == unit and outer else [Stretch(run // unit, unit, unit)]
     return *starts, unit, inner + outer

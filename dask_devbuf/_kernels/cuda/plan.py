@@ -13,7 +13,8 @@ from dask_devbuf._kernels.cuda.grid import Grid, count_items, map_grid, reductio
 from dask_devbuf._kernels.cuda.items import Items, items_of, single_elements
 from dask_devbuf._kernels.errors import CannotFuse
 from dask_devbuf._kernels.nodes import DType
-from dask_devbuf._kernels.program import Program, Reduction, Routine, Step
+from dask_devbuf._kernels.ops import InputPart, Op
+from dask_devbuf._kernels.program import Program, Reduction, passing
 from dask_devbuf._kernels.target import Loop
 
 #: CUDA's limits, on every card and driver.
@@ -83,24 +84,18 @@ def _in_elements(
     return converted
 
 
-def _passing(op: str, dtypes: Sequence[DType]) -> Routine:
-    """Gives its inputs, or its arguments, as they are."""
-    steps = (Step(op, (), d, (i, 0) if op == "input" else i) for i, d in enumerate(dtypes))
-    return Routine(tuple(steps), tuple(range(len(dtypes))))
-
-
 def _unfinished(program: Program, reduction: Reduction) -> Program:
     """Has an output for each number of the state."""
     dtypes = reduction.empty.result_dtypes
-    unfinished = reduction._replace(finish=_passing("argument", dtypes))
+    unfinished = reduction._replace(finish=passing(Op.ARGUMENT, dtypes, range(len(dtypes))))
     return program._replace(outputs=dtypes, reduction=unfinished)
 
 
 def _merging(reduction: Reduction, outputs: tuple[DType, ...]) -> Program:
     """Reduces states. It has no trace of the body, so many programs share its kernel."""
     dtypes = reduction.empty.result_dtypes
-    merging = reduction._replace(add=reduction.merge)
-    return Program(dtypes, (), outputs, _passing("input", dtypes), merging)
+    body = passing(Op.INPUT, dtypes, [InputPart(array, 0) for array in range(len(dtypes))])
+    return Program(dtypes, (), outputs, body, reduction._replace(add=reduction.merge))
 
 
 def _by_way_of_partials(
@@ -112,15 +107,15 @@ def _by_way_of_partials(
     """
     writing: list[Loop] = []
     reading: list[Loop] = []
-    step = 1
+    stride = 1
     for length, strides, reduced in items.loops:
-        partial = (0 if reduced else step,) * fields
+        partial = (0 if reduced else stride,) * fields
         writing.append(Loop(length, strides[:inputs] + partial, reduced))
         if not reduced:
             reading.append(Loop(length, partial + strides[inputs:], False))
-            step *= length
+            stride *= length
     outputs = len(items.accesses) - inputs
-    reading.append(Loop(parts, (step,) * fields + (0,) * outputs, True))
+    reading.append(Loop(parts, (stride,) * fields + (0,) * outputs, True))
     packed = items.states > 1 and not items.tiled
     accesses = items.accesses[:inputs] + (Access.PACKED if packed else Access.STRIDED,) * fields
     return items._replace(loops=tuple(writing), accesses=accesses), reading

@@ -17,15 +17,14 @@ from contextlib import contextmanager
 import numpy as np
 
 from dask_devbuf._kernels.errors import CannotFuseNow
-from dask_devbuf._kernels.nodes import BOOL, FUNCTIONS, Node
+from dask_devbuf._kernels.nodes import BOOL, Node
+from dask_devbuf._kernels.ops import FUNCTIONS, Op
 from dask_devbuf._kernels.program import Program, Reduction, Routine, routine
 from dask_devbuf._kernels.warning_filters import WARNING_IS_ERROR
 
 #: The operations that can overflow, divide by zero or be invalid.
-_ARITHMETIC = frozenset(
-    {"add", "subtract", "multiply", "multiply_add", "divide", "sqrt", "fmod", "cast", "complex"}
-    | FUNCTIONS
-)
+_ARITHMETIC = {Op.ADD, Op.SUBTRACT, Op.MULTIPLY, Op.MULTIPLY_ADD, Op.DIVIDE, Op.SQRT, Op.FMOD}
+_ARITHMETIC |= {Op.CAST, Op.COMPLEX, *FUNCTIONS}
 
 
 @contextmanager
@@ -46,19 +45,19 @@ def watched(program: Program) -> Program:
 
 def _watched(original: Routine) -> Routine:
     nodes: list[Node] = []
-    for op, operands, dtype, detail in original.steps:
+    for op, operands, dtype, detail in original.instructions:
         nodes.append(Node(op, tuple(nodes[position] for position in operands), dtype, detail))
     troubles = [trouble for trouble in map(_trouble, nodes) if trouble is not None]
     if not troubles:
         return original
-    anywhere = Node("alarm", (functools.reduce(operator.or_, troubles),), BOOL)
-    steps, results = routine([*(nodes[position] for position in original.results), anywhere])
-    return Routine(steps, results[:-1])
+    anywhere = Node(Op.ALARM, (functools.reduce(operator.or_, troubles),), BOOL)
+    checked = routine([*(nodes[position] for position in original.results), anywhere])
+    return checked._replace(results=checked.results[:-1])
 
 
 def _trouble(node: Node) -> Node | None:
     """Where NumPy might warn of this operation, if it ever does."""
-    if node.op == "warned":
+    if node.op is Op.WARNED:
         return node.operands[1]
     if node.op not in _ARITHMETIC or node.operands[0].dtype.kind != "f" or node.dtype == BOOL:
         return None
@@ -67,10 +66,10 @@ def _trouble(node: Node) -> Node | None:
         return ~((x >= float(limits.min)) & (x < float(limits.max + 1)))
     had_nan = functools.reduce(operator.or_, (x.is_nan() for x in node.operands))
     was_finite = functools.reduce(operator.and_, (x.is_finite() for x in node.operands))
-    if node.op == "pow":
+    if node.op is Op.POW:
         # NumPy warns of 0 ** -inf too.
         was_finite = node.operands[0].is_finite()
-    if node.op == "complex":
+    if node.op is Op.COMPLEX:
         # C's functions may call a NaN in one part invalid.
         return had_nan | node.is_nan() | (was_finite & ~node.is_finite())
     return (node.is_nan() & ~had_nan) | (was_finite & ~node.is_finite())

@@ -67,8 +67,8 @@ class Builder:
     def vector(self, instruction: str, like: Vector, lane: str | None = None) -> Vector:
         return Vector(self.value(instruction), lane or like.lane, like.lanes)
 
-    def integer(self, op: str, a: Integer, b: Integer) -> str:
-        return self.value(f"{op} i64 {a}, {b}")
+    def integer(self, opcode: str, a: Integer, b: Integer) -> str:
+        return self.value(f"{opcode} i64 {a}, {b}")
 
     def lesser(self, a: Integer, b: Integer) -> str:
         return self.value(f"select i1 {self.integer('icmp slt', a, b)}, i64 {a}, i64 {b}")
@@ -93,10 +93,10 @@ class Builder:
         function, given = self.pointer(address, "void (i8*)"), self.pointer(arguments, "i8")
         self._lines.append(f"call void {function}(i8* {given})")
 
-    def convert(self, op: str, vector: Vector, lane: str) -> Vector:
+    def convert(self, opcode: str, vector: Vector, lane: str) -> Vector:
         if lane == vector.lane:
             return vector
-        return self.vector(f"{op} {vector} to <{vector.lanes} x {lane}>", vector, lane)
+        return self.vector(f"{opcode} {vector} to <{vector.lanes} x {lane}>", vector, lane)
 
     def select(self, condition: Vector, chosen: Vector, other: Vector) -> Vector:
         return self.vector(f"select {condition}, {chosen}, {other}", chosen)
@@ -159,7 +159,7 @@ class Builder:
 
     @contextmanager
     def loop(
-        self, start: Integer, stop: Integer, step: Integer = 1, carried: list[Vector] | None = None
+        self, start: Integer, stop: Integer, by: Integer = 1, carried: list[Vector] | None = None
     ) -> Iterator[str]:
         """The block is the body of a loop, whose counter it is given.
 
@@ -177,7 +177,7 @@ class Builder:
         self._lines.append(f"br i1 {more}, label %{body}, label %{end}")
         self._enter(body)
         yield counter
-        following = self.integer("add", counter, step)
+        following = self.integer("add", counter, by)
         self._lines.append(f"br label %{head}")
         phis = [f"{counter} = phi i64 [{start}, %{before}], [{following}, %{self._block}]"]
         for now, first, then in zip(current, initial, carried, strict=True):

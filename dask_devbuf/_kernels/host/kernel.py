@@ -12,18 +12,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import NamedTuple
 
-from dask_devbuf._kernels.host.builder import (
-    Builder,
-    Integer,
-    Vector,
-    constant,
-)
+from dask_devbuf._kernels.host.builder import Builder, Integer, Vector, constant
 from dask_devbuf._kernels.host.memory import Memory
 from dask_devbuf._kernels.host.operations import Operations
 from dask_devbuf._kernels.host.plan import Variant, state_bytes
 from dask_devbuf._kernels.host.processor import KERNEL_NAME, Processor
 from dask_devbuf._kernels.host.tree import Tree
-from dask_devbuf._kernels.program import LONGEST_CHAIN, Reduction, Step
+from dask_devbuf._kernels.program import LONGEST_CHAIN, Reduction
+from dask_devbuf._kernels.verifier import verify
 
 #: The rows that a reduction reads side by side. A processor follows only so many streams.
 ROWS_AT_ONCE = 8
@@ -41,6 +37,7 @@ class _Loop(NamedTuple):
 
 
 def source(variant: Variant, processor: Processor) -> str:
+    verify(variant.program, "host")
     return KernelWriter(variant, processor).write()
 
 
@@ -152,14 +149,7 @@ class KernelWriter:
             self._memory.read(addresses[i], self._strides[i], dtype)
             for i, dtype in enumerate(self._program.inputs)
         ]
-
-        def leaf(step: Step) -> Vector:
-            if step.op == "scalar":
-                return self._scalars[int(step.detail)]
-            position: int = step.detail[0]
-            return elements[position][int(step.detail[1])]
-
-        return self._operations.run(self._program.body, leaf)
+        return self._operations.run(self._program.body, self._scalars, elements)
 
     def _store(self, addresses: Addresses, results: Sequence[Vector]) -> None:
         remaining = iter(results)

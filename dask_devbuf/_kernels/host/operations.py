@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -11,32 +11,30 @@ from dask_devbuf._kernels.corrections import correction
 from dask_devbuf._kernels.errors import CannotFuse
 from dask_devbuf._kernels.host import processor as system
 from dask_devbuf._kernels.host.builder import Builder, Vector, constant, lane_type
-from dask_devbuf._kernels.nodes import FUNCTIONS, DType
-from dask_devbuf._kernels.program import Routine, Step
-from dask_devbuf._kernels.series import SECOND_TRIES, series
+from dask_devbuf._kernels.nodes import DType
+from dask_devbuf._kernels.ops import FUNCTIONS, ComplexPart, InputPart, Op
+from dask_devbuf._kernels.program import Instruction, Routine
+from dask_devbuf._kernels.series import series
 
-#: The instruction for floats, for signed integers, and for the rest.
-_INSTRUCTIONS = {
-    "add": ("fadd", "add", "add"),
-    "subtract": ("fsub", "sub", "sub"),
-    "multiply": ("fmul", "mul", "mul"),
-    "divide": ("fdiv", "", ""),
-    "and": ("", "and", "and"),
-    "or": ("", "or", "or"),
-    "xor": ("", "xor", "xor"),
-    "shift_left": ("", "shl", "shl"),
-    "shift_right": ("", "ashr", "lshr"),
-    "less": ("fcmp olt", "icmp slt", "icmp ult"),
-    "less_equal": ("fcmp ole", "icmp sle", "icmp ule"),
-    "equal": ("fcmp oeq", "icmp eq", "icmp eq"),
+#: LLVM's opcode for floats, for signed integers, and for unsigned integers and booleans.
+_OPCODES = {
+    Op.ADD: ("fadd", "add", "add"),
+    Op.SUBTRACT: ("fsub", "sub", "sub"),
+    Op.MULTIPLY: ("fmul", "mul", "mul"),
+    Op.DIVIDE: ("fdiv", "", ""),
+    Op.AND: ("", "and", "and"),
+    Op.OR: ("", "or", "or"),
+    Op.XOR: ("", "xor", "xor"),
+    Op.SHIFT_LEFT: ("", "shl", "shl"),
+    Op.SHIFT_RIGHT: ("", "ashr", "lshr"),
+    Op.LESS: ("fcmp olt", "icmp slt", "icmp ult"),
+    Op.LESS_EQUAL: ("fcmp ole", "icmp sle", "icmp ule"),
+    Op.EQUAL: ("fcmp oeq", "icmp eq", "icmp eq"),
 }
-_INTRINSICS = {
-    "absolute": "fabs",
-    "multiply_add": "fmuladd",
-    **{name: name for name in ("sqrt", "floor", "ceil", "trunc", "rint", "copysign")},
-}
+_INTRINSICS = {op: str(op) for op in (Op.SQRT, Op.FLOOR, Op.CEIL, Op.TRUNC, Op.RINT, Op.COPYSIGN)}
+_INTRINSICS |= {Op.ABSOLUTE: "fabs", Op.MULTIPLY_ADD: "fmuladd"}
 #: glibc's vector versions of these miss exact results, and its scalar ones do not.
-_EXACT_ONLY_BY_LANE = ("hypot", "log10")
+_EXACT_ONLY_BY_LANE = (Op.HYPOT, Op.LOG10)
 #: Integers below this are exact as doubles, and so is the whole part of their quotient.
 _EXACT_DOUBLES = 2**53
 
@@ -61,58 +59,66 @@ class Operations:
         self._lanes = lanes
 
     def call(self, routine: Routine, *groups: Sequence[Vector]) -> list[Vector]:
-        """The results of a reduction's *routine*, whose arguments come in *groups*."""
-        arguments = [vector for group in groups for vector in group]
-        return self.run(routine, lambda step: arguments[step.detail])
+        """Write a *routine* whose arguments come in *groups*, and return its results."""
+        return self.run(routine, [vector for group in groups for vector in group], ())
 
-    def run(self, routine: Routine, leaf: Callable[[Step], Vector]) -> list[Vector]:
+    def run(
+        self, routine: Routine, given: Sequence[Vector], inputs: Sequence[Sequence[Vector]]
+    ) -> list[Vector]:
+        """Write a *routine* that is *given* scalars or arguments, and the parts of its *inputs*."""
         values: list[Vector] = []
         # One call gives both parts of a complex result.
-        complex_calls: dict[tuple[str, tuple[int, ...]], list[Vector]] = {}
-        for step in routine.steps:
-            operands = [values[position] for position in step.operands]
-            if step.op == "literal":
-                number = np.frombuffer(step.detail, step.dtype).item()
-                value = _filled(number, Vector("", lane_type(step.dtype), self._lanes))
-            elif step.op == "complex":
-                name, part = step.detail
-                if (name, step.operands) not in complex_calls:
-                    complex_calls[name, step.operands] = self._complex_function(name, operands)
-                value = complex_calls[name, step.operands][part]
-            elif operands:
-                value = self._operation(step, operands, routine.steps[step.operands[-1]].dtype)
-            else:
-                value = leaf(step)
+        complex_calls: dict[tuple[Op, tuple[int, ...]], list[Vector]] = {}
+        for instruction in routine.instructions:
+            _, positions, dtype, detail = instruction
+            operands = [values[position] for position in positions]
+            match detail:
+                case InputPart(array, part):
+                    value = inputs[array][part]
+                case int():
+                    value = given[detail]
+                case bytes():
+                    number = np.frombuffer(detail, dtype).item()
+                    value = _filled(number, Vector("", lane_type(dtype), self._lanes))
+                case ComplexPart(op, part):
+                    if (op, positions) not in complex_calls:
+                        complex_calls[op, positions] = self._complex_function(op, operands)
+                    value = complex_calls[op, positions][part]
+                case None:
+                    last = routine.instructions[positions[-1]]
+                    value = self._operation(instruction, operands, last.dtype)
             values.append(value)
         return [values[position] for position in routine.results]
 
-    def _binary(self, instruction: str, a: Vector, b: Vector | float) -> Vector:
+    def _binary(self, opcode: str, a: Vector, b: Vector | float) -> Vector:
         other = b if isinstance(b, Vector) else _filled(b, a)
-        lane = "i1" if "cmp" in instruction else a.lane
-        return self._builder.vector(f"{instruction} {a}, {other.name}", a, lane)
+        lane = "i1" if "cmp" in opcode else a.lane
+        return self._builder.vector(f"{opcode} {a}, {other.name}", a, lane)
 
-    def _operation(self, step: Step, operands: list[Vector], dtype: DType) -> Vector:
-        """*dtype* is that of the operands."""
-        builder, op, first = self._builder, step.op, operands[0]
-        if op in _INSTRUCTIONS:
-            return self._binary(_by_kind(dtype, _INSTRUCTIONS[op]), *operands)
+    def _operation(self, instruction: Instruction, operands: list[Vector], dtype: DType) -> Vector:
+        """Write an instruction that has no detail. *dtype* is that of its last operand."""
+        builder, op, first = self._builder, instruction.op, operands[0]
+        if op in _OPCODES:
+            return self._binary(_by_kind(dtype, _OPCODES[op]), *operands)
         if op in _INTRINSICS:
             return self._intrinsic(_INTRINSICS[op], operands, dtype)
-        if op == "warned":
+        if op is Op.WARNED:
             return first
-        if op == "alarm":
+        if op is Op.ALARM:
             return builder.if_any(first, lambda: self._raise_alarm(first), lambda: first)
-        if op == "bits":
-            return builder.convert("bitcast", first, lane_type(step.dtype))
-        if op in FUNCTIONS or op == "fmod":
+        if op is Op.BITS:
+            return builder.convert("bitcast", first, lane_type(instruction.dtype))
+        if op in FUNCTIONS or op is Op.FMOD:
             return self._function(op, operands, dtype)
-        if op == "negative":
+        if op is Op.NEGATIVE:
             return builder.vector(f"fneg {first}", first)
-        if op == "select":
+        if op is Op.SELECT:
             return builder.select(*operands)
-        if op == "quotient":
+        if op is Op.QUOTIENT:
             return self._quotient(first, operands[1], dtype)
-        return self._cast(first, dtype, step.dtype)
+        if op is Op.CAST:
+            return self._cast(first, dtype, instruction.dtype)
+        raise NotImplementedError(op)
 
     def _raise_alarm(self, lanes: Vector) -> Vector:
         self._builder.store(self._builder.load(self.alarm_slot, "i64"), "i8", "1")
@@ -167,27 +173,26 @@ class Operations:
         name = f"{name}.v{first.lanes}f{8 * dtype.itemsize}"
         return first._replace(name=self._builder.intrinsic(name, first.type, *arguments))
 
-    def _function(self, name: str, operands: list[Vector], dtype: DType) -> Vector:
-        routine = series(name, dtype) if self._processor.fuses_products else None
-        if routine is None:
-            return self._system_function(name, operands, dtype)
-        result, left_out = self.call(routine, operands)
+    def _function(self, op: Op, operands: list[Vector], dtype: DType) -> Vector:
+        if not (self._processor.fuses_products and (routines := series(op, dtype))):
+            return self._system_function(op, operands, dtype)
+        estimate, slow_path = routines
+        result, rejected = self.call(estimate, operands)
 
-        def mended() -> Vector:
-            second_try = series(SECOND_TRIES.get(name, ""), dtype)
-            if second_try:
-                asked, _ = self.call(second_try, operands)
+        def with_rejected_lanes() -> Vector:
+            if slow_path:
+                (others,) = self.call(slow_path, operands)
             else:
-                asked = self._system_function(name, operands, dtype)
-            return self._builder.select(left_out, asked, result)
+                others = self._system_function(op, operands, dtype)
+            return self._builder.select(rejected, others, result)
 
-        return self._builder.if_any(left_out, mended, lambda: result)
+        return self._builder.if_any(rejected, with_rejected_lanes, lambda: result)
 
-    def _system_function(self, name: str, operands: list[Vector], dtype: DType) -> Vector:
+    def _system_function(self, op: Op, operands: list[Vector], dtype: DType) -> Vector:
         builder, first = self._builder, operands[0]
-        symbol = f"{name}f" if dtype.itemsize == 4 else name
+        symbol = f"{op}f" if dtype.itemsize == 4 else str(op)
         function = system.widest_function(self._processor, symbol, len(operands), dtype.itemsize)
-        if name in _EXACT_ONLY_BY_LANE:
+        if op in _EXACT_ONLY_BY_LANE:
             function = system.scalar_function(symbol)
 
         def corrected(given: list[Vector]) -> Vector:
@@ -197,14 +202,14 @@ class Operations:
                 )
             else:
                 result = self._by_vector(function, given)
-            routine = correction(name, dtype)
+            routine = correction(op, dtype)
             return self.call(routine, [result], given)[0] if routine else result
 
         if function.lanes == 1 or len(operands) > 1:
             return corrected(operands)
         # One NaN sends a whole vector down a slow path, and masked data is full of them.
         missing = self._binary("fcmp uno", first, first)
-        ordinary = builder.select(missing, _filled(1.5 if name == "acosh" else 0.5, first), first)
+        ordinary = builder.select(missing, _filled(1.5 if op is Op.ACOSH else 0.5, first), first)
         return builder.select(missing, first, corrected([ordinary]))
 
     def _call(self, address: int, result: str, kind: str, arguments: Sequence[str]) -> str:
@@ -234,13 +239,13 @@ class Operations:
             results = [builder.shuffle(a, b, range(2 * a.lanes)) for a, b in pairs]
         return builder.shuffle(results[0], results[0], range(self._lanes))
 
-    def _complex_function(self, name: str, operands: list[Vector]) -> list[Vector]:
+    def _complex_function(self, op: Op, operands: list[Vector]) -> list[Vector]:
         """C's function for doubles, which is also the more exact for floats."""
         if not system.passes_complex_as_pair():
-            raise CannotFuse(f"complex {name} on this processor")
+            raise CannotFuse(f"complex {op} on this processor")
         builder, pair = self._builder, "{double, double}"
         doubles = [builder.convert("fpext", each, "double") for each in operands]
-        results = self._by_lane(system.scalar_function(f"c{name}").address, pair, doubles)
+        results = self._by_lane(system.scalar_function(f"c{op}").address, pair, doubles)
         parts = ([builder.value(f"extractvalue {pair} {r}, {i}") for r in results] for i in (0, 1))
         return [
             builder.convert("fptrunc", builder.gather(part, "double"), operands[0].lane)

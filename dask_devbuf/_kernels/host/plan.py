@@ -13,7 +13,8 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from dask_devbuf._kernels.host.processor import this_processor
-from dask_devbuf._kernels.nodes import FUNCTIONS, part_dtype
+from dask_devbuf._kernels.nodes import part_dtype
+from dask_devbuf._kernels.ops import FUNCTIONS
 from dask_devbuf._kernels.program import LONGEST_CHAIN, Program
 from dask_devbuf._kernels.target import Launch, Loop
 
@@ -135,12 +136,12 @@ def _shares_cache_lines(loop: Loop, vector: Loop) -> bool:
 def _lanes(program: Program, length: int, *, strided: bool) -> int:
     """No more than the loop has elements, since the last vector steps back to stay inside."""
     routines = (program.body, *(program.reduction or ()))
-    dtypes = {step.dtype for routine in routines for step in routine.steps}
+    dtypes = {each.dtype for routine in routines for each in routine.instructions}
     lanes: int = VECTOR_BYTES // max(part_dtype(dtype).itemsize for dtype in dtypes)
     if state_bytes(program, lanes) > this_processor().register_bytes // 2:
         # A variance's state would leave no registers to work in.
         lanes //= 2
-    if any(step.op in FUNCTIONS for step in program.body.steps):
+    if any(each.op in FUNCTIONS for each in program.body.instructions):
         # Each step of these waits for the one before, so a second vector fills the gaps.
         lanes *= 2
     return min(lanes, MOST_STRIDED_LANES if strided else lanes, 1 << (length.bit_length() - 1))

@@ -65,7 +65,7 @@ def _part(name: str, trace: Trace, x: Tile) -> Tile:
         return x
     part = elementwise(trace, name, x)
     # In NumPy the two would share their memory.
-    part.memory.writable = x.memory.writable = False
+    part.storage.writable = x.storage.writable = False
     return part
 
 
@@ -112,7 +112,7 @@ def _broadcast_to(trace: Trace, x: Tile, shape: Any) -> Tile:
     if np.broadcast_shapes(x.shape, shape) != shape:
         raise ValueError("NumPy cannot broadcast these")
     # NumPy's view cannot be written to, and one that could would not follow NumPy's rules.
-    x.memory.writable = False
+    x.storage.writable = False
     return x.view(shape, broadcasting(x.shape, shape))
 
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from dask_devbuf._kernels.layout import Box, Layout, Shape
-from dask_devbuf._kernels.nodes import DType, Element, Node, constant, from_parts, part_dtype
+from dask_devbuf._kernels.nodes import DType, Element, constant, traced_input
 from dask_devbuf._kernels.stencil.refusals import OverAxis
 from dask_devbuf._kernels.tracer import Trace, Value
 
@@ -128,9 +128,7 @@ class Given(Term):
     def formula(self, question: Question, mapping: Mapping) -> Value:
         if self.trace is not question.trace:
             raise ValueError("func must not keep its arguments from one call to the next")
-        read, count = Read(self.field, mapping), 2 if self.dtype.kind == "c" else 1
-        nodes = [Node("input", (), part_dtype(self.dtype), (read, part)) for part in range(count)]
-        return one_cell(self.trace, from_parts(nodes), self.dtype)
+        return one_cell(self.trace, traced_input(Read(self.field, mapping), self.dtype), self.dtype)
 
 
 @dataclass(frozen=True, eq=False)

@@ -36,7 +36,7 @@ MOVES: dict[str, Callable[..., Any]] = {}
 MOST_NUMBERS = 32
 
 
-class Memory:
+class Storage:
     """What an array and its views hold now."""
 
     def __init__(self, term: Term) -> None:
@@ -46,11 +46,11 @@ class Memory:
 
 
 class Tile(StandIn):
-    __slots__ = ("mapping", "memory", "shape", "trace")
+    __slots__ = ("mapping", "shape", "storage", "trace")
 
-    def __init__(self, trace: Trace, memory: Memory, shape: Shape, mapping: Mapping) -> None:
+    def __init__(self, trace: Trace, storage: Storage, shape: Shape, mapping: Mapping) -> None:
         self.trace = trace
-        self.memory = memory
+        self.storage = storage
         self.shape = shape
         #: Where in the memory each of its cells is.
         self.mapping = mapping
@@ -58,7 +58,7 @@ class Tile(StandIn):
     @classmethod
     def of(cls, trace: Trace, term: Term) -> Tile:
         trace.require(term.dtype)
-        return cls(trace, Memory(term), term.shape, identity(len(term.shape)))
+        return cls(trace, Storage(term), term.shape, identity(len(term.shape)))
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -67,7 +67,7 @@ class Tile(StandIn):
 
     @property
     def dtype(self) -> DType:
-        return self.memory.term.dtype
+        return self.storage.term.dtype
 
     @property
     def ndim(self) -> int:
@@ -80,13 +80,13 @@ class Tile(StandIn):
     @property
     def term(self) -> Term:
         """What it holds now, which later writes leave as it is."""
-        base = self.memory.term
+        base = self.storage.term
         if self.shape == base.shape and self.mapping == identity(self.ndim):
             return base
         return Viewed(self.shape, base.dtype, base, self.mapping)
 
     def view(self, shape: Shape, mapping: Mapping) -> Tile:
-        return Tile(self.trace, self.memory, shape, composed(self.mapping, mapping))
+        return Tile(self.trace, self.storage, shape, composed(self.mapping, mapping))
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -148,7 +148,7 @@ class Tile(StandIn):
         return cells
 
     def assign(self, value: Any) -> None:
-        if not self.memory.writable:
+        if not self.storage.writable:
             self.trace.refuse("writing to a scalar, or to a view of this kind")
         value = as_tile(self.trace, value if type(value) is Tile else self._fitted(value))
         while value.ndim > self.ndim and len(value) == 1:
@@ -166,10 +166,10 @@ class Tile(StandIn):
             if along.axis is not None and length > 1:
                 inverse[along.axis] = Along(position, -along.start * along.step, along.step)
             box.append((low, high + 1))
-        base, term = self.memory.term, value.astype(self.dtype, copy=False).term
+        base, term = self.storage.term, value.astype(self.dtype, copy=False).term
         mapping = composed(broadcasting(term.shape, self.shape), tuple(inverse))
         patch = Viewed(base.shape, base.dtype, term, mapping)
-        self.memory.term = Patched(base.shape, base.dtype, base, tuple(box), patch)
+        self.storage.term = Patched(base.shape, base.dtype, base, tuple(box), patch)
 
     def _function(self, name: str) -> Callable[..., Any] | None:
         if name in MOVES or name not in FUNCTIONS:
@@ -189,7 +189,7 @@ class Tile(StandIn):
 
 def _scalar(tile: Tile) -> Tile:
     """An operator in place gives a new scalar, and leaves the old one as it is."""
-    tile.memory.writable = False
+    tile.storage.writable = False
     return tile
 
 

@@ -8,18 +8,18 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import zict
 
 from dask_devbuf._kernels.errors import CannotFuse
 from dask_devbuf._kernels.host.target import HostTarget
-from dask_devbuf._kernels.launch import MOST_STEPS
+from dask_devbuf._kernels.launch import MOST_INSTRUCTIONS
 from dask_devbuf._kernels.layout import Box, Shape
 from dask_devbuf._kernels.library import NUMPY
-from dask_devbuf._kernels.nodes import DType, Node, parts
-from dask_devbuf._kernels.program import Program, routine
+from dask_devbuf._kernels.nodes import DType, parts
+from dask_devbuf._kernels.program import Program, lower
 from dask_devbuf._kernels.stencil.refusals import (
     DependsOnTile,
     OverAxis,
@@ -253,15 +253,11 @@ class _Tracing:
 
     def _piece(self, cells: Box, fields: list[int], values: list[Value]) -> Piece:
         reads: dict[Read, int] = {}
-        scalars: list[np.generic] = []
         axes = zip(self._scheme.fields[fields[0]].spans, self._scheme.whole, strict=True)
         moves = [spans and not whole for spans, whole in axes]
 
-        def number(node: Node) -> Any:
-            if node.op == "scalar":
-                scalars.append(node.detail)
-                return len(scalars) - 1
-            (field, mapping), part = node.detail
+        def position_of(origin: object) -> int:
+            field, mapping = cast(Read, origin)
             spans = self._scheme.fields[field].spans
             mapping = tuple(
                 _as_shift(along, axis, cells[axis] if moves[axis] else None)
@@ -269,15 +265,15 @@ class _Tracing:
                 else fixed(0)
                 for axis, along in enumerate(mapping)
             )
-            return reads.setdefault(Read(field, mapping), len(reads)), part
+            return reads.setdefault(Read(field, mapping), len(reads))
 
-        body = routine([node for value in values for node in parts(value.element)], number)
-        if len(body.steps) > MOST_STEPS:
+        body, scalars = lower([node for x in values for node in parts(x.element)], position_of)
+        if len(body.instructions) > MOST_INSTRUCTIONS:
             raise CannotFuse("too many steps")
         inputs = tuple(self._dtypes[read.field] for read in reads)
         outputs = tuple(value.dtype for value in values)
         program = Program(inputs, tuple(x.dtype for x in scalars), outputs, body, None)
-        return Piece(cells, tuple(fields), program, tuple(scalars), tuple(reads))
+        return Piece(cells, tuple(fields), program, scalars, tuple(reads))
 
     def _is_edge(self, piece: Piece, axis: int) -> bool:
         """Whether it lies within the depth of a bare end of *axis*."""

@@ -87,8 +87,8 @@ def disassembled(cubin, folder):
     }
 
 
-def machine_code(sources, folder):
-    """By source. The *sources* have the same options."""
-    (options,) = {source.options for source in sources}
-    kernels = disassembled(cubin_of(joined(sources), options), folder)
-    return {source: kernels[f"kernel{i}"] for i, source in enumerate(sources)}
+def machine_code(codes, folder):
+    """By code. The *codes* have the same options."""
+    (options,) = {code.options for code in codes}
+    kernels = disassembled(cubin_of(joined(codes), options), folder)
+    return {code: kernels[f"kernel{i}"] for i, code in enumerate(codes)}

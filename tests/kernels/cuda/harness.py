@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dask_devbuf._kernels.cuda.code import COMPLEX_HEADER, KERNEL_NAME, header_options
 from dask_devbuf._kernels.cuda.generator import Generator
-from dask_devbuf._kernels.cuda.source import COMPLEX_HEADER, KERNEL_NAME, header_options
 from dask_devbuf._kernels.folds import fold
 from dask_devbuf._kernels.launch import Runner
 from dask_devbuf._kernels.library import NUMPY
@@ -103,23 +103,23 @@ class NumpyTarget:
         pass
 
 
-def sources_of(*jobs):
+def codes_of(*jobs):
     """The kernels that the *jobs* need, in order. Each job takes a Runner."""
-    sources = []
+    codes = []
 
-    def note(source):
-        sources.append(source)
+    def note(code):
+        codes.append(code)
         return lambda grid, block, arguments: None
 
     runner = Runner(NumpyTarget(note), fenced)
     for job in jobs:
         job(runner)
-    return list(dict.fromkeys(sources))
+    return list(dict.fromkeys(codes))
 
 
-def joined(sources, after=""):
+def joined(codes, after=""):
     """One text, in which the kernels are named kernel0, kernel1 and so on."""
-    texts = [source.text for source in sources]
+    texts = [code.text for code in codes]
     header = COMPLEX_HEADER if any(COMPLEX_HEADER in text for text in texts) else ""
     texts = (f"{text.replace(COMPLEX_HEADER, '')}\n{after}" for text in texts)
     named = (
@@ -140,7 +140,7 @@ def compiled_runner(jobs, folder):
     """A Runner for the *jobs*. Their undefined behaviour is a "runtime error" on stderr."""
     includes = cupy_includes()
     need("rapids", None if shutil.which("g++") else "g++ is missing")
-    sources = sources_of(*jobs)
+    codes = codes_of(*jobs)
     entry = f"""extern "C" void run_{KERNEL_NAME}(void** arguments, unsigned* size, bool sync) {{
         run_grid(bind_kernel({KERNEL_NAME}, arguments), size, sync); }}"""
     checks = "-fsanitize=signed-integer-overflow,integer-divide-by-zero,shift,alignment,bounds"
@@ -148,20 +148,20 @@ def compiled_runner(jobs, folder):
     path = folder / "kernels.so"
     subprocess.run(
         ["g++", *options, checks, *includes, "-o", path, "-x", "c++", "-"],
-        input=f'#include "{stand_in.HERE / "prelude.h"}"\n{joined(sources, entry)}',
+        input=f'#include "{stand_in.HERE / "prelude.h"}"\n{joined(codes, entry)}',
         text=True,
         check=True,
     )
     library = ctypes.CDLL(str(path))
 
-    def build(source):
-        function = library[f"run_kernel{sources.index(source)}"]
+    def build(code):
+        function = library[f"run_kernel{codes.index(code)}"]
 
         def kernel(grid, block, arguments):
             values = [np.array(argument) for argument in arguments]
             pointers = (ctypes.c_void_p * len(values))(*(value.ctypes.data for value in values))
             size = (ctypes.c_uint * 6)(*grid, 1, 1, *block, 1, 1)
-            function(pointers, size, "_sync" in source.text)
+            function(pointers, size, "_sync" in code.text)
 
         return kernel
 

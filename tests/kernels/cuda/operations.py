@@ -5,12 +5,13 @@ import warnings
 import numpy as np
 
 from dask_devbuf._kernels.library import NUMPY
-from dask_devbuf._kernels.nodes import COMPLEX_FUNCTIONS, FUNCTIONS
+from dask_devbuf._kernels.ops import COMPLEX_FUNCTIONS, FUNCTIONS
+from dask_devbuf._kernels.ufuncs import numpy_name
 from tests.kernels.cuda.harness import Case
 
 DTYPES = [np.dtype(char) for char in "?bhilBHILfdFD"]
-_ROUNDED = {*FUNCTIONS, *(f"arc{name[1:]}" for name in FUNCTIONS), "power", "float_power"}
-_ROUNDED_COMPLEX = {*COMPLEX_FUNCTIONS, "absolute", "multiply", "square", "divide"}
+_ROUNDED = {*map(numpy_name, FUNCTIONS), "float_power"}
+_ROUNDED_COMPLEX = {*map(str, COMPLEX_FUNCTIONS), "absolute", "multiply", "square", "divide"}
 
 
 def awkward(dtype):

@@ -9,7 +9,7 @@ from dask_devbuf._backends.discovery import create_backend
 from dask_devbuf._kernels.cuda.cupy_library import CUPY
 from dask_devbuf._kernels.launch import Runner
 from dask_devbuf._kernels.library import NUMPY
-from dask_devbuf._kernels.nodes import COMPLEX_FUNCTIONS
+from dask_devbuf._kernels.ops import COMPLEX_FUNCTIONS
 from dask_devbuf._kernels.tracer import Trace
 from tests.backends.helpers import card_only
 from tests.kernels.cuda.harness import Case
@@ -89,7 +89,7 @@ def test_every_ufunc_gives_cupys_values(runner, dtype):
     # C leaves a shift beyond the width undefined.
     names = [ufunc.__name__ for ufunc in ufuncs_of(dtype) if "shift" not in ufunc.__name__]
     # CuPy's own versions for complex64 are not within 4 ulp.
-    names = [name for name in names if dtype != "c8" or name not in COMPLEX_FUNCTIONS]
+    names = [name for name in names if dtype != "c8" or name not in map(str, COMPLEX_FUNCTIONS)]
     exact = [name for name in names if is_exact(name, dtype)]
     rounded = [name for name in names if name not in exact]
     assert_like_cupy(runner, dtype, taking_two(*exact), taking_two(*rounded))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from dask_devbuf._kernels.cuda import expressions
-from dask_devbuf._kernels.nodes import FUNCTIONS
+from dask_devbuf._kernels.ops import FUNCTIONS
 from tests.kernels.cuda.harness import Case, compiled_runner
 from tests.kernels.exact_cases import exact_cases, near_the_ends
 from tests.kernels.rig import assert_identical
@@ -18,11 +18,11 @@ def inexact_functions(monkeypatch):
     """Each result is up to three ulp too large or too small, depending on an operand."""
     spell = expressions._expression
 
-    def skewed(step, names):
-        if step.op not in FUNCTIONS:
-            return spell(step, names)
-        error = f"(fmod({names[0]} * 7, 2) < 1 ? 1 : -1) * {1.5 * np.finfo(step.dtype).eps}"
-        return f"{spell(step, names)} * (1 + {error})"
+    def skewed(each, names):
+        if each.op not in FUNCTIONS:
+            return spell(each, names)
+        error = f"(fmod({names[0]} * 7, 2) < 1 ? 1 : -1) * {1.5 * np.finfo(each.dtype).eps}"
+        return f"{spell(each, names)} * (1 + {error})"
 
     monkeypatch.setattr(expressions, "_expression", skewed)
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from dask_devbuf._kernels.cuda.cupy_library import CUPY
-from dask_devbuf._kernels.cuda.pieces import Copying, source_of_copying
+from dask_devbuf._kernels.cuda.pieces import Copying, code_of_copying
 from tests.kernels.cuda.cubins import cubin_of, disassembled, machine_code
-from tests.kernels.cuda.harness import Case, fenced, sources_of
+from tests.kernels.cuda.harness import Case, codes_of, fenced
 from tests.kernels.cuda.shapes import SHAPES
 from tests.kernels.cuda.test_shapes import WIDE, far_apart
 
@@ -43,12 +43,12 @@ def uninitialised(values):
 def typical(request, tmp_path_factory):
     """The machine code of each case's stages."""
     stages = {
-        name: sources_of(lambda runner, case=case: case.run(runner, uninitialised))
+        name: codes_of(lambda runner, case=case: case.run(runner, uninitialised))
         for name, case in typical_cases(request.param).items()
     }
-    sources = list({source: None for each in stages.values() for source in each})
-    code = machine_code(sources, tmp_path_factory.mktemp("cubins"))
-    return {name: [code[source] for source in each] for name, each in stages.items()}
+    codes = list({code: None for each in stages.values() for code in each})
+    compiled = machine_code(codes, tmp_path_factory.mktemp("cubins"))
+    return {name: [compiled[code] for code in each] for name, each in stages.items()}
 
 
 def every_kernel(typical):
@@ -108,14 +108,14 @@ def test_a_map_divides_with_a_multiplication_of_32_bits(typical):
 def test_no_shape_of_kernel_spills(tmp_path):
     jobs = [case.run for case in SHAPES.values()]
     jobs += [lambda runner, case=case: case.run(runner, far_apart) for case in WIDE.values()]
-    for source, kernel in machine_code(sources_of(*jobs), tmp_path).items():
-        assert kernel.stack == 0 and kernel.registers <= MOST_REGISTERS, source.text
+    for code, kernel in machine_code(codes_of(*jobs), tmp_path).items():
+        assert kernel.stack == 0 and kernel.registers <= MOST_REGISTERS, code.text
 
 
 @pytest.mark.parametrize("form", [Copying(2, wide=False), Copying(4, wide=True)], ids=str)
 def test_pieces_are_copied_with_several_wide_loads_in_flight(form, tmp_path):
-    source = source_of_copying(form)
-    (kernel,) = disassembled(cubin_of(source.text, source.options), tmp_path).values()
+    code = code_of_copying(form)
+    (kernel,) = disassembled(cubin_of(code.text, code.options), tmp_path).values()
     assert kernel.stack == 0 and kernel.registers <= MOST_REGISTERS
     assert kernel.loads_in_flight(r"LDG?\.E\.128") >= 3
 
@@ -124,13 +124,13 @@ def test_denormals_are_flushed_for_cupys_programs_and_not_for_numpys(tmp_path):
     case = Case(np.add, (np.ones(8, "f4"),) * 2)
     flushed = []
     for each in (case, case._replace(library=CUPY)):
-        (kernel,) = machine_code(sources_of(each.run), tmp_path).values()
+        (kernel,) = machine_code(codes_of(each.run), tmp_path).values()
         flushed.append(kernel.count(r"FADD\.FTZ") / kernel.count("FADD"))
     assert flushed == [0, 1]
 
 
 def test_nvrtc_merges_the_products_that_cupys_library_expects(tmp_path):
-    """CuPy's own code, with its own options, has as many fused steps as the table gives it."""
+    """CuPy's own code and options give as many fused multiply-adds as the table has."""
     text = """#include <cupy/complex.cuh>
         extern "C" __global__ void product(complex<double>* z) { z[2] = z[0] * z[1]; }
         extern "C" __global__ void rest(double* x) { x[2] = x[0] - floor(x[3]) * x[1]; }"""

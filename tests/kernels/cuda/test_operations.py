@@ -5,15 +5,15 @@ import pytest
 
 from dask_devbuf._kernels.cuda.cupy_library import CUPY
 from dask_devbuf._kernels.launch import Runner
-from dask_devbuf._kernels.nodes import COMPLEX_FUNCTIONS, FUNCTIONS
+from dask_devbuf._kernels.ops import COMPLEX_FUNCTIONS, Op
 from tests.kernels.cuda.cubins import cubin_of
 from tests.kernels.cuda.harness import (
     Case,
     NumpyTarget,
+    codes_of,
     compiled_runner,
     fenced,
     joined,
-    sources_of,
 )
 from tests.kernels.cuda.operations import (
     DTYPES,
@@ -63,12 +63,11 @@ def test_the_cases_use_every_operation():
     target.run = launches.append
     for case in CASES:
         case.run(Runner(target, fenced))
-    steps = [step for launch in launches for step in launch.program.body.steps]
-    plain = """add subtract multiply divide negative absolute sqrt floor ceil trunc rint copysign
-        fmod multiply_add quotient and or xor shift_left shift_right less less_equal equal select
-        cast warned complex input scalar literal"""
-    assert {step.op for step in steps} == {*plain.split(), *FUNCTIONS}
-    assert {step.detail[0] for step in steps if step.op == "complex"} == COMPLEX_FUNCTIONS
+    used = [each for launch in launches for each in launch.program.body.instructions]
+    # These belong to reductions, to inlined routines, to the host or to CuPy's library.
+    others = {Op.ARGUMENT, Op.BITS, Op.ALARM, Op.FMIN, Op.FMAX, Op.CUPY_COMPLEX}
+    assert {each.op for each in used} == set(Op) - others
+    assert {each.detail.function for each in used if each.op is Op.COMPLEX} == COMPLEX_FUNCTIONS
 
 
 def extremes(x, y):
@@ -79,11 +78,11 @@ def test_nvrtc_compiles_every_operation():
     """Each kind of number, and each width of integer, is enough: NVRTC takes a second a kernel."""
     cases = [*(UFUNCS[np.dtype(char)] for char in "?bHiLfdF"), *CASTS, SCALARS]
     cases += [all_pairs(extremes, np.dtype(char), CUPY) for char in "fd"]
-    sources = sources_of(*(case.run for case in cases))
-    assert cubin_of(joined(sources), sources[0].options).startswith(b"\x7fELF")
+    codes = codes_of(*(case.run for case in cases))
+    assert cubin_of(joined(codes), codes[0].options).startswith(b"\x7fELF")
 
 
 def test_nvrtc_rejects_a_broken_kernel():
-    (source,) = sources_of(SCALARS.run)
+    (code,) = codes_of(SCALARS.run)
     with pytest.raises(SyntaxError, match="nonsense"):
-        cubin_of(source.text.replace("return inputs", "return nonsense"), source.options)
+        cubin_of(code.text.replace("return inputs", "return nonsense"), code.options)

@@ -15,7 +15,7 @@ from dask_devbuf._kernels.cuda.plan import plan_of
 from dask_devbuf._kernels.errors import CannotFuse
 from dask_devbuf._kernels.launch import Runner
 from dask_devbuf._kernels.program import LONGEST_CHAIN
-from tests.kernels.cuda.harness import Case, NumpyTarget, fenced, sources_of
+from tests.kernels.cuda.harness import Case, NumpyTarget, codes_of, fenced
 from tests.kernels.cuda.shapes import SHAPES, whole
 
 
@@ -116,12 +116,12 @@ def test_alignment_changes_the_loads_and_not_the_order_of_a_sum():
 
 def test_shapes_and_scalars_are_arguments_so_chunks_share_a_kernel():
     cases = [Case(lambda x, n=n: x * n, (whole(n, n + 1),)) for n in (2, 9, 100)]
-    assert len(sources_of(*(case.run for case in cases))) == 1
+    assert len(codes_of(*(case.run for case in cases))) == 1
 
 
 def test_programs_with_the_same_reduction_share_their_second_stage():
     cases = [Case(func, (whole(100_000),), reductions=("sum",)) for func in (abs, np.negative)]
-    assert len(sources_of(*(case.run for case in cases))) == 3
+    assert len(codes_of(*(case.run for case in cases))) == 3
 
 
 def test_more_operands_than_a_kernel_has_room_for_are_refused():
@@ -144,8 +144,8 @@ def test_strides_that_split_an_element_are_refused():
 def test_nothing_is_queued_if_a_later_stage_fails_to_compile():
     built, queued = [], []
 
-    def build(source):
-        built.append(source)
+    def build(code):
+        built.append(code)
         if len(built) == 2:
             raise RuntimeError("no room for another module")
         return lambda *args: queued.append(args)

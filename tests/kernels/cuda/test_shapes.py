@@ -11,7 +11,7 @@ from dask_devbuf._backends.discovery import create_backend
 from dask_devbuf._kernels.folds import fold
 from dask_devbuf._kernels.launch import Runner
 from dask_devbuf._kernels.library import NUMPY
-from dask_devbuf._kernels.nodes import INT64, Node, literal
+from dask_devbuf._kernels.nodes import INT64, arguments, literal
 from dask_devbuf._kernels.program import LONGEST_CHAIN, Reduction, routine
 from dask_devbuf._kernels.tracer import Trace
 from dask_devbuf._kernels.ufuncs import maximum
@@ -89,7 +89,7 @@ def chains(runner, shape, axes):
     """The elements that each result has taken in, and the most that one state took in a row."""
     x = fenced(shape, "f4")
     zero = literal(0, INT64)
-    count, run, longest, *other = (Node("argument", (), INT64, i) for i in range(6))
+    count, run, longest, *other = arguments([INT64] * 6)
     reduction = Reduction(
         empty=routine([zero] * 3),
         add=routine([count + 1, run + 1, maximum(longest, run + 1)]),

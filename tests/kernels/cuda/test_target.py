@@ -8,11 +8,11 @@ import weakref
 import numpy as np
 import pytest
 
-from dask_devbuf._kernels.cuda.source import CudaCode
+from dask_devbuf._kernels.cuda.code import CudaCode
 from dask_devbuf._kernels.errors import CannotFuse
 from dask_devbuf._kernels.launch import Runner
 from tests.backends.helpers import stand_in_only
-from tests.kernels.cuda.harness import Case, sources_of
+from tests.kernels.cuda.harness import Case, codes_of
 from tests.support import missing_for
 
 pytestmark = pytest.mark.gpu
@@ -48,7 +48,7 @@ def test_a_sample_has_the_dtype_and_no_elements(target):
 
 def test_a_kernel_that_does_not_compile_is_refused(target, monkeypatch):
     broken = CudaCode('extern "C" __global__ void devbuf_kernel() { nonsense; }', ())
-    monkeypatch.setattr("dask_devbuf._kernels.cuda.generator.source_of", lambda form: broken)
+    monkeypatch.setattr("dask_devbuf._kernels.cuda.generator.code_of", lambda form: broken)
     with pytest.raises(CannotFuse, match="failed to compile"):
         Case(np.negative, (np.ones(3),)).run(Runner(target, cupy.empty), cupy.asarray)
 
@@ -90,8 +90,8 @@ def test_cupys_own_call_of_nvrtc_takes_the_source_and_the_options(target, monkey
 
     monkeypatch.setattr(cupy.cuda.compiler, "compile_using_nvrtc", stand_in_kernels.real_nvrtc)
     monkeypatch.setattr(cupy.cuda, "Module", Module)
-    (source,) = sources_of(Case(np.exp, (np.ones(3, dtype),)).run)
-    name = target._build(source)
+    (code,) = codes_of(Case(np.exp, (np.ones(3, dtype),)).run)
+    name = target._build(code)
     (image,) = images
     assert image.startswith(b"\x7fELF") and name.encode() in image
 

@@ -11,13 +11,13 @@ from typing import NamedTuple
 from dask_devbuf._kernels.cuda.expressions import c_type, statements
 from dask_devbuf._kernels.cuda.form import THREADS, TILE, Access, Form
 from dask_devbuf._kernels.nodes import DType, part_dtype
-from dask_devbuf._kernels.program import LONGEST_CHAIN, Program, Reduction, Routine, Step
+from dask_devbuf._kernels.ops import ComplexPart
+from dask_devbuf._kernels.program import LONGEST_CHAIN, Program, Reduction, Routine
+from dask_devbuf._kernels.verifier import verify
 
 KERNEL_NAME = "devbuf_kernel"
 #: It is among CuPy's headers. Only a kernel with a complex function needs it.
 COMPLEX_HEADER = "#include <cupy/complex.cuh>"
-
-_PART_NAMES = (".real", ".imag")
 
 
 class CudaCode(NamedTuple):
@@ -28,17 +28,18 @@ class CudaCode(NamedTuple):
     options: tuple[str, ...]
 
 
-def source_of(form: Form) -> CudaCode:
+def code_of(form: Form) -> CudaCode:
     program = form.program
-    has_complex_function = any(step.op == "complex" for step in program.body.steps)
+    verify(program, "cuda")
+    has_complex_function = any(type(x.detail) is ComplexPart for x in program.body.instructions)
     items = "tiles" if form.tile_loops else "packs"
     pieces = [COMPLEX_HEADER] if has_complex_function else []
     pieces += [_constants(form), template("common"), template(items)]
     pieces += [template("complex")] if has_complex_function else []
     pieces += [*_memory(form), *_body(program)]
     if program.reduction:
-        pieces += [template("lanes"), *_reduction(program.reduction), _put(program, "Results")]
-        pieces += [template("reduce"), template(f"reduce_{items}")]
+        pieces += [template("lanes"), *_reduction(program.reduction, len(program.body.results))]
+        pieces += [_put(program, "Results"), template("reduce"), template(f"reduce_{items}")]
     else:
         pieces += [_put(program, "Values"), template(f"map_{items}")]
     pieces.append(_entry(program))
@@ -137,40 +138,35 @@ def _memory(form: Form) -> list[str]:
     return pieces
 
 
-def _body(program: Program) -> list[str]:
-    def leaf(step: Step) -> str:
-        if step.op == "scalar":
-            return f"operands.scalar{step.detail}"
-        position, part = step.detail
-        member = _PART_NAMES[part] if program.inputs[position].kind == "c" else ""
-        return f"inputs.in{position}.at[i]{member}"
+def _parts(array: str, dtype: DType) -> list[str]:
+    """Return the C++ names of the parts of element i in the pack of *array*."""
+    return [f"{array}.at[i]{part}" for part in ((".real", ".imag") if dtype.kind == "c" else [""])]
 
+
+def _body(program: Program) -> list[str]:
+    scalars = [f"operands.scalar{i}" for i in range(len(program.scalars))]
+    inputs = [_parts(f"inputs.in{i}", dtype) for i, dtype in enumerate(program.inputs)]
     signature = "Values body(const Operands& operands, const Inputs& inputs, int i)"
     return [
         _numbers("Values", program.body.result_dtypes),
-        _function(signature, statements(program.body, leaf)),
+        _function(signature, statements(program.body, scalars, inputs)),
     ]
 
 
 def _put(program: Program, results: str) -> str:
-    """Copies the last routine's results to position i of the outputs."""
-    places = [
-        f"outputs.out{position}.at[i]{member}"
-        for position, dtype in enumerate(program.outputs)
-        for member in (_PART_NAMES if dtype.kind == "c" else [""])
-    ]
+    """Write ``put``, which copies the last routine's results to element i of the outputs."""
+    places = [x for i, d in enumerate(program.outputs) for x in _parts(f"outputs.out{i}", d)]
     lines = (f"{place} = results.n{n};" for n, place in enumerate(places))
     return _function(f"void put(Outputs& outputs, int i, const {results}& results)", lines)
 
 
-def _reduction(reduction: Reduction) -> list[str]:
+def _reduction(reduction: Reduction, value_count: int) -> list[str]:
     size = len(reduction.empty.results)
-
-    def argument(step: Step) -> str:
-        return f"state.n{step.detail}" if step.detail < size else f"other.n{step.detail - size}"
+    arguments = [f"state.n{i}" for i in range(size)]
+    arguments += [f"other.n{i}" for i in range(max(size, value_count))]
 
     def function(signature: str, routine: Routine) -> str:
-        return _function(signature, statements(routine, argument))
+        return _function(signature, statements(routine, arguments, ()))
 
     swaps = [f"state.n{i} = swapped<IN_WARP>(state.n{i}, bit);" for i in range(size)]
     swap_state = _function("State swap_state(State state, unsigned bit)", [*swaps, "return state;"])
