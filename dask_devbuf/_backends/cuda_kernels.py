@@ -43,7 +43,7 @@ class CudaTarget:
     def check(self, array: Any) -> None:
         if array.size and array.data.device_id != self._device_id:
             raise CannotFuse("array on another device")
-        # A card loads a number, complex or not, only from a multiple of its size.
+        # A GPU loads a number, complex or not, only from a multiple of its size.
         itemsize = array.itemsize
         if array.data.ptr % itemsize or any(stride % itemsize for stride in array.strides):
             raise CannotFuse("unaligned array")
@@ -57,7 +57,7 @@ class CudaTarget:
 
     def copy_all(self, pairs: Sequence[tuple[Any, Any]]) -> None:
         with cupy.cuda.Device(self._device_id):
-            # A kernel cannot read another card's memory.
+            # A kernel cannot read another GPU's memory.
             pairs = [(target, cupy.asarray(source)) for target, source in pairs]
             try:
                 self._generator.copy_all(pairs, cupy.asarray)
@@ -67,7 +67,7 @@ class CudaTarget:
                         assign(target, source)
 
     def _build(self, code: CudaCode) -> Kernel:
-        """Not a ``RawKernel``: CuPy keeps those for ever, and makes them all flush denormals."""
+        """Compile and load *code*. A ``RawKernel`` would be kept for ever, and flush denormals."""
         options = code.options
         if COMPLEX_HEADER in code.text:
             options += header_options(cupy.__file__)
@@ -76,7 +76,7 @@ class CudaTarget:
         try:
             module.load(binary)
         except cupy.cuda.driver.CUDADriverError as error:
-            # Code takes memory outside the pool, which other processes may be short of for a while.
+            # Loaded code takes memory outside the pool, which other processes may hold for a while.
             if error.status == OUT_OF_MEMORY:
                 raise CannotFuseNow("no memory to load the kernel in") from error
             raise

@@ -1,4 +1,4 @@
-"""The kernel compiler: one tracer, one form of program, and a code generator for each target."""
+"""The kernel compiler: a tracer, a typed IR, and code generators for the host and for CUDA."""
 
-# Importing it tells the tracer which of NumPy's functions it can answer.
+# Importing `functions` registers the NumPy functions that the tracer supports.
 from dask_devbuf._kernels import functions as functions

@@ -10,7 +10,7 @@ from dask_devbuf._kernels.ufuncs import UfuncTable, entries
 
 
 def multiply(a: Complex, b: Complex) -> Complex:
-    """As in NumPy, the first product of each part is not rounded where hardware can do that."""
+    """Multiply as NumPy does: each part's first product is fused, if the hardware can do that."""
     return Complex(
         a.real.apply(Op.MULTIPLY_ADD, b.real, -(a.imag * b.imag)),
         a.real.apply(Op.MULTIPLY_ADD, b.imag, a.imag * b.real),
@@ -18,10 +18,10 @@ def multiply(a: Complex, b: Complex) -> Complex:
 
 
 def _divide(a: Complex, b: Complex) -> Element:
-    """Smith's method, which divides by the divisor's larger part and so seldom overflows."""
+    """Divide by Smith's method, which scales by the divisor's larger part and seldom overflows."""
     wide = abs(b.real) >= abs(b.imag)
     larger, smaller = select(wide, b.real, b.imag), select(wide, b.imag, b.real)
-    # To NumPy, comparing the parts is invalid if one is NaN.
+    # NumPy warns of an invalid value when it compares the parts and one is NaN.
     ratio = (smaller / larger).warned_if(b.is_nan())
     scale = ratio.like(1) / (larger + smaller * ratio)
     real = select(wide, a.real + a.imag * ratio, a.real * ratio + a.imag)

@@ -1,4 +1,4 @@
-"""What is done to the result of a maths library's function, which may be a few ulp off.
+"""Corrects the results of a maths library's functions, which may be a few ulp off.
 
 An error of one ulp is enough to leave a function's range, or to miss the cube root of 27.
 """
@@ -12,7 +12,7 @@ from dask_devbuf._kernels.nodes import DType, Node, arguments, select
 from dask_devbuf._kernels.ops import Op
 from dask_devbuf._kernels.program import Routine, routine
 
-#: An end at 0 is not listed, since no error in ulp can cross it.
+#: A bound at 0 is not listed, since a relative error cannot cross it.
 _RANGES: dict[Op, tuple[float, float | None]] = {
     **dict.fromkeys((Op.SIN, Op.COS, Op.TANH), (-1, 1)),
     **dict.fromkeys((Op.ASIN, Op.ATAN), (-math.pi / 2, math.pi / 2)),
@@ -23,7 +23,7 @@ _RANGES: dict[Op, tuple[float, float | None]] = {
 
 
 def _clamped(result: Node, low: float, high: float | None) -> Node:
-    """NaN stays NaN. On x86-64 each end is one instruction."""
+    """Clamp *result* and keep NaN. On x86-64 each bound takes one instruction."""
     result = select(result < low, low, result)
     return result if high is None else select(result > high, high, result)
 

@@ -1,4 +1,4 @@
-"""The reductions, each as a state that takes in elements and merges with its like."""
+"""Builds the routines of reductions. Each has a state that takes in elements and can be merged."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ Nodes = Sequence[Node]
 
 
 class Fold(NamedTuple):
-    """One result of a reduction: a kind of folding, what it is given, and the result's dtype."""
+    """One result of a reduction: the kind of fold, the values folded, and the result's dtype."""
 
     kind: str
     values: tuple[Node, ...]
@@ -42,11 +42,11 @@ class Fold(NamedTuple):
 
 
 def fold(name: str, element: Element, dtype: DType) -> Fold:
-    """NumPy's reduction *name* of *element*, computed in *dtype*.
+    """Return NumPy's reduction *name* of *element*, computed in *dtype*.
 
     Two names are not NumPy's. ``nancount`` counts what is not NaN, and ``squares`` (or
-    ``nansquares``) adds up the squared distances from the mean. It is infinite where the
-    variance is NaN, which shows in the sum of the same elements.
+    ``nansquares``) adds up the squared distances from the mean. That sum is infinite where the
+    variance is NaN, which the caller can tell from the sum of the same elements.
     """
     kind = name.removeprefix("nan")
     skips = kind != name
@@ -66,27 +66,28 @@ def fold(name: str, element: Element, dtype: DType) -> Fold:
 
 
 def scaled_product_folds(product: Fold) -> list[Fold]:
-    """A *product* of floats as a rest and a power of two, neither of which overflows."""
+    """Split a *product* of floats into a rest and a power of two, neither of which overflows."""
     return [product._replace(kind="rest"), product._replace(kind="exponent")]
 
 
 def position_fold(name: str, value: Node, position: Node) -> Fold:
-    """The lowest *position* at which *value* is NaN, or else is its ``min`` or ``max``."""
+    """Return a fold for the first *position* of a NaN in *value*, or else of its min or max."""
     return Fold(f"arg{name}", (value, position), INT64)
 
 
 class _State(Protocol):
     empty: Nodes
 
-    def add(self, state: Nodes, values: Nodes) -> Nodes: ...
+    def add(self, state: Nodes, values: Nodes) -> Nodes:
+        return self.merge(state, values)
 
     def merge(self, one: Nodes, other: Nodes) -> Nodes: ...
 
     def finish(self, state: Nodes) -> Element: ...
 
 
-class _Accumulator:
-    """The state is the result so far."""
+class _Accumulator(_State):
+    """A reduction whose state is the result so far."""
 
     def __init__(self, combine: Callable[..., Node], start: float, dtypes: Sequence[DType]) -> None:
         self._combine = combine
@@ -95,22 +96,19 @@ class _Accumulator:
     def merge(self, one: Nodes, other: Nodes) -> Nodes:
         return list(map(self._combine, one, other))
 
-    def add(self, state: Nodes, values: Nodes) -> Nodes:
-        return self.merge(state, values)
-
     def finish(self, state: Nodes) -> Element:
         return from_parts(list(state))
 
 
 class _SkippingNan(_Accumulator):
-    """An extreme that is NaN only if all elements are, of which NumPy warns."""
+    """A minimum or maximum that skips NaN. NumPy warns if every element is NaN."""
 
     def finish(self, state: Nodes) -> Element:
         return state[0].warned_if(state[0].is_nan())
 
 
-class _Position:
-    """The extreme so far, and where it is."""
+class _Position(_State):
+    """The state of ``argmin`` or ``argmax``: the extreme so far, and its position."""
 
     def __init__(self, beats: Callable[[Node, Node], Node], start: float, dtype: DType) -> None:
         self._beats = beats
@@ -123,21 +121,18 @@ class _Position:
         takes_other = wins | (ties & (there < here))
         return [select(takes_other, b, a), select(takes_other, there, here)]
 
-    def add(self, state: Nodes, values: Nodes) -> Nodes:
-        return self.merge(state, values)
-
     def finish(self, state: Nodes) -> Element:
         return state[1]
 
 
-class _Squares:
-    """A count, and for each part a centre with the sums of distances and of squares from it.
+class _Squares(_State):
+    """A variance's state: a count, and for each part a centre and sums of distances and squares.
 
-    The centre is first an element and then close to the mean, so nothing large cancels. The sum
-    of distances makes up for its not being the mean exactly.
+    The centre starts as an element and then moves close to the mean, so nothing large cancels. The
+    sum of distances corrects for the difference between the centre and the exact mean.
 
     Squares from an element can add up to `LONGEST_CHAIN` + 1 times those from the mean, and so
-    overflow where the result does not. Those of doubles are therefore summed a second time,
+    overflow where the result does not. Squares of doubles are therefore summed a second time,
     scaled by `SHRINK`. That sum alone would lose digits where squares underflow.
     """
 
@@ -152,7 +147,7 @@ class _Squares:
         return [state[start : start + self._width] for start in range(1, len(state), self._width)]
 
     def _plus(self, sums: Nodes, a: Node, b: Node) -> list[Node]:
-        """Each of the *sums* of squares with ``a * b`` added, at its own scale."""
+        """Add ``a * b`` to each of the *sums* of squares, at that sum's scale."""
         pairs = zip(self._scales, sums, strict=True)
         return [(a if scale == 1 else a * scale).multiply_add(b, total) for scale, total in pairs]
 
@@ -168,7 +163,7 @@ class _Squares:
 
     def merge(self, one: Nodes, other: Nodes) -> Nodes:
         count = one[0] + other[0]
-        # The centre need not be exact, and a product does not keep the rest waiting as long.
+        # The centre need not be exact, so multiply by a reciprocal: that has the lower latency.
         result, share = [count], count.like(1) / select(count.equals(0), 1, count)
         for first, second in zip(self._by_part(one), self._by_part(other), strict=True):
             origin = select(one[0].equals(0), second[0], first[0])
@@ -179,7 +174,7 @@ class _Squares:
         return result
 
     def _about(self, centre: Node, count: Node, part: Nodes) -> Nodes:
-        """The sums of *part*, had they been measured from *centre*."""
+        """Return the sums of *part* as if they had been measured from *centre*."""
         old_centre, distances, *squares = part
         shift = centre - old_centre
         moved = distances - count * shift
@@ -195,10 +190,10 @@ class _Squares:
         return select(total.is_nan(), np.inf, select(total > 0, total, 0))
 
 
-class _Product:
-    """A float's product as a count of factors of `SCALE`, and what is left.
+class _Product(_State):
+    """The state of a product of floats: a power of `SCALE`, and the factor that remains.
 
-    A part of a product can overflow where the whole does not, and then meet a zero.
+    A partial product can overflow where the whole does not, and then be multiplied by zero.
     """
 
     SCALE_EXPONENT = 700
@@ -226,7 +221,7 @@ class _Product:
 
     def finish(self, state: Nodes) -> Element:
         power, *number = state
-        # Three steps take anything that is left out of the range of a float.
+        # Three factors of `SCALE` take any remaining factor out of the range of a float.
         for done in range(3):
             factor = select(power < -done, 1 / self.SCALE, power.like(1))
             number = [part * select(power > done, self.SCALE, factor) for part in number]
@@ -274,7 +269,7 @@ def _state(kind: str, dtypes: Sequence[DType]) -> _State:
 
 
 def reduction_of(folds: Sequence[Fold]) -> Reduction:
-    """The routines that carry out all *folds* together, given their values in order."""
+    """Return the routines that compute all *folds* together, given their values in order."""
     return _reduction(tuple((f.kind, tuple(v.dtype for v in f.values), f.dtype) for f in folds))
 
 

@@ -1,14 +1,13 @@
-"""The NumPy functions and methods that a traced value answers.
+"""The NumPy functions and methods that a traced value supports.
 
-Each takes the trace and then NumPy's arguments. One that it does not take raises a TypeError,
-which makes the tracer decline.
+Each takes the trace and then NumPy's arguments. An argument that it does not support raises a
+TypeError, which the tracer turns into `CannotFuse`.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -24,18 +23,13 @@ from dask_devbuf._kernels.nodes import (
     parts,
     select,
 )
-from dask_devbuf._kernels.tracer import FUNCTIONS, Trace, Value
+from dask_devbuf._kernels.tracer import FUNCTIONS, Trace, Value, register
 from dask_devbuf._kernels.warning_filters import WARNING_IS_ERROR, may_be_error, reports_errors
 
 #: Up to this power, multiplying is within 2 ulp, and much quicker than ``pow``.
 HIGHEST_PRODUCT = 4
 
-F = TypeVar("F", bound=Callable[..., Any])
-
-
-def _traced(func: F) -> F:
-    FUNCTIONS[func.__name__.removeprefix("_")] = func
-    return func
+_traced = register(FUNCTIONS)
 
 
 def _into(out: Any, result: Value) -> Value:
@@ -79,7 +73,7 @@ def _power_in_place(trace: Trace, base: Value, exponent: Any) -> Value:
 
 
 def _power(trace: Trace, base: Value, exponent: Any, dtype: DType, takes_roots: bool) -> Value:
-    """A power with a scalar exponent. Small whole ones become part of the program."""
+    """Trace a power with a scalar exponent. A small whole exponent becomes multiplications."""
     element, number = trace.element(base, dtype), dtype.type(exponent).item()
     if isinstance(element, Node):
         if dtype.kind in "iu" and number >= 0:
@@ -128,7 +122,7 @@ def _setitem(trace: Trace, x: Value, index: Any, value: Any) -> None:
     if not (everything or masked):
         trace.refuse("indexing")
     if type(value) is not Value:
-        # Assignment has its own rules for what fits.
+        # Assignment has its own casting rules, so let NumPy convert the scalar.
         cell = np.empty((), x.dtype)
         trace.kind(value)
         cell[()] = value
@@ -227,7 +221,7 @@ def _full_like(trace: Trace, x: Value, fill_value: Any, dtype: Any = None) -> Va
 
 @_traced
 def _round(trace: Trace, x: Value, decimals: int = 0) -> Any:
-    """NumPy scales by a power of ten, which up to 10 ** 22 is exact."""
+    """Round as NumPy does: by scaling with a power of ten, which is exact up to 10 ** 22."""
     if x.dtype.kind != "f" or abs(decimals) > 22 or not x.layout.in_c_order:
         raise TypeError("NumPy has other rules for these")
     scale = float(10 ** abs(int(decimals.__index__())))

@@ -1,4 +1,4 @@
-"""Runs a few programs in turn over very many boxes, such as the tiles of a chunk."""
+"""Describes runs of a few programs over very many boxes, such as the tiles of a chunk."""
 
 from __future__ import annotations
 
@@ -17,16 +17,16 @@ from dask_devbuf._kernels.program import Program, passing
 
 class Operand(NamedTuple):
     array: Any
-    #: For each box, the index in the array that goes with the box's first cell.
+    #: For each box, the array's index at the box's first cell.
     starts: NDArray[np.int64]
     #: In bytes, along each axis of the boxes.
     strides: Shape
-    #: Whether it is used again and again, and so stays in the cache.
+    #: Whether the array is scratch memory, which is reused so often that it stays in the cache.
     is_scratch: bool
 
 
 class Job(NamedTuple):
-    """A program and its boxes, none of which is empty. It writes no cell that it reads."""
+    """A program and its boxes. No box is empty, and the job writes no cell that it reads."""
 
     program: Program
     scalars: tuple[np.generic, ...]
@@ -38,12 +38,12 @@ class Job(NamedTuple):
 
     @property
     def gathers(self) -> bool:
-        """Whether it reads other memory than scratch, which a job only ever copies as it is."""
+        """Whether the job reads memory other than scratch. Such a job is always a plain copy."""
         return any(not x.is_scratch for x in self.operands[: len(self.program.inputs)])
 
 
 def running_order(jobs: Sequence[Job]) -> NDArray[np.int64]:
-    """Of all the jobs' boxes, numbered one job after another."""
+    """Return the order in which to run the boxes, which are numbered one job after another."""
     return np.argsort(np.concatenate([job.turns for job in jobs]))
 
 

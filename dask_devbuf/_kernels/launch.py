@@ -1,4 +1,12 @@
-"""Turns traced values into a program and its loops, and has a target run them."""
+"""Turns traced values into a program and its loops, and runs them on a target.
+
+>>> import numpy as np
+>>> from dask_devbuf._kernels.host.target import HostTarget
+>>> from dask_devbuf._kernels.tracer import Trace
+>>> x = Trace(HostTarget(), HostTarget.library).read(np.arange(3.0))
+>>> Runner(HostTarget(), np.empty).evaluate([x * x + 1, x > 0])  # One kernel computes both.
+[array([1., 2., 5.]), array([False,  True,  True])]
+"""
 
 from __future__ import annotations
 
@@ -16,12 +24,12 @@ from dask_devbuf._kernels.program import Program, Reduction, lower
 from dask_devbuf._kernels.target import Allocate, Launch, Loop, Target
 from dask_devbuf._kernels.tracer import Source, Value
 
-#: Compiling takes longer than in proportion to the steps.
+#: The time to compile a program grows faster than its length.
 MOST_INSTRUCTIONS = 4000
 
 
 class Runner(NamedTuple):
-    """A target, and where its results and temporaries get memory."""
+    """A target, with the allocator for its results and temporaries."""
 
     target: Target
     allocate: Allocate
@@ -34,7 +42,7 @@ class Runner(NamedTuple):
         return array.transpose([order.index(axis) for axis in range(len(order))])
 
     def evaluate(self, values: Sequence[Value], outputs: list[Any] | None = None) -> list[Any]:
-        """Put *values*, which have one shape, in *outputs* or in new arrays, in one pass."""
+        """Compute *values* of one shape in one kernel, into *outputs* or else new arrays."""
         outputs = outputs or [self.empty(value.layout, value.dtype) for value in values]
         nodes = [part for value in values for part in parts(value.element)]
         self._run(nodes, None, values[0].layout.shape, (), outputs)
@@ -43,7 +51,7 @@ class Runner(NamedTuple):
     def reduce(
         self, folds: Sequence[Fold], shape: Shape, axes: Sequence[int], outputs: Sequence[Any]
     ) -> None:
-        """Fill *outputs*, which have *shape* with length 1 on the *axes*, from one pass."""
+        """Compute *folds* in one pass, into *outputs* that have *shape* with 1 on the *axes*."""
         nodes = [node for each in folds for node in each.values]
         self._run(nodes, reduction_of(folds), shape, axes, outputs)
 
@@ -81,7 +89,7 @@ class Runner(NamedTuple):
 
 
 def launch_one_by_one(target: Target, jobs: Sequence[Job], allocate: Allocate) -> None:
-    """`Target.run_jobs`, for a target whose boxes are few and large."""
+    """Implement `Target.run_jobs` with a launch for each box. It suits few, large boxes."""
     for gathers, boxes in itertools.groupby(boxes_in_order(jobs), lambda pair: pair[0].gathers):
         if gathers:
             target.copy_all([_copy_of(job, box) for job, box in boxes])

@@ -1,4 +1,4 @@
-"""The order in memory of a result that NumPy never made. NumPy is asked, with tiny arrays."""
+"""Predicts the order in memory of NumPy's results, by asking NumPy about tiny arrays."""
 
 from __future__ import annotations
 
@@ -15,24 +15,24 @@ Box = tuple[tuple[int, int], ...]
 
 
 class Layout(NamedTuple):
-    """Where no array exists yet, the strides only rank the axes."""
+    """A shape and its strides. For an array that does not exist yet, they only rank the axes."""
 
     shape: Shape
     strides: Shape
 
     def broadcast(self, ndim: int) -> Layout:
-        """With *ndim* axes, and a stride of 0 on each that has one element."""
+        """Pad the layout to *ndim* axes, and give each axis of length 1 a stride of 0."""
         missing = ndim - len(self.shape)
         strides = (stride if length != 1 else 0 for length, stride in zip(*self, strict=True))
         return Layout((1,) * missing + self.shape, (0,) * missing + tuple(strides))
 
     def rearranged(self, axes: Sequence[int | None]) -> Layout:
-        """With these of its *axes*, where None adds one of length 1."""
+        """Select and reorder the *axes*. None adds an axis of length 1."""
         shape = tuple(1 if axis is None else self.shape[axis] for axis in axes)
         return Layout(shape, tuple(0 if axis is None else self.strides[axis] for axis in axes))
 
     def in_windows(self, shape: Shape, window: Sequence[int]) -> Layout:
-        """Once it is broadcast to *shape*, with two axes for each: over windows, and within one."""
+        """Broadcast to *shape*, and split each axis in two: over the windows, and within one."""
         pairs = [
             ((length // side, stride * side), (side, stride))
             for length, stride, side in zip(shape, self.strides, window, strict=True)
@@ -55,7 +55,7 @@ def c_layout(shape: Shape) -> Layout:
 
 
 def _miniature(layout: Layout) -> Any:
-    """An array that ranks its axes as *layout* does. Its elements must never be read."""
+    """Return a tiny array with the axis order of *layout*. Its elements must never be read."""
     shape = [min(length, 2) for length in layout.shape]
     return as_strided(np.empty(1, "u1"), shape, layout.strides, writeable=False)
 

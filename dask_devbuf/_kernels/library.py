@@ -20,11 +20,11 @@ class Library:
     half_power_is_root: bool
     #: This library's own versions of some of `tracer.FUNCTIONS`.
     functions: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
-    #: Whether ``nansum`` and its kin skip a whole complex number, and not just the NaN part.
+    #: Whether ``nansum`` and the like skip a whole complex number, and not just its NaN part.
     skips_complex_nans: bool = True
-    #: Whether ``nanargmin`` takes NaN for infinity, and so can give the position of a NaN.
+    #: Whether ``nanargmin`` treats NaN as infinity, and so can return the position of a NaN.
     nan_ties_with_infinity: bool = True
-    #: Whether float32 arithmetic takes a denormal for zero, and gives zero in place of one.
+    #: Whether float32 arithmetic flushes denormal operands and results to zero.
     flushes_denormals: bool = False
 
 

@@ -1,7 +1,7 @@
-"""The functions that glibc's vector maths is slow or inexact at, in the kernel's own code.
+"""Inline versions of the functions at which glibc's vector maths is slow or inexact.
 
-Each gives its result, and whether the operands are among the few that it leaves to the system's
-function. The polynomials come from Taylor's. They need a ``multiply_add`` that rounds once.
+Each returns an `Estimate`, and rejects a few rare operands, which take a slower path. The
+polynomials are derived from Taylor series. They need a ``multiply_add`` that rounds once.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ _LARGEST_ANGLE = 2.0**30
 #: A power multiplies the error of its logarithm by the exponent.
 _LARGEST_EXPONENT = 64
 
-#: A result, and whether the system's function must be asked instead.
+#: A result, and whether the operands are rejected, in which case the result must not be used.
 Estimate = tuple[Node, Node]
 
 
@@ -40,19 +40,19 @@ _fused = Node.multiply_add
 
 
 def _pieces(number: Fraction, count: int) -> list[float]:
-    """Doubles that add up to *number*, the largest first."""
+    """Return *count* doubles that add up to *number*, the largest first."""
     first = float(number)
     return [first, *_pieces(number - Fraction(first), count - 1)] if count else []
 
 
 def _nearest_multiple(x: Node, period: Fraction) -> tuple[Node, Node]:
-    """How many periods are nearest to *x*: as a double, and in the low bits of an integer."""
+    """Return ``round(x / period)`` twice: as a double, and in the low bits of an integer."""
     rounded = _fused(x, float(1 / period), _ROUNDER)
     return rounded - _ROUNDER, rounded.bits()
 
 
 def _polynomial(x: Node, coefficients: Sequence[float]) -> Node:
-    """Lowest power first. The even and the odd terms are summed side by side."""
+    """Evaluate a polynomial, given lowest power first. Even and odd terms run side by side."""
     square = x * x
 
     def horner(terms: Sequence[float]) -> Node:
@@ -65,7 +65,7 @@ def _polynomial(x: Node, coefficients: Sequence[float]) -> Node:
 
 
 def _shortened(coefficients: list[float], terms: int, low: float, high: float) -> list[float]:
-    """Fewer *terms* that do nearly as well from *low* to *high*: Chebyshev's economisation."""
+    """Shorten a series to *terms* on the range *low* to *high*, by Chebyshev economisation."""
     dropped = Polynomial([0] * terms + coefficients[terms:])
     folded = dropped.convert(kind=Chebyshev, domain=(low, high)).truncate(terms)
     additions: list[float] = np.asarray(folded.convert(kind=Polynomial).coef).tolist()
@@ -73,14 +73,14 @@ def _shortened(coefficients: list[float], terms: int, low: float, high: float) -
 
 
 def _alternating(first_power: int, terms: int) -> list[float]:
-    """The series of the sine or of the cosine from a power on, in the square of an octant."""
+    """Return the series of sin or cos from *first_power* on, in x * x for abs(x) <= pi / 4."""
     powers = range(first_power, 24, 2)
     taylor = [(-1) ** (power // 2) / math.factorial(power) for power in powers]
     return _shortened(taylor, terms, 0, 0.617)
 
 
 def _sine(x: Node, quarter_turns: int) -> Node:
-    """The bits of the sine of ``abs(x)`` plus so many quarter turns."""
+    """Return the bits of ``sin(abs(x) + quarter_turns * pi / 2)``."""
     rest = abs(x)
     multiple, quadrant = _nearest_multiple(rest, _HALF_PI)
     for piece in _pieces(_HALF_PI, 3):
@@ -105,7 +105,7 @@ def _power_of_two(exponent: Node) -> Node:
 
 
 def _without_doublings(x: Node, limit: float = 750) -> tuple[Node, Node, Node]:
-    """A count of doublings that comes near ``exp(x)``, and the rest of *x* in two pieces."""
+    """Split *x* into ``n * log(2)`` and a rest. Return n, and the rest in two pieces."""
     # Beyond the limit an exponential is 0 or infinite in any case.
     x = select(x < -limit, -limit, x)
     x = select(x > limit, limit, x)
@@ -115,19 +115,19 @@ def _without_doublings(x: Node, limit: float = 750) -> tuple[Node, Node, Node]:
 
 
 def _exp_tail(x: Node, start: Node) -> Node:
-    """*start* plus what ``exp(x)`` has beyond ``1 + x``."""
+    """Return ``start + exp(x) - 1 - x`` for a small *x*."""
     taylor = [1 / math.factorial(power) for power in range(2, 18)]
     return _fused(_polynomial(x, _shortened(taylor, 10, -0.347, 0.347)), x * x, start)
 
 
 def _doubled(value: Node, doublings: Node) -> Node:
-    """The power of two may itself be out of range, but its two halves are not."""
+    """Return ``value * 2 ** doublings`` in two halves, as the whole power may be out of range."""
     half = doublings.apply(Op.SHIFT_RIGHT, 1)
     return value * _power_of_two(half) * _power_of_two(doublings - half)
 
 
 def _exp(x: Node) -> Estimate:
-    """For results that are normal, so that their power of two is a double too."""
+    """Reject any *x* whose result may not be normal, so that its power of two is a double."""
     multiple, doublings = _nearest_multiple(x, _LOG_2)
     rest = x
     for piece in _pieces(_LOG_2, 2):
@@ -142,7 +142,7 @@ def _exp_of_any(x: Node) -> Node:
 
 
 def _exp_minus_one(x: Node) -> Node:
-    """For *x* from 0 to 708."""
+    """Return ``exp(x) - 1`` for *x* from 0 to 708."""
     doublings, high, low = _without_doublings(x)
     rest, scale = high + low, _power_of_two(doublings)
     return _fused(_exp_tail(rest, rest), scale, scale - 1)
@@ -157,12 +157,12 @@ def _tanh(x: Node) -> Estimate:
     # From 20 on, the result is 1.
     excess = _exp_minus_one(select(abs(x) > 20, 20, abs(x)) * 2)
     ratio = excess / (excess + 2)
-    # Rounding can take it past a tiny operand.
+    # Rounding can make the ratio larger than a tiny operand.
     return select(ratio > abs(x), abs(x), ratio).apply(Op.COPYSIGN, x), literal(False, BOOL)
 
 
 def _split(x: Node) -> tuple[Node, Node]:
-    """A positive, normal *x* as a mantissa within a factor of sqrt(2) of 1, and an exponent."""
+    """Split a positive, normal *x* into a mantissa within a factor sqrt(2) of 1 and an exponent."""
     integer, shift = np.dtype(f"i{x.dtype.itemsize}"), np.finfo(x.dtype).nmant
     lowest = x.dtype.type(0.5**0.5).view(integer).item()
     exponent = (x.bits() - lowest).apply(Op.SHIFT_RIGHT, shift)
@@ -171,7 +171,7 @@ def _split(x: Node) -> tuple[Node, Node]:
 
 
 def _log_tail(ratio: Node, terms: int) -> Node:
-    """log(m) is *ratio* times 2 plus this, where *ratio* is (m - 1) / (m + 1)."""
+    """Return t such that ``log(m) == ratio * (2 + t)``, where *ratio* is (m - 1) / (m + 1)."""
     square = ratio * ratio
     return square * _polynomial(square, [2 / (2 * term + 3) for term in range(terms)])
 
@@ -201,7 +201,7 @@ def _exact_sum(larger: Node, smaller: Node) -> tuple[Node, Node]:
 
 
 def _long_log(x: Node) -> tuple[Node, Node]:
-    """A logarithm with some more bits than a double has, in two pieces."""
+    """Return ``log(x)`` as the sum of two doubles, which has more bits than one."""
     mantissa, exponent = _split(x)
     excess = mantissa - 1
     divisor, divisor_error = _exact_sum(excess.like(2), excess)
@@ -217,7 +217,7 @@ def _long_log(x: Node) -> tuple[Node, Node]:
 
 
 def _power_of_doubles(x: Node, y: Node) -> Node:
-    """Close enough to half an ulp that a power such as 10 ** 2 comes out exact."""
+    """Return ``x ** y`` to nearly half an ulp, so that a power such as 10 ** 2 is exact."""
     log, log_error = _long_log(x)
     product = y * log
     doublings, rest, low = _without_doublings(product)
@@ -228,7 +228,7 @@ def _power_of_doubles(x: Node, y: Node) -> Node:
 
 
 def _power_of_floats(x: Node, y: Node) -> Node:
-    """Computed in doubles, with only as many terms as a float needs."""
+    """Return ``x ** y`` for float32. It is computed in doubles, with only the terms it needs."""
     mantissa, exponent = (part.cast(FLOAT64) for part in _split(x))
     ratio = (mantissa - 1) / (mantissa + 1)
     log = _fused(ratio, _log_tail(ratio, 5) + 2, exponent * float(_LOG_2))
@@ -241,14 +241,14 @@ def _pow(x: Node, y: Node) -> Estimate:
     power = (_power_of_doubles if x.dtype == FLOAT64 else _power_of_floats)(x, y)
     ordinary = _is_normal_and_positive(x)
     is_plus_zero = x.bits().equals(0)
-    # Real data is full of these two, and each is its own power.
+    # Zeros and NaNs are common in real data, and for both the result is x itself.
     own_power = (is_plus_zero & (y > 0)) | (x.is_nan() & ~y.equals(0))
     handled = (ordinary & (abs(y) <= _LARGEST_EXPONENT)) | own_power
     return select(ordinary, power, x), ~handled
 
 
 def _fmod(a: Node, b: Node) -> Estimate:
-    """Exact. The rounded quotient is either right or one too large."""
+    """Return the exact remainder. The rounded quotient is either right or one too large."""
     quotient = (abs(a) / abs(b)).apply(Op.TRUNC)
     rest = _fused(-quotient, abs(b), abs(a))
     result = select(rest < 0, rest + abs(b), rest).apply(Op.COPYSIGN, a)

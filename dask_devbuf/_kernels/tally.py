@@ -1,4 +1,4 @@
-"""Counts what was compiled, and why the rest was not."""
+"""Counts compiled kernels, and the reasons why other steps ran unfused."""
 
 from __future__ import annotations
 
@@ -44,8 +44,8 @@ class Tally:
         self._unfused: Counter[str] = Counter()
 
     def count(self, task: Callable[..., T], *args: Any) -> T:
-        """Call *task*, and count what this thread notes meanwhile as the work of one task."""
-        # Not contextlib, which fails on an exception that refuses to have attributes set.
+        """Call *task*, and count what this thread notes during the call as the work of one task."""
+        # A contextlib manager would fail on an exception that does not let its attributes be set.
         outer, notes = _running.notes, _TaskNotes()
         _running.notes = notes
         try:
@@ -64,7 +64,7 @@ class Tally:
                 self._unfused[reason if has_room else OTHER_REASONS] += 1
 
     def figures(self) -> dict[str, Any]:
-        """The report's ``kernels``, in plain types."""
+        """Return the report's ``kernels``, in plain types."""
         with self._lock:
             return {
                 "tasks": self._tasks,
@@ -86,12 +86,12 @@ def note_compiled(seconds: float) -> None:
 
 
 def note_unfused(reason: str) -> None:
-    """A task counts once for each reason, however many of its steps have it."""
+    """Note why a step is unfused. A task counts once for each reason, whatever its steps."""
     if notes := _running.notes:
         notes.reasons.add(reason[:LONGEST_REASON])
 
 
 def unfused(reason: str) -> Spending:
-    """Count a step that is not compiled, and charge the ``with`` block in which it runs."""
+    """Count an unfused step, and charge the time of the ``with`` block to its *reason*."""
     note_unfused(reason)
     return Spending(Cause.UNFUSED, reason[:LONGEST_REASON])

@@ -1,4 +1,4 @@
-"""What a code generator is given, and what the layers above may ask of it."""
+"""The interface between the tracer and a code generator, and the cache of compiled kernels."""
 
 from __future__ import annotations
 
@@ -21,10 +21,10 @@ from dask_devbuf._kernels.program import Program
 
 logger = logging.getLogger(__name__)
 
-#: The compiled kernels that a process keeps for each target.
+#: How many compiled kernels a process keeps for each target.
 KERNELS_KEPT = 512
 
-#: Gives an uninitialised array in C order.
+#: Returns an uninitialised array in C order.
 Allocate = Callable[[Shape, DType], Any]
 Key = TypeVar("Key", bound=Hashable)
 Kernel = TypeVar("Kernel")
@@ -32,7 +32,7 @@ Kernel = TypeVar("Kernel")
 
 class Loop(NamedTuple):
     length: int
-    #: In bytes, for each input and then each output. A reduced loop's are 0 for the outputs.
+    #: In bytes, for each input and then each output. In a reduced loop, the outputs' are 0.
     strides: tuple[int, ...]
     reduced: bool
 
@@ -44,10 +44,10 @@ class Launch(NamedTuple):
     inputs: tuple[Any, ...]
     scalars: tuple[np.generic, ...]
     outputs: tuple[Any, ...]
-    #: Outermost first by their strides, and joined where those allow. There is at least one,
-    #: and a reduced one if the program has a reduction. Only those two may have length 1.
+    #: Sorted by stride, outermost first, and merged where the strides allow. There is always a
+    #: loop, and a reduced one if the program reduces. Only a loop added for that may have length 1.
     loops: tuple[Loop, ...]
-    #: For the target's own temporaries, which live as long as work on the current stream.
+    #: Allocates the target's temporaries, which stay valid for work queued on the current stream.
     allocate: Allocate
     #: See `Library`. Only the CUDA target is ever asked for this.
     flushes_denormals: bool = False
@@ -57,21 +57,21 @@ class Target(Protocol):
     """Compiles and runs programs on one type of array. Thread-safe."""
 
     array_type: type
-    #: The library of that type, whose results an unchanged program expects.
+    #: The library of `array_type`, whose results a user's unchanged program expects.
     library: Library
     #: With fewer elements than this, the library is as quick as tracing and running a kernel.
     smallest_gain: int
-    #: Whether a job may as well have a box for every plane, since a box costs next to nothing.
+    #: Whether a box costs so little to run that a job may have one for every plane.
     calls_are_cheap: bool
 
     def sample(self, dtype: DType) -> Any:
-        """An array of shape (0,), on which the library shows its dtypes and errors for free."""
+        """Return an empty 1-d array, on which a library call cheaply shows its dtype or error."""
 
     def check(self, array: Any) -> None:
         """Raise CannotFuse if a kernel cannot read *array*, which has a supported dtype."""
 
     def run(self, launch: Launch) -> None:
-        """Run the kernel or queue it on the current stream; or raise CannotFuse, before either.
+        """Run the kernel, or queue it on the current stream. CannotFuse comes before either.
 
         Unless ``np.errstate`` ignores everything, the host may also raise it after writing the
         outputs, if NumPy would have warned and a filter would make that an error.
@@ -81,14 +81,14 @@ class Target(Protocol):
         """Run or queue each box of each job. CannotFuse may come after some have run."""
 
     def copy_all(self, pairs: Sequence[tuple[Any, Any]]) -> None:
-        """Copy the second array of each pair into the first, on a device in one launch.
+        """Copy the second array of each pair into the first. A device does so in one launch.
 
-        The two have one shape and one dtype, which may be any. No copy reads what another writes.
+        A pair has one shape and one dtype, which may be any. No copy reads what another writes.
         """
 
 
 class KernelCache(Generic[Key, Kernel]):
-    """Compiles each key once, and remembers the failures too. Thread-safe."""
+    """Compiles each key once, and caches refusals and failures to compile too. Thread-safe."""
 
     def __init__(self, build: Callable[[Key], Kernel]) -> None:
         self._build = build

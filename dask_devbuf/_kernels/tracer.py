@@ -1,9 +1,16 @@
-"""An array that records what is done to it, as an expression for one of its elements."""
+"""Stands in for arrays, and records NumPy calls on them as an expression for one element.
+
+>>> from dask_devbuf._kernels.host.target import HostTarget
+>>> x = Trace(HostTarget(), HostTarget.library).read(np.ones((2, 3), "i4"))
+>>> y = np.sqrt(x * 2)  # Nothing is computed.
+>>> y.dtype.name, y.layout.shape, [str(node.op) for node in in_order([y.element])]
+('float64', (2, 3), ['input', 'scalar', 'multiply', 'cast', 'sqrt'])
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, NoReturn, cast
+from typing import Any, NamedTuple, NoReturn, TypeVar, cast
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
@@ -27,8 +34,19 @@ from dask_devbuf._kernels.ops import Op
 from dask_devbuf._kernels.program import in_order
 from dask_devbuf._kernels.target import Target
 
-#: The NumPy functions that can be traced, by name. `functions` fills it.
+#: The NumPy functions that can be traced, by name. The module `functions` registers them.
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def register(table: dict[str, Callable[..., Any]]) -> Callable[[F], F]:
+    """Return a decorator that adds a function to *table*, without its leading underscore."""
+
+    def add(func: F) -> F:
+        table[func.__name__.removeprefix("_")] = func
+        return func
+
+    return add
 
 
 class Source(NamedTuple):
@@ -40,12 +58,12 @@ class Source(NamedTuple):
 
 
 class Trace:
-    """What the values of one expression share."""
+    """The state that the values of one expression share: target, library and first refusal."""
 
     def __init__(self, target: Target, library: Library) -> None:
         self.target = target
         self.library = library
-        #: The first refusal, which a user's function might catch and hide.
+        #: Kept because a user's function might catch the exception and hide it.
         self.refusal: str | None = None
 
     def refuse(self, reason: str) -> NoReturn:
@@ -57,7 +75,7 @@ class Trace:
             self.refuse(f"dtype {dtype if dtype.kind in 'biufc' else dtype.type.__name__}")
 
     def read(self, array: Any) -> Value:
-        """The value of an *array* of the target's type."""
+        """Return a traced value that reads *array*, which has the target's array type."""
         dtype = array.dtype
         self.require(dtype)
         self.target.check(array)
@@ -65,7 +83,7 @@ class Trace:
         return Value(self, traced_input(source, dtype), dtype, source.layout)
 
     def kind(self, operand: object) -> Any:
-        """What NumPy's promotion sees: Python's numbers are weak, and stay types."""
+        """Return the dtype to promote with. Python's numbers are weak, so their type is used."""
         kind = type(operand)
         if kind in (int, float, complex):
             return kind
@@ -83,7 +101,7 @@ class Trace:
         return np.result_type(*(kind() if isinstance(kind, type) else kind for kind in kinds))
 
     def element(self, operand: Any, dtype: DType) -> Element:
-        """A value or a scalar, in *dtype*."""
+        """Convert a traced value or a scalar to an element of *dtype*."""
         self.require(dtype)
         if type(operand) is Value:
             return convert(operand.element, dtype)
@@ -93,12 +111,12 @@ class Trace:
         return from_parts([Node(Op.SCALAR, (), number.dtype, number) for number in numbers])
 
     def result(self, element: Element, dtype: DType, operands: Sequence[Any]) -> Value:
-        """The value of an elementwise function of *operands*."""
+        """Wrap *element* as the result of an elementwise function, with NumPy's layout."""
         given = tuple(operand.layout for operand in operands if type(operand) is Value)
         return Value(self, element, dtype, layouts.of_ufunc(given, self.library.keeps_order))
 
     def apply(self, name: str, operands: Sequence[Any], loop: Sequence[DType]) -> Value:
-        """The library's ufunc *name*. The *loop* has its operands' dtypes and its result's."""
+        """Trace the library's ufunc *name*. *loop* has the operands' dtypes, then the result's."""
         *dtypes, dtype = loop
         elements = list(map(self.element, operands, dtypes))
         lower = self.library.ufuncs.get((name, dtypes[0].kind))
@@ -116,13 +134,13 @@ def method_for(name: str) -> Any:
 
 
 class StandIn(NDArrayOperatorsMixin):
-    """Takes an array's place, and leads NumPy's and CuPy's calls on it to traced functions."""
+    """Takes an array's place, and dispatches NumPy's and CuPy's calls to traced functions."""
 
     __slots__ = ()
     trace: Trace
 
     def _function(self, name: str) -> Callable[..., Any] | None:
-        """It takes the trace and then the library's arguments. None if *name* is not traced."""
+        """Return the traced function *name*, if any. It takes the trace as its first argument."""
         raise NotImplementedError
 
     def __getattr__(self, name: str) -> Any:
@@ -156,7 +174,7 @@ class StandIn(NDArrayOperatorsMixin):
         return self.call("ufunc", (ufunc, *args), kwargs)
 
     def __cupy_override_elementwise_kernel__(self, kernel: Any, *args: Any, **kwargs: Any) -> Any:
-        """CuPy's hook, through which ``cupy.exp`` and its like are traced too."""
+        """Trace ``cupy.exp`` and CuPy's other ufuncs, which call this hook, as NumPy's."""
         func = getattr(np, kernel.name.removeprefix("cupy_"), None)
         if func is None or not kernel.name.startswith("cupy_"):
             self.trace.refuse(f"kernel {kernel.name}")
@@ -179,7 +197,7 @@ class StandIn(NDArrayOperatorsMixin):
 
 
 class Value(StandIn):
-    """It has no ``shape``, on which a function of single elements has no reason to depend."""
+    """A traced array. It has no ``shape``, since an elementwise function should not need one."""
 
     __slots__ = ("dtype", "element", "layout", "shares_memory", "trace")
 
@@ -188,12 +206,12 @@ class Value(StandIn):
         self.element = element
         self.dtype = dtype
         self.layout = layout
-        #: With another value, which a write to this one would have to change too.
+        #: Whether it is a view or has one. A write would have to change both, so it is refused.
         self.shares_memory = False
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """A function that asks ``isinstance`` must take the branch that it takes for arrays."""
+        """Make ``isinstance`` in a user's function answer as it does for a real array."""
         return self.trace.target.array_type
 
     def reads_only_from(self, trace: Trace) -> bool:
@@ -201,13 +219,13 @@ class Value(StandIn):
         return all(cast(Source, x.origin).trace is trace for x in details if type(x) is TracedInput)
 
     def rearranged(self, axes: Sequence[int | None]) -> Value:
-        """A transpose, where None adds an axis of length 1. One of length 1 may be left out."""
+        """Transpose the value. None adds an axis of length 1, and such an axis may be left out."""
         return self._viewed(lambda layout: layout.rearranged(axes))
 
     def in_windows(self, window: Sequence[int]) -> Value:
-        """With each axis split in two: the whole windows along it, and the elements of one."""
+        """Split each axis in two: one over the whole windows, and one within a window."""
         value = self._viewed(lambda layout: layout.in_windows(self.layout.shape, window))
-        # Its own strides only rank the axes, which multiplying them would upset.
+        # A traced value's strides only rank its axes, and multiplying them would change the ranks.
         ranks = tuple(rank for rank in self.layout.strides for _ in range(2))
         value.layout = value.layout._replace(strides=ranks)
         return value

@@ -1,4 +1,4 @@
-"""NumPy's ufuncs on real numbers, spelled out in nodes. Operands have the dtype of the loop."""
+"""NumPy's ufuncs on real numbers, written as nodes. Operands already have the loop's dtype."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import numpy as np
 from dask_devbuf._kernels.nodes import BOOL, Node, select
 from dask_devbuf._kernels.ops import FUNCTIONS, Op
 
-#: By a ufunc's name and the kind of its operands' dtype.
+#: Maps a ufunc's name and its operands' dtype kind to the function that builds its nodes.
 UfuncTable = dict[tuple[str, str], Callable[..., Any]]
 
 
@@ -49,7 +49,7 @@ def clip(x: Node, low: Node, high: Node) -> Node:
 
 
 def clip_to_scalars(x: Node, low: Node, high: Node) -> Node:
-    """NumPy has another loop for these, in which a zero keeps its sign at a bound of zero."""
+    """Clip as NumPy's loop for scalar bounds does: a zero keeps its sign at a bound of zero."""
     raised = select((x < low) | low.is_nan(), low, x)
     return select((raised > high) | high.is_nan(), high, raised)
 
@@ -61,12 +61,12 @@ def _sign(a: Node) -> Node:
 
 
 def _truncated_division(a: Node, b: Node) -> tuple[Node, Node]:
-    """The quotient towards zero and its remainder. Both are 0 for a divisor of 0."""
+    """Return the quotient, rounded towards zero, and the remainder. Both are 0 if *b* is."""
     by_zero = b.equals(0)
     if a.dtype.kind == "u":
         quotient = a.apply(Op.QUOTIENT, select(by_zero, 1, b)).warned_if(by_zero)
     else:
-        # The lowest integer over -1 would trap.
+        # Dividing the lowest integer by -1 would trap.
         negates = b.equals(-1)
         quotient = select(negates, -a, a.apply(Op.QUOTIENT, select(by_zero | negates, 1, b)))
         quotient = quotient.warned_if(by_zero | (negates & a.equals(np.iinfo(a.dtype).min)))
@@ -74,7 +74,7 @@ def _truncated_division(a: Node, b: Node) -> tuple[Node, Node]:
 
 
 def _falls_short(remainder: Node, divisor: Node) -> Node:
-    """Whether rounding towards zero has given another quotient than rounding down."""
+    """Whether the quotient rounded towards zero differs from the quotient rounded down."""
     return ~remainder.equals(0) & ((remainder < 0) ^ (divisor < 0))
 
 

@@ -2,24 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from dask_devbuf._kernels.errors import InvalidProgram
 from dask_devbuf._kernels.nodes import BOOL, DTYPES, DType, part_dtypes
-from dask_devbuf._kernels.ops import (
-    COMPLEX_FUNCTIONS,
-    ComplexPart,
-    Detail,
-    InputPart,
-    Op,
-    TargetName,
-)
+from dask_devbuf._kernels.ops import COMPLEX_FUNCTIONS, ComplexPart, InputPart, Op, TargetName
 from dask_devbuf._kernels.program import Instruction, Program, Routine
 
-#: The dtype of each input, scalar or argument that a routine may read.
-Leaves = Mapping[tuple[Op, Detail], DType]
+#: The dtype of each input, scalar or argument that a routine may read, by operation and detail.
+Leaves = dict[tuple[Op, object], DType]
+_COMPLEX_PARTS = {ComplexPart(function, part) for function in COMPLEX_FUNCTIONS for part in (0, 1)}
 
 
 def verify(program: Program, target: TargetName) -> None:
@@ -40,14 +34,14 @@ def verify(program: Program, target: TargetName) -> None:
         _check("finish", reduction.finish, target, _numbered(Op.ARGUMENT, state), outputs)
 
 
-def _numbered(op: Op, dtypes: Sequence[DType]) -> dict[tuple[Op, Detail], DType]:
+def _numbered(op: Op, dtypes: Sequence[DType]) -> Leaves:
     return {(op, position): dtype for position, dtype in enumerate(dtypes)}
 
 
 def _check(
     name: str, routine: Routine, target: TargetName, leaves: Leaves, due: tuple[DType, ...] | None
 ) -> tuple[DType, ...]:
-    """Check one routine, and return the dtypes of its results, which must be any that are *due*."""
+    """Check a routine, and return its results' dtypes, which must equal *due* if that is given."""
     earlier: list[Instruction] = []
     for each in routine.instructions:
         if fault := _form_fault(each, len(earlier), target) or _value_fault(each, earlier, leaves):
@@ -93,9 +87,7 @@ def _value_fault(
         return None if len(detail) == dtype.itemsize else f"must have {dtype.itemsize} bytes"
     if not operands and ((op, detail) not in leaves or leaves[op, detail] != dtype):
         return "reads a value that the routine is not given"
-    if isinstance(detail, ComplexPart) and not (
-        detail.function in COMPLEX_FUNCTIONS and detail.part in (0, 1)
-    ):
+    if type(detail) is ComplexPart and detail not in _COMPLEX_PARTS:
         return "names no part of a complex function"
     if op is Op.BITS and (shared.itemsize, {shared.kind, dtype.kind}) != (dtype.itemsize, {*"if"}):
         return "must be between a float and a signed integer of one size"

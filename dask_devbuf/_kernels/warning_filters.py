@@ -1,4 +1,4 @@
-"""What ``np.seterr`` and Python's warning filters ask for. No kernel raises or warns by itself."""
+"""Reads ``np.seterr`` and Python's warning filters, since a kernel cannot raise or warn itself."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import warnings
 
 import numpy as np
 
-#: The reason that the report counts for steps that NumPy made, so that it could raise.
+#: The report's reason for steps that were left to NumPy so that it could raise.
 WARNING_IS_ERROR = "a warning may be an error"
 
 
@@ -27,7 +27,7 @@ def may_be_error(category: type[Warning]) -> bool:
 
 
 def warnings_raise(*kinds: str) -> bool:
-    """Whether NumPy warns of one of these *kinds* of ``np.seterr``, and that may be an error."""
+    """Whether ``np.seterr`` warns of any of these *kinds*, and a filter may make that an error."""
     if not may_be_error(RuntimeWarning):
         return False
     return any(action == "warn" for kind, action in np.geterr().items() if kind in kinds)

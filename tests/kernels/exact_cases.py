@@ -41,7 +41,7 @@ def _cubes(dtype, random):
 
 
 def exact_cases(dtype):
-    """By ufunc, its operands and then its results."""
+    """Return, for each ufunc, its operands and then their exact results."""
     dtype, random = np.dtype(dtype), np.random.default_rng(0)
     limits = np.finfo(dtype)
     exponents = np.arange(limits.minexp - limits.nmant, limits.maxexp)

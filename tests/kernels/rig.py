@@ -29,7 +29,7 @@ class Rig:
         return func(*map(trace.read, placed))
 
     def run(self, func, *arrays):
-        """What *func* gives as one kernel: an array, or a list of them."""
+        """Run *func* as one kernel, and return its array or its list of arrays."""
         return self.evaluate(self.trace(func, *map(self.place, arrays)))
 
     def evaluate(self, values):
@@ -68,7 +68,7 @@ def real_parts(array):
 
 
 def assert_identical(found, expected, note="", zeros=True):
-    """Equal to the bit, but for what a NaN carries."""
+    """Assert equality to the bit, except for the payload and sign of a NaN."""
     np.testing.assert_array_equal(real_parts(found), real_parts(expected), note, strict=True)
     assert found.dtype == expected.dtype, note
     if zeros and expected.dtype.kind in "fc":
@@ -78,7 +78,7 @@ def assert_identical(found, expected, note="", zeros=True):
 
 
 def assert_close(found, expected, ulps, note=""):
-    """Within so many ulp, with the same NaNs, infinities and zeros."""
+    """Assert equality within *ulps*, with the same NaNs, infinities and zeros."""
     assert (found.dtype, found.shape) == (expected.dtype, expected.shape), note
     unit = np.spacing(np.minimum(abs(expected), np.finfo(expected.dtype).max / 2))
     found, expected = real_parts(found), real_parts(expected)

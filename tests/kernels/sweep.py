@@ -39,7 +39,7 @@ BLOCK = 2**18
 
 
 def faults(name, x, found, true):
-    """By rule, where *found* breaks it. *true* has at least the precision of *found*."""
+    """Return, for each rule, where *found* breaks it. *true* is at least as precise as *found*."""
     rounded = true.astype(found.dtype)
     low, high = RANGES.get(name, (-np.inf, np.inf))
     is_trivial = (x == 0) | np.isinf(x) | (true == 0)

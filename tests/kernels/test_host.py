@@ -50,7 +50,8 @@ LOOPS = {
 def test_common_loops_use_only_vector_arithmetic(rig, launches, func, folds):
     value = rig.trace(func, *np.ones((2, 100, 100)))
     rig.reduce(value, (0,), **folds) if folds else rig.evaluate(value)
-    code = processor.assembly(source(plan(*launches).variant, AVX2), AVX2)
+    module = processor._llvm().parse_assembly(source(plan(*launches).variant, AVX2))
+    code = processor._machine(AVX2).emit_assembly(module)
     assert re.search(r"v(add|mul|div|cmp\w+)pd\s.*ymm", code)
     assert not re.search(r"v(add|sub|mul|div|sqrt|ucomi|max|min)s[sd]|call", code)
     assert folds or "fmadd" not in code
@@ -133,7 +134,7 @@ def test_a_kernel_releases_the_gil(rig):
 
 
 def test_a_kernel_does_not_keep_the_machine_that_emitted_it(backend, monkeypatch):
-    """That machine's tables are over ten times the size of all the rest."""
+    """The tables of an LLVM target machine are over ten times the size of the rest of a kernel."""
     made, make = [], processor._machine
     monkeypatch.setattr(processor, "_machine", lambda p: made.append(make(p)) or made[-1])
     kernel = processor.Kernel(Builder().source(processor.KERNEL_NAME), this_processor())

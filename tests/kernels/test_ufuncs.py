@@ -13,12 +13,12 @@ from tests.kernels.rig import ALL_DTYPES, assert_close, assert_identical, specia
 
 INEXACT = {"float_power", *map(numpy_name, FUNCTIONS)}
 INEXACT_IF_COMPLEX = {"multiply", "divide", "square", "absolute", *map(str, COMPLEX_FUNCTIONS)}
-#: Of two zeros, NumPy itself gives one or the other by where in the array they are.
+#: Between 0.0 and -0.0, NumPy's own choice in these depends on the position in the array.
 EITHER_ZERO = {"fmin", "fmax"}
 
 
 def ufuncs_of(dtype):
-    """Those that NumPy computes in this very dtype."""
+    """Return the ufuncs that NumPy computes in exactly this dtype."""
     for name, kind in NUMPY.ufuncs:
         ufunc = getattr(np, name, None)
         if kind == dtype.kind and isinstance(ufunc, np.ufunc):
@@ -117,7 +117,7 @@ def test_whole_powers_of_integers_wrap_as_numpys_do(rig):
 
 
 def spread(random, low, high, count=150):
-    """Evenly over the range, and then over the orders of magnitude within it."""
+    """Draw numbers evenly over the range, and then over the orders of magnitude within it."""
     even = random.uniform(low, high, count)
     return np.concatenate([even, even * 10.0 ** random.uniform(-12, 0, count)])
 

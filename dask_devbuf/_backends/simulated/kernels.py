@@ -1,4 +1,4 @@
-"""The simulated device's kernels: the host's, run late on the current stream."""
+"""The simulated device's kernel target. It queues the host's kernels on the current stream."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from dask_devbuf._kernels.target import Allocate, Launch
 
 class SimulatedTarget:
     array_type: type = SimulatedArray
-    #: Its arrays compute with NumPy, but into memory in C order, as CuPy's do.
+    #: Simulated arrays compute with NumPy, but their results are in C order, as CuPy's are.
     library = replace(NUMPY, keeps_order=False)
     smallest_gain = HostTarget.smallest_gain
     calls_are_cheap = False
@@ -33,7 +33,7 @@ class SimulatedTarget:
         return self._sample(dtype)
 
     def check(self, array: Any) -> None:
-        """All its arrays are on the one device."""
+        """Accept any array, since there is only one simulated device."""
 
     def run_jobs(self, jobs: Sequence[Job], allocate: Allocate) -> None:
         launch_one_by_one(self, jobs, allocate)

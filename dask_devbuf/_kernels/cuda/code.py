@@ -1,4 +1,4 @@
-"""Writes a kernel: the functions of its program, between the templates that call them."""
+"""Writes a kernel's CUDA C++: its program's functions, among the templates that call them."""
 
 from __future__ import annotations
 
@@ -16,15 +16,15 @@ from dask_devbuf._kernels.program import LONGEST_CHAIN, Program, Reduction, Rout
 from dask_devbuf._kernels.verifier import verify
 
 KERNEL_NAME = "devbuf_kernel"
-#: It is among CuPy's headers. Only a kernel with a complex function needs it.
+#: One of CuPy's headers. Only a kernel with a complex function needs it.
 COMPLEX_HEADER = "#include <cupy/complex.cuh>"
 
 
 class CudaCode(NamedTuple):
-    """The kernel's parameters are its inputs, outputs, scalars and geometry, in that order."""
+    """A kernel's C++. Its parameters are the inputs, outputs, scalars and geometry, in order."""
 
     text: str
-    #: For NVRTC.
+    #: The options for NVRTC.
     options: tuple[str, ...]
 
 
@@ -43,13 +43,13 @@ def code_of(form: Form) -> CudaCode:
     else:
         pieces += [_put(program, "Values"), template(f"map_{items}")]
     pieces.append(_entry(program))
-    # The libraries round after every step, so no product may be merged into a sum.
+    # NumPy and CuPy round after every ufunc, so no product may be contracted into a sum.
     options = ("--std=c++17", "--fmad=false", f"--ftz={str(form.flushes_denormals).lower()}")
     return CudaCode("\n\n".join(pieces) + "\n", options)
 
 
 def header_options(cupy_file: str) -> tuple[str, ...]:
-    """The options that find `COMPLEX_HEADER`. CuPy's own helpers for this differ by release."""
+    """Return the options that find `COMPLEX_HEADER`. CuPy's own helpers differ by release."""
     folder = Path(cupy_file).parent / "_core/include"
     libraries = (folder / "cupy/_cccl" / name for name in ("thrust", "libcudacxx"))
     return tuple(f"-I{path}" for path in (folder, *libraries))
@@ -110,7 +110,7 @@ def _numbers(name: str, dtypes: Sequence[DType]) -> str:
 
 
 def _operands(program: Program) -> dict[str, str]:
-    """The type of each, by its name."""
+    """Return the C++ type of each input, output and scalar, by its name."""
     inputs = {f"in{i}": f"const {_stored_type(d)}*" for i, d in enumerate(program.inputs)}
     outputs = {f"out{i}": f"{_stored_type(d)}*" for i, d in enumerate(program.outputs)}
     return inputs | outputs | {f"scalar{i}": c_type(d) for i, d in enumerate(program.scalars)}

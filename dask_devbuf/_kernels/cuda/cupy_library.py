@@ -1,7 +1,7 @@
-"""Where CuPy 14.3 computes something else than NumPy, and so what its kernels must compute.
+"""The ufuncs and functions whose results in CuPy 14.3 differ from NumPy's, as kernels must too.
 
-CuPy lets the compiler merge a product into the sum that follows it. Where one of its functions
-has both, `multiply_add` stands for the pair that NVRTC merges.
+CuPy lets the compiler contract a product into the sum that follows it. Where one of its functions
+has both, `multiply_add` stands for the pair that NVRTC contracts.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ def _remainder(a: Node, b: Node) -> Node:
 
 
 def _integer_fmod(a: Node, b: Node) -> Node:
-    """By way of doubles, which round the largest 64-bit integers."""
+    """Compute in doubles as CuPy does, which rounds the largest 64-bit integers."""
     remainder = a.cast(FLOAT64).apply(Op.FMOD, b.cast(FLOAT64))
     return select(b.equals(0), 0, remainder).cast(a.dtype)
 
@@ -44,12 +44,12 @@ def _keeping_nan(op: Op) -> Callable[[Node, Node], Node]:
 
 
 def _clip_element(x: Node, low: Node, high: Node) -> Node:
-    """A bound that is NaN has no effect."""
+    """Clip as CuPy does: a bound that is NaN has no effect."""
     return select(low > high, high, select(x < low, low, select(x > high, high, x)))
 
 
 def _complex_divide(a: Complex, b: Complex) -> Complex:
-    """Scales both by the divisor's size, and multiplies by its conjugate. Infinities give NaN."""
+    """Scale both by the divisor's size, and multiply by its conjugate. Infinities give NaN."""
     one = a.real.like(1)
     shrink = one / (abs(b.real) + abs(b.imag))
     p, q, r, s = (part * shrink for part in (*a, *b))
@@ -89,7 +89,7 @@ _UFUNCS: UfuncTable = {
 
 
 def _power_operator(trace: Trace, base: Value, exponent: Any) -> Any:
-    """Only ``**`` has short cuts. ``**=`` and ``power`` have none."""
+    """Trace ``**``, which in CuPy has short cuts that ``**=`` and ``power`` lack."""
     if type(exponent) in (int, float) and exponent in (2, 0.5):
         dtype = np.result_type(base.dtype, exponent)
         return trace.apply("square" if exponent == 2 else "sqrt", [base], [dtype] * 2)
@@ -109,7 +109,7 @@ def _clip(
     min: Any = None,
     max: Any = None,
 ) -> Value:
-    """A missing bound is the end of the dtype's range, even if the other lies beyond that."""
+    """Clip as CuPy does: a missing bound is the dtype's limit, even if the other is beyond it."""
     low, high = min if a_min is None else a_min, max if a_max is None else a_max
     if type(x) is not Value:
         raise TypeError("CuPy clips only arrays")
@@ -122,7 +122,7 @@ def _clip(
 
 
 def _round(trace: Trace, x: Value, decimals: int = 0) -> Value:
-    """Scales in double precision, whatever the dtype."""
+    """Round as CuPy does: by scaling in double precision, whatever the dtype."""
     decimals = operator.index(decimals)
     if not isinstance(x.element, Node) or x.dtype.kind != "f" or abs(decimals) > EXACT_DECIMALS:
         raise TypeError("CuPy has other rules for these")
@@ -146,7 +146,7 @@ def _real(trace: Trace, operand: Any, dtype: Any) -> Node:
 def _isclose(
     trace: Trace, a: Any, b: Any, rtol: float = 1e-05, atol: float = 1e-08, equal_nan: bool = False
 ) -> Value:
-    """Makes arrays of both operands first, so a Python number is as strong as a double."""
+    """Compare as CuPy does: both operands become arrays, so a Python number is not weak."""
     if {type(rtol), type(atol)} != {float} or type(equal_nan) is not bool:
         raise TypeError("only Python's floats are traced as tolerances")
     dtypes = [np.dtype(trace.kind(operand)) for operand in (a, b)]
@@ -159,7 +159,7 @@ def _isclose(
 
 
 def _angle(trace: Trace, z: Value, deg: bool = False) -> Value:
-    """That of -0.0 is 0, and that of NaN is half a turn."""
+    """Return CuPy's angle, which for a real -0.0 is 0, and for a real NaN is half a turn."""
     if isinstance(z.element, Complex):
         dtype = part_dtype(z.dtype)
         radians = z.element.imag.apply(Op.ATAN2, z.element.real)

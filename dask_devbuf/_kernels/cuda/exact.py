@@ -1,6 +1,6 @@
-"""Results that the card's functions may miss although they are floats, such as ``10.0 ** 2``.
+"""Recomputes exact results that CUDA's maths functions may miss, such as ``10.0 ** 2``.
 
-CUDA promises its functions only to within some ulp. Where the operands suggest such a result, a
+CUDA promises its functions only to within some ulp. Where the operands suggest an exact result, a
 kernel branches and computes it again. Few other operands take that branch.
 """
 
@@ -20,7 +20,7 @@ from dask_devbuf._kernels.series import estimate
 
 
 class Retry(NamedTuple):
-    """Both routines take the card's result and then the function's operands."""
+    """When and how to recompute. Both routines take CUDA's result and then the operands."""
 
     condition: Routine
     result: Routine
@@ -35,7 +35,7 @@ def _ends_in_zeros(x: Node, count: int) -> Node:
 
 
 def _is_round(x: Node) -> Node:
-    """Whether it is whole, or uses only the first half of its digits."""
+    """Whether *x* is a whole number, or uses only the first half of its mantissa."""
     return _is_whole(x) | _ends_in_zeros(x, np.finfo(x.dtype).nmant // 2)
 
 
@@ -55,7 +55,7 @@ def _log10(found: Node, x: Node, _: Node) -> tuple[Node, Node]:
 
 
 def _exp2(found: Node, x: Node, _: Node) -> tuple[Node, Node]:
-    """The power may be denormal, but its two halves are not."""
+    """Build 2 ** x from two halves, which are normal even where the power is denormal."""
     limits, count = np.finfo(x.dtype), x.cast(x.bits().dtype)
     half = count.apply(Op.SHIFT_RIGHT, 1)
     one, other = (
@@ -66,16 +66,16 @@ def _exp2(found: Node, x: Node, _: Node) -> tuple[Node, Node]:
 
 
 def _pow(found: Node, x: Node, y: Node) -> tuple[Node, Node]:
-    """The card's result has the sign, and is NaN for a root of a negative number."""
+    """Recompute the magnitude. CUDA's result supplies the sign, and NaN for a negative's root."""
     result, rejected = estimate(Op.POW, abs(x), y)
-    # The logarithm of these has no error that a large exponent would magnify.
+    # The logarithm of a power of two has no error that a large exponent would magnify.
     rejected &= ~(_is_normal_power_of_two(abs(x)) & (abs(y) < 2048))
     result = select(rejected | found.is_nan(), found, result.apply(Op.COPYSIGN, found))
     return _is_round(x) & _is_whole(y * 4), result
 
 
 def _hypot(found: Node, a: Node, b: Node) -> tuple[Node, Node]:
-    """Nothing cheaper tells which sides have an exact hypotenuse, so this always takes over."""
+    """Always recompute, since no cheaper test tells which sides have an exact hypotenuse."""
     return literal(True, BOOL), roots.hypot_of_any(a, b)
 
 

@@ -1,4 +1,4 @@
-"""A routine's steps as statements of CUDA C++."""
+"""Writes a routine's instructions as statements of CUDA C++."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ _SIZES |= {Op.COMPLEX: 300, Op.CUPY_COMPLEX: 300, Op.QUOTIENT: 30, Op.DIVIDE: 12
 
 
 def c_type(dtype: DType) -> str:
-    """The type of a real number."""
+    """Return the C++ type of a real *dtype*."""
     if dtype.kind == "b":
         return "bool"
     if dtype.kind == "f":

@@ -1,4 +1,4 @@
-"""All that decides a kernel's code. Lengths, strides and scalars are its arguments instead."""
+"""Everything that a kernel's code depends on. Lengths, strides and scalars are arguments."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from enum import Enum
 
 from dask_devbuf._kernels.program import Program
 
-#: In a block. The templates also rely on its being a power of two.
+#: The threads in a block. The templates need this to be a power of two.
 THREADS = 256
 WARP = 32
 #: The side of a tile, in elements.
@@ -18,34 +18,34 @@ PACK_BYTES = 16
 
 
 class Access(Enum):
-    """How a thread gets at its elements of one item in one array."""
+    """How a thread reads or writes its elements of one item in one array."""
 
     #: With one aligned load or store.
     PACKED = "PACKED"
-    #: They are all the same element.
+    #: With one load, since the array is broadcast and they are all the same element.
     REPEATED = "REPEATED"
     #: One by one.
     STRIDED = "STRIDED"
-    #: By way of shared memory, since the array is transposed against the tile.
+    #: Through shared memory, since the array is transposed relative to the tile.
     TURNED = "TURNED"
 
 
 @dataclass(frozen=True)
 class Form:
-    """A kernel works through items, which are either packs of neighbouring elements or tiles."""
+    """A kernel's cache key. A kernel works on items: packs of adjacent elements, or tiles."""
 
     program: Program
     #: For each input and then each output.
     accesses: tuple[Access, ...]
-    #: The elements that a thread takes from an item.
+    #: How many elements a thread takes from an item.
     width: int
-    #: The items that a thread has in flight.
+    #: How many items a thread loads before it waits for the first.
     depth: int
-    #: The states that a thread has: `width` if its elements are of different results, else 1.
+    #: A thread's reduction states: `width` if its elements belong to different results, else 1.
     states: int
     kept_loops: int
     reduced_loops: int
-    #: Of a tile's columns and of its rows, the position among the loops. None for packs.
+    #: The positions among the loops of a tile's columns and rows. None for packs.
     tile_loops: tuple[int, int] | None
     #: Whether elements may be left over after the last pack.
     has_tail: bool
@@ -58,5 +58,5 @@ class Form:
 
     @functools.cached_property
     def _hash(self) -> int:
-        """The cache of kernels asks several times for each launch, and a program is long."""
+        """Cached, since each launch hashes its form several times and a program is long."""
         return hash(tuple(getattr(self, field.name) for field in fields(self)))

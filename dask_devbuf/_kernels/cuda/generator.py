@@ -9,7 +9,7 @@ import numpy as np
 
 from dask_devbuf._kernels.cuda.code import CudaCode, code_of
 from dask_devbuf._kernels.cuda.form import PACK_BYTES, THREADS, Form
-from dask_devbuf._kernels.cuda.pieces import Copying, code_of_copying, table_of
+from dask_devbuf._kernels.cuda.pieces import CopyForm, code_of_copying, table_of
 from dask_devbuf._kernels.cuda.plan import plan_of
 from dask_devbuf._kernels.target import KernelCache, Launch
 
@@ -20,16 +20,16 @@ _BYTE = np.dtype("u1")
 
 
 class Generator:
-    """Thread-safe. *build* compiles and loads a kernel, and *address* locates an array."""
+    """Thread-safe. *build* compiles and loads a kernel, and *address* gets an array's pointer."""
 
     def __init__(self, build: Callable[[CudaCode], Kernel], address: Callable[[Any], int]) -> None:
-        self._kernels: KernelCache[Form | Copying, Kernel] = KernelCache(
-            lambda key: build(code_of_copying(key) if isinstance(key, Copying) else code_of(key))
+        self._kernels: KernelCache[Form | CopyForm, Kernel] = KernelCache(
+            lambda key: build(code_of_copying(key) if isinstance(key, CopyForm) else code_of(key))
         )
         self._address = address
 
     def run(self, launch: Launch) -> None:
-        """Whatever can fail does so before the first stage is queued."""
+        """Queue the launch's kernels. Anything that can fail does so before the first is queued."""
         inputs = [*map(self._address, launch.inputs)]
         outputs = [*map(self._address, launch.outputs)]
         misalignments = tuple([address % PACK_BYTES for address in inputs + outputs])
@@ -45,7 +45,7 @@ class Generator:
             inputs, scalars = written, ()
 
     def copy_all(self, pairs: Sequence[tuple[Any, Any]], upload: Callable[[Any], Any]) -> None:
-        """*upload* queues a copy to the device, which lives as long as work on this stream."""
+        """Queue one kernel for all *pairs*. *upload* copies the table for use on this stream."""
         if pairs := [(target, source) for target, source in pairs if target.size]:
             table = table_of(pairs, self._address)
             kernel, rows = self._kernels.get(table.form), upload(table.rows)

@@ -14,7 +14,7 @@ NARROW_LIMIT = 2**31 - 2**17
 
 
 class Lanes(NamedTuple):
-    """Which bits of a thread's index choose its kept item, and which its reduced ones."""
+    """Which bits of a thread's index choose its kept item, and which its reduced items."""
 
     kept_shift: int
     kept: int
@@ -38,7 +38,7 @@ class Geometry(NamedTuple):
     loops: tuple[Loop, ...]
 
     def as_argument(self, wide: bool) -> Any:
-        """An array of one element, which is how CuPy takes a struct."""
+        """Pack the fields into an array of one element, which is how CuPy passes a struct."""
         bits = 64 if wide else 32
         numbers = [self.kept, self.reduced, self.columns, self.rows, *self.lanes]
         numbers += [self.groups, self.span, *self.across, *self.down, *self.between_parts]
@@ -49,13 +49,13 @@ class Geometry(NamedTuple):
 
 
 def reciprocal(divisor: int, bits: int) -> tuple[int, int]:
-    """The multiplier and the shift with which ``walk`` divides any number of ``bits - 1`` bits."""
+    """Return the multiplier and shift with which ``walk`` divides a number of ``bits - 1`` bits."""
     shift = (divisor - 1).bit_length()
     return 2 ** (bits + shift) // divisor + 1 - 2**bits, shift
 
 
 def needs_wide_indices(loops: Sequence[Loop]) -> bool:
-    """Whether a count of elements, or an array's distance from its first element, is too large."""
+    """Whether the count of elements, or an offset into an array, needs 64 bits."""
     elements = 1
     reaches = [0] * len(loops[0].strides)
     for length, strides, _ in loops:

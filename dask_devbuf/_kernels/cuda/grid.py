@@ -1,5 +1,7 @@
-"""Shares the items out among blocks and threads. Nothing here depends on the card, so a reduction
-adds up in the same order on all of them."""
+"""Divides a kernel's items among blocks and threads.
+
+Nothing here depends on the GPU's model, so a reduction adds in the same order on all of them.
+"""
 
 from __future__ import annotations
 
@@ -13,12 +15,12 @@ from dask_devbuf._kernels.cuda.items import Items, power_of_two_above
 from dask_devbuf._kernels.program import LONGEST_CHAIN
 from dask_devbuf._kernels.target import Loop
 
-#: A few times as many as the largest cards run at once, so that the last wave matters little.
+#: A few times as many as the largest GPUs run at once, so that the last wave matters little.
 BLOCKS_WANTED = 4096
-#: The elements that one state of a thread takes in, unless there are no more. This keeps the
+#: The fewest elements that a thread folds into one state, if there are that many. This keeps the
 #: partial results, and the work of merging them, small beside the input.
 FEWEST_ELEMENTS = 64
-#: A thread merges its chains in a row, after at most one element of a tail.
+#: The most elements for one state. A thread merges its chains in a row, after any tail element.
 MOST_ELEMENTS = LONGEST_CHAIN * (LONGEST_CHAIN - 1)
 #: Fewer neighbouring elements than this do not fill a read of 32 bytes of floats.
 SHORTEST_RUN = 8
@@ -26,16 +28,16 @@ SHORTEST_RUN = 8
 
 class Grid(NamedTuple):
     lanes: Lanes
-    #: The blocks that cover the kept items once.
+    #: How many blocks cover the kept items once.
     groups: int
-    #: The reduced items of one block.
+    #: How many reduced items one block takes.
     span: int
-    #: The spans. If there are several, each gives partial results.
+    #: The number of spans. If there are several, each writes partial results.
     parts: int
 
 
 def count_items(loops: Sequence[Loop]) -> tuple[int, int]:
-    """Those of the kept loops, and of the reduced ones."""
+    """Return the number of items in the kept loops, and in the reduced loops."""
     kept = math.prod(loop.length for loop in loops if not loop.reduced)
     return kept, math.prod(loop.length for loop in loops if loop.reduced)
 
@@ -43,7 +45,7 @@ def count_items(loops: Sequence[Loop]) -> tuple[int, int]:
 def map_grid(items: Items) -> Grid:
     kept, _ = count_items(items.counted())
     per_block = 1 if items.tiled else THREADS * items.depth
-    # There may be nothing but a tail.
+    # A launch with no whole pack still needs a block for its tail.
     return Grid(_kept_first(THREADS), max(-(-kept // per_block), 1), 1, 1)
 
 
@@ -64,32 +66,32 @@ def reduction_grid(items: Items, *, merges_partials: bool) -> Grid:
     fewest, most = FEWEST_ELEMENTS // per_item, MOST_ELEMENTS // per_item
     parts = max(-(-per_thread // most), min(-(-BLOCKS_WANTED // groups), per_thread // fewest))
     if merges_partials:
-        # There are so few that another stage would cost more than it gains.
+        # Partial results are so few that another stage would cost more than it gains.
         parts = -(-per_thread // most)
     span = -(-per_thread // parts) * at_once
     return Grid(lanes, groups, span, max(-(-reduced // span), 1))
 
 
 def _kept_first(kept: int) -> Lanes:
-    """Neighbouring threads have neighbouring kept items."""
+    """Return lanes in which neighbouring threads have neighbouring kept items."""
     return Lanes(0, kept, kept.bit_length() - 1, THREADS // kept)
 
 
 def _reduced_first(reduced: int) -> Lanes:
-    """Neighbouring threads share a kept item."""
+    """Return lanes in which neighbouring threads share a kept item."""
     return Lanes(reduced.bit_length() - 1, THREADS // reduced, 0, reduced)
 
 
 def _pack_lanes(items: Items, loops: Sequence[Loop]) -> Lanes:
-    """A warp reads neighbours in memory, and no thread is idle that could have work."""
+    """Choose lanes so that a warp reads adjacent memory, and no thread is needlessly idle."""
     kept, reduced = count_items(loops)
-    # The lanes that one kept item has even if each gets a thread.
+    # The threads that a block can spare for each kept item, if it takes them all.
     spare = max(THREADS // power_of_two_above(kept), 1)
     inner = loops[0]
     short_run = items.loops[0].length < SHORTEST_RUN and inner.length < reduced
     if inner.reduced and not (short_run and not loops[1].reduced):
         lanes = min(power_of_two_above(-(-reduced // items.depth)), WARP)
-        # More than a warp need barriers, which only long rows pay for.
+        # Lanes beyond one warp need barriers, which are worth their cost only for long rows.
         long_rows = power_of_two_above(reduced * items.width // FEWEST_ELEMENTS)
         return _reduced_first(min(max(lanes, long_rows, spare), THREADS))
     side_by_side = WARP if inner.reduced else min(power_of_two_above(inner.length), WARP)
@@ -98,7 +100,7 @@ def _pack_lanes(items: Items, loops: Sequence[Loop]) -> Lanes:
 
 
 def _merging_lanes(kept: int, parts: int) -> Lanes:
-    """Partial results are still in the cache, so many threads matter more than their order."""
+    """Choose lanes to merge partial results, which are cached: threads matter more than order."""
     spare = THREADS // power_of_two_above(kept)
     lanes = max(power_of_two_above(parts // LONGEST_CHAIN), spare)
     return _kept_first(THREADS // min(lanes, THREADS))

@@ -11,13 +11,13 @@ from dask_devbuf._kernels.cuda.form import PACK_BYTES, THREADS, TILE, Access
 from dask_devbuf._kernels.program import LONGEST_CHAIN, Program
 from dask_devbuf._kernels.target import Loop
 
-#: What a thread has in flight, if it can. A card of 132 multiprocessors that moves 3 TB/s with a
-#: latency of 700 ns needs 16 KiB from each, which is then reached at an eighth of full occupancy.
+#: The bytes that a thread tries to have in flight. A GPU of 132 multiprocessors that moves 3 TB/s
+#: with a latency of 700 ns needs 16 KiB from each. This reaches that at an eighth of occupancy.
 BYTES_IN_FLIGHT = 64
-#: What a thread may hold in loaded elements, and again in states: 32 registers.
+#: The most bytes that a thread holds in loaded elements, and again in states: 32 registers.
 MOST_BYTES_HELD = 128
 MOST_DEPTH = 8
-#: The instructions of all unrolled copies of a body. A longer one is not bound by memory.
+#: The most machine instructions in all unrolled copies of a body. More is not bound by memory.
 MOST_UNROLLED = 1000
 #: With a shorter side, most threads of a tile would be idle.
 SHORTEST_TILE_SIDE = TILE // 2
@@ -25,7 +25,7 @@ TILE_WIDTH = TILE * TILE // THREADS
 
 
 class Items(NamedTuple):
-    """The strides of its loops are in elements."""
+    """How a launch is cut into items. The strides of the loops are in elements."""
 
     #: Innermost first. Packs lie along the first, and tiles along the first two.
     loops: tuple[Loop, ...]
@@ -37,7 +37,7 @@ class Items(NamedTuple):
     has_tail: bool
 
     def counted(self) -> list[Loop]:
-        """The loops, with steps of one item."""
+        """Return the loops with their lengths counted in items, and their strides item to item."""
         loops = list(self.loops)
         for position in range(2 if self.tiled else 1):
             length, strides, reduced = loops[position]
@@ -48,7 +48,7 @@ class Items(NamedTuple):
 
 
 def items_of(program: Program, loops: Sequence[Loop], misalignments: Sequence[int]) -> Items:
-    """*loops* are innermost first. *misalignments* are the addresses modulo `PACK_BYTES`."""
+    """Choose the items. *loops* are innermost first, and *misalignments* as in `plan_of`."""
     loops = list(loops)
     loops.insert(0, loops.pop(_fastest_loop(loops, _leading_array(program, loops))))
     crossing = _crossing_loop(program, loops)
@@ -65,13 +65,13 @@ def items_of(program: Program, loops: Sequence[Loop], misalignments: Sequence[in
 
 
 def single_elements(program: Program, loops: Sequence[Loop]) -> Items:
-    """The items that suit any strides, so that a program needs only one kernel."""
+    """Return items of one element, which suit any strides, so a program needs only one kernel."""
     accesses = (Access.STRIDED,) * len(loops[0].strides)
     return Items(tuple(loops), False, accesses, 1, _depth(program, accesses, 1, 1), 1, False)
 
 
 def _leading_array(program: Program, loops: Sequence[Loop]) -> int:
-    """The array whose order in memory the threads follow."""
+    """Choose the array whose order in memory the threads follow."""
     if not program.reduction:
         # Scattered writes cost more than scattered reads.
         return len(program.inputs)
@@ -84,7 +84,7 @@ def _leading_array(program: Program, loops: Sequence[Loop]) -> int:
 
 
 def _fastest_loop(loops: Sequence[Loop], array: int) -> int:
-    """The position of the loop that takes the shortest steps through *array*.
+    """Return the position of the loop with the smallest stride in *array*.
 
     The two loops of a sliding window tie. The kept one wins, so that threads need not merge.
     """
@@ -93,7 +93,7 @@ def _fastest_loop(loops: Sequence[Loop], array: int) -> int:
 
 
 def _crossing_loop(program: Program, loops: Sequence[Loop]) -> int:
-    """The fastest loop of an input that is transposed against the first loop; 0 if none is."""
+    """Return the fastest loop of an input that is transposed relative to the first loop, or 0."""
     moving = (array for array in range(len(program.inputs)) if loops[0].strides[array])
     return next(filter(None, (_fastest_loop(loops, array) for array in moving)), 0)
 
@@ -111,7 +111,7 @@ def _suits_tiles(program: Program, loops: Sequence[Loop]) -> bool:
     held = sum(dtype.itemsize for dtype in program.inputs)
     if not (loops[0].reduced or loops[1].reduced):
         held = max(held, _state_bytes(program))
-    # The alternative is to use an eighth of each read, so tiles get more room than packs.
+    # Without tiles, only an eighth of each read would be used, so tiles get higher limits.
     fits = TILE_WIDTH * held <= 4 * MOST_BYTES_HELD
     fits &= TILE_WIDTH * _code_size(program) <= 4 * MOST_UNROLLED
     return fits and min(loops[0].length, loops[1].length) >= SHORTEST_TILE_SIDE
@@ -135,7 +135,7 @@ def _tiles(program: Program, loops: list[Loop]) -> Items:
 def _packs(program: Program, loops: list[Loop], misalignments: Sequence[int]) -> Items:
     alone = all(loop.length == 1 for loop in loops[1:])
     takes_tail = alone and loops[0].reduced == bool(program.reduction)
-    # Alignment has no say in the width, and so none in the order in which a sum is added up.
+    # The width ignores alignment, so that alignment cannot change the order of a sum.
     width = _widest_pack(program, loops[0])
     while not takes_tail and loops[0].length % width:
         width //= 2
@@ -158,7 +158,7 @@ def _packs(program: Program, loops: list[Loop], misalignments: Sequence[int]) ->
 
 
 def _widest_pack(program: Program, loop: Loop) -> int:
-    # A reduction's outputs are written once for many reads, so they have no say.
+    # A reduction's outputs are written once for many reads, so they do not limit the width.
     dtypes = program.inputs if program.reduction else (*program.inputs, *program.outputs)
     strides = loop.strides[: len(dtypes)]
     moving = [dtype.itemsize for dtype, stride in zip(dtypes, strides, strict=True) if stride]
@@ -181,10 +181,10 @@ def _depth(program: Program, accesses: Sequence[Access], width: int, states: int
 
 
 def power_of_two_below(number: int) -> int:
-    """The largest that is at most *number*, and at least 1."""
+    """Return the largest power of two that is at most *number*, or 1."""
     return 1 << max(number, 1).bit_length() - 1
 
 
 def power_of_two_above(number: int) -> int:
-    """The smallest that is at least *number*."""
+    """Return the smallest power of two that is at least *number*."""
     return 1 << max(number - 1, 0).bit_length()

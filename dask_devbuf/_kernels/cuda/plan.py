@@ -1,4 +1,4 @@
-"""The kernels of a launch: one, or for a long reduction a second that merges partial results."""
+"""Plans the kernels of a launch: one, or for a long reduction more that merge partial results."""
 
 from __future__ import annotations
 
@@ -17,14 +17,14 @@ from dask_devbuf._kernels.ops import InputPart, Op
 from dask_devbuf._kernels.program import Program, Reduction, passing
 from dask_devbuf._kernels.target import Loop
 
-#: CUDA's limits, on every card and driver.
+#: CUDA's limits, on every GPU and driver.
 MOST_PARAMETER_BYTES = 4096
 MOST_BLOCKS = 2**31 - 1
 PLANS_KEPT = 1024
 
 
 class Stage(NamedTuple):
-    """One kernel. Any but the first reads the partial results of the one before."""
+    """One kernel of a launch. Each after the first reads the partial results of the one before."""
 
     form: Form
     blocks: int
@@ -42,7 +42,7 @@ class Plan(NamedTuple):
 def plan_of(
     program: Program, loops: tuple[Loop, ...], misalignments: tuple[int, ...], flushes: bool
 ) -> Plan:
-    """*misalignments* are the arrays' addresses modulo `PACK_BYTES`."""
+    """Plan a launch. *misalignments* are the arrays' addresses modulo `PACK_BYTES`."""
     if any(loop.length == 0 and not loop.reduced for loop in loops):
         return Plan((), 0)
     items = items_of(program, _in_elements(program, loops, misalignments), misalignments)
@@ -70,7 +70,7 @@ def plan_of(
 def _in_elements(
     program: Program, loops: Sequence[Loop], misalignments: Sequence[int]
 ) -> list[Loop]:
-    """Innermost first, and with at least one that is kept."""
+    """Return the loops innermost first, with strides in elements and at least one kept loop."""
     sizes = [dtype.itemsize for dtype in (*program.inputs, *program.outputs)]
     for numbers in (misalignments, *(loop.strides for loop in loops)):
         if any(number % size for number, size in zip(numbers, sizes, strict=True)):
@@ -85,14 +85,14 @@ def _in_elements(
 
 
 def _unfinished(program: Program, reduction: Reduction) -> Program:
-    """Has an output for each number of the state."""
+    """Return a program that writes the reduction's state, with an output for each field."""
     dtypes = reduction.empty.result_dtypes
     unfinished = reduction._replace(finish=passing(Op.ARGUMENT, dtypes, range(len(dtypes))))
     return program._replace(outputs=dtypes, reduction=unfinished)
 
 
 def _merging(reduction: Reduction, outputs: tuple[DType, ...]) -> Program:
-    """Reduces states. It has no trace of the body, so many programs share its kernel."""
+    """Return a program that merges states. It omits the body, so many programs share its kernel."""
     dtypes = reduction.empty.result_dtypes
     body = passing(Op.INPUT, dtypes, [InputPart(array, 0) for array in range(len(dtypes))])
     return Program(dtypes, (), outputs, body, reduction._replace(add=reduction.merge))
@@ -101,7 +101,7 @@ def _merging(reduction: Reduction, outputs: tuple[DType, ...]) -> Program:
 def _by_way_of_partials(
     items: Items, inputs: int, fields: int, parts: int
 ) -> tuple[Items, list[Loop]]:
-    """*items* with partial results as their outputs, and the loops that go on from those.
+    """Return *items* changed to write partial results, and the next stage's loops over those.
 
     Each of a state's *fields* has an array, with all results of one part side by side.
     """

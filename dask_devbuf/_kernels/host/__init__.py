@@ -1,1 +1,1 @@
-"""Kernels for the worker's own processor, written as vector code in LLVM's language."""
+"""The host's code generator. It writes kernels as vector code in LLVM IR."""

@@ -1,10 +1,10 @@
 """Finds out whether NumPy would have warned, where a filter makes that warning an error.
 
-The kernel then checks each operation, and its caller makes the steps again with NumPy if one gave
-a new NaN or infinity. NumPy alone decides what is raised, so a false alarm only costs time.
+The kernel then checks each operation. If one gave a new NaN or infinity, the caller runs the steps
+again with NumPy. NumPy alone decides what is raised, so a false alarm only costs time.
 
-The processor's own flags would not do. The series set them for ordinary operands and leave them
-clear for ``log(0)``, and LLVM may mask an operation whose result ``where`` does not choose.
+The processor's floating-point flags cannot serve. The series set them for ordinary operands and not
+for ``log(0)``, and LLVM may mask an operation whose result ``where`` does not choose.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ _ARITHMETIC |= {Op.CAST, Op.COMPLEX, *FUNCTIONS}
 
 @contextmanager
 def alarm() -> Iterator[np.generic]:
-    """The further, last scalar of the `watched` programs that run within the block."""
+    """Yield a flag's address, the extra last scalar of `watched` programs. Raise if it gets set."""
     raised = np.zeros(1, "u1")
     yield np.uint64(raised.ctypes.data)
     if raised[0]:
@@ -38,7 +38,7 @@ def alarm() -> Iterator[np.generic]:
 
 @functools.lru_cache(maxsize=256)
 def watched(program: Program) -> Program:
-    """The same results, and steps named ``alarm`` whose operand says where NumPy might warn."""
+    """Return *program* with `Op.ALARM` instructions that set the flag where NumPy might warn."""
     reduction = program.reduction and Reduction(*map(_watched, program.reduction))
     return program._replace(body=_watched(program.body), reduction=reduction)
 
@@ -47,16 +47,16 @@ def _watched(original: Routine) -> Routine:
     nodes: list[Node] = []
     for op, operands, dtype, detail in original.instructions:
         nodes.append(Node(op, tuple(nodes[position] for position in operands), dtype, detail))
-    troubles = [trouble for trouble in map(_trouble, nodes) if trouble is not None]
-    if not troubles:
+    conditions = [each for each in map(_may_warn, nodes) if each is not None]
+    if not conditions:
         return original
-    anywhere = Node(Op.ALARM, (functools.reduce(operator.or_, troubles),), BOOL)
+    anywhere = Node(Op.ALARM, (functools.reduce(operator.or_, conditions),), BOOL)
     checked = routine([*(nodes[position] for position in original.results), anywhere])
     return checked._replace(results=checked.results[:-1])
 
 
-def _trouble(node: Node) -> Node | None:
-    """Where NumPy might warn of this operation, if it ever does."""
+def _may_warn(node: Node) -> Node | None:
+    """Return the condition under which NumPy might warn of this operation, if it ever does."""
     if node.op is Op.WARNED:
         return node.operands[1]
     if node.op not in _ARITHMETIC or node.operands[0].dtype.kind != "f" or node.dtype == BOOL:
@@ -70,6 +70,6 @@ def _trouble(node: Node) -> Node | None:
         # NumPy warns of 0 ** -inf too.
         was_finite = node.operands[0].is_finite()
     if node.op is Op.COMPLEX:
-        # C's functions may call a NaN in one part invalid.
+        # C's complex functions may signal an invalid value for a NaN in either part.
         return had_nan | node.is_nan() | (was_finite & ~node.is_finite())
     return (node.is_nan() & ~had_nan) | (was_finite & ~node.is_finite())

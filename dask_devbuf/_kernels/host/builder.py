@@ -1,8 +1,8 @@
-"""Writes one function in LLVM's language: its values, loops and accesses to memory.
+"""Writes one function in LLVM IR: its values, loops and accesses to memory.
 
-It is written with vectors and with no variables in memory, so LLVM has only to choose the
-instructions. No pass could then reorder the arithmetic, or leave a loop scalar. Addresses are
-integers and pointers have types, which every supported LLVM reads.
+The function is already vectorised and keeps no variables in memory, so LLVM only selects
+instructions. No pass can reorder the arithmetic, or leave a loop scalar. Addresses are integers and
+pointers are typed, which every supported LLVM can parse.
 """
 
 from __future__ import annotations
@@ -106,7 +106,7 @@ class Builder:
         return Vector(name, one.lane, len(picks))
 
     def gather(self, names: Sequence[str], lane: str) -> Vector:
-        """A vector of the scalars *names*."""
+        """Build a vector from the scalar values with these *names*."""
         vector = Vector("undef", lane, len(names))
         for position, name in enumerate(names):
             vector = self.vector(f"insertelement {vector}, {lane} {name}, i32 {position}", vector)
@@ -129,7 +129,7 @@ class Builder:
         self._lines.append(f"store {kind} {name}, {kind}* {self.pointer(address, kind)}, align 1")
 
     def stream(self, address: Integer, kind: str, name: str) -> None:
-        """Store a whole cache line, round the cache. Other threads see it only after a `fence`."""
+        """Store a whole line, bypassing the cache. Other threads see it only after a `fence`."""
         pointer = self.pointer(address, kind)
         self._lines.append(f"store {kind} {name}, {kind}* {pointer}, align 64, {_STREAMING}")
 
@@ -161,9 +161,10 @@ class Builder:
     def loop(
         self, start: Integer, stop: Integer, by: Integer = 1, carried: list[Vector] | None = None
     ) -> Iterator[str]:
-        """The block is the body of a loop, whose counter it is given.
+        """Write a loop whose body is the ``with`` block, and yield its counter.
 
-        It may replace the values in the list *carried*, which then holds the last ones.
+        The block may replace the values in *carried*. After the loop, the list holds the final
+        ones.
         """
         carried = [] if carried is None else carried
         head, body, end, before = self._name(), self._name(), self._name(), self._block

@@ -1,4 +1,4 @@
-"""Copies pieces that are too large for the cache, with stores that go round it.
+"""Copies pieces that are too large for the cache, with non-temporal stores that bypass it.
 
 An ordinary store first reads the line that it overwrites, which is a third of a copy's traffic.
 """
@@ -13,13 +13,13 @@ from typing import Any
 from dask_devbuf._kernels.host.builder import Builder, Integer
 from dask_devbuf._kernels.host.memory import CACHE_LINE, Memory
 from dask_devbuf._kernels.host.processor import KERNEL_NAME, Kernel, this_processor
-from dask_devbuf._kernels.pieces import Stretch, byte_loops
+from dask_devbuf._kernels.pieces import CopyLoop, byte_loops
 
-#: Less than this may still be in the cache when it is next read.
+#: A copy of fewer bytes may still be in the cache when it is next read.
 STREAMS_FROM = 2**23
-#: Shorter runs are left to NumPy. A ragged one ends inside cache lines, which is slow.
+#: Shorter runs are left to NumPy. A ragged run starts or ends inside a cache line, which is slow.
 SHORTEST_RUN, SHORTEST_RAGGED_RUN = 1024, 4096
-#: The rows that are copied side by side, since one alone waits for memory most of the time.
+#: How many rows are copied side by side. One alone waits for memory most of the time.
 ROWS = 8
 LOOPS = 2
 
@@ -33,12 +33,12 @@ def copy_all(pairs: Sequence[tuple[Any, Any]]) -> None:
         if not (0 < len(loops) <= LOOPS and _gains(target.ctypes.data, run, loops[0])):
             target[...] = source
             continue
-        loops += [Stretch(1, 0, 0)] * (LOOPS - len(loops))
+        loops += [CopyLoop(1, 0, 0)] * (LOOPS - len(loops))
         numbers = [target.ctypes.data, source.ctypes.data, run, *loops[0], *loops[1]]
         _copier()(struct.pack(f"{len(numbers)}q", *numbers))
 
 
-def _gains(target: int, run: int, rows: Stretch) -> bool:
+def _gains(target: int, run: int, rows: CopyLoop) -> bool:
     is_ragged = (target | run | rows.target_stride) % CACHE_LINE
     return rows.length >= 4 * ROWS and run >= (SHORTEST_RAGGED_RUN if is_ragged else SHORTEST_RUN)
 
@@ -53,7 +53,7 @@ def _copier() -> Kernel:
     inner, outer = numbers[:3], numbers[3:]
     last_group = builder.integer("sub", inner[0], ROWS)
     with builder.loop(0, outer[0]) as plane, builder.loop(0, inner[0], ROWS) as group:
-        # The last group steps back, and copies some rows again.
+        # The last group overlaps the one before, and copies some rows again.
         group, rows = builder.lesser(group, last_group), list[tuple[str, ...]]()
         for row in (builder.integer("add", group, i) for i in range(ROWS)):
             into, out_of = (
@@ -67,7 +67,7 @@ def _copier() -> Kernel:
 
 
 def _copy_ends(builder: Builder, target: str, source: str, run: str) -> tuple[str, str]:
-    """Copy what lies outside the target's whole lines, and give the first and last one's offset."""
+    """Copy the bytes outside the target's whole lines. Return the first and last line's offsets."""
     head = builder.integer("and", builder.integer("sub", 0, target), CACHE_LINE - 1)
     lines = builder.integer("and", builder.integer("sub", run, head), -CACHE_LINE)
     tail = builder.integer("add", head, lines)
@@ -79,7 +79,7 @@ def _copy_ends(builder: Builder, target: str, source: str, run: str) -> tuple[st
 
 
 def _copy_lines(builder: Builder, rows: list[tuple[str, ...]], run: str, ahead: Integer) -> None:
-    """A row with one line fewer than the others copies its last twice."""
+    """Copy the whole cache lines. A row with one line fewer than others copies its last twice."""
     with builder.loop(0, builder.integer("and", run, -CACHE_LINE), CACHE_LINE) as done:
         for target, source, first, last in rows:
             at = builder.lesser(builder.integer("add", first, done), last)

@@ -1,4 +1,4 @@
-"""Runs jobs from a table of calls, since Python would take as long as a tile's kernel does."""
+"""Runs jobs from a table of calls, since a call from Python costs as much as a tile's kernel."""
 
 from __future__ import annotations
 
@@ -29,10 +29,10 @@ def run_jobs(jobs: Sequence[Job], kernel_for: Callable[[Variant], Kernel]) -> No
 
 
 def _table(job: Job, kernel_for: Callable[[Variant], Kernel]) -> tuple[Kernel, NDArray[np.int64]]:
-    """The kernel, and a row of arguments for each box."""
+    """Return the job's kernel, and a row of its arguments for each box."""
     job = _with_longer_rows(job)
     operands, shortest, longest = job.operands, job.shapes.min(0), job.shapes.max(0)
-    # The shortest box decides on the lanes, since no vector may be longer than its loop.
+    # The shortest box sets the number of lanes, since no vector may be longer than its loop.
     loops = {
         axis: Loop(int(shortest[axis]), tuple(x.strides[axis] for x in operands), False)
         for axis in np.flatnonzero(longest > 1).tolist()
@@ -72,7 +72,7 @@ def _for_tiles(variant: Variant, job: Job) -> Variant:
 
 @functools.cache
 def _driver() -> Kernel:
-    """Takes the address and the length of a table whose rows are a kernel and its arguments."""
+    """Compile a loop over a table, given by address and length, of kernels and their arguments."""
     builder = Builder()
     first = builder.value("ptrtoint i8* %arguments to i64")
     table, count = (builder.load(builder.integer("add", first, at), "i64") for at in (0, 8))

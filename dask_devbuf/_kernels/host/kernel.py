@@ -1,8 +1,8 @@
 """Writes a kernel's loops, as `plan` has nested them.
 
-No vector is partial. The last one of a loop steps back to end where the loop does, and so
-writes some results twice, or leaves out of a reduction the lanes that were counted before.
-A reduction folds a few vectors in registers. If there are more, it puts that state into a `Tree`.
+No vector is partial. The last one of a loop moves back to end where the loop does, and so writes
+some results twice, or masks out of a reduction the lanes that were counted before. A reduction
+folds a few vectors in registers. If there are more, it puts that state into a `Tree`.
 """
 
 from __future__ import annotations
@@ -21,13 +21,13 @@ from dask_devbuf._kernels.host.tree import Tree
 from dask_devbuf._kernels.program import LONGEST_CHAIN, Reduction
 from dask_devbuf._kernels.verifier import verify
 
-#: The rows that a reduction reads side by side. A processor follows only so many streams.
+#: How many rows a reduction reads side by side. A processor prefetches only a few streams.
 ROWS_AT_ONCE = 8
-#: The bytes by which prefetching runs ahead. A processor's own stops at the end of each page.
+#: How many bytes ahead to prefetch. The processor's own prefetcher stops at the end of a page.
 AHEAD = 2048
 AHEAD_IN_ROWS = 512
 
-#: Of each input and then each output.
+#: The address of each input, and then of each output.
 Addresses = Sequence[Integer]
 
 
@@ -112,18 +112,18 @@ class KernelWriter:
     def _pieces(
         self, start: Integer, stop: Integer, size: Integer, carried: list[Vector] | None = None
     ) -> Iterator[tuple[str, str]]:
-        """Loop over a range in pieces of at most *size*, and give the ends of each."""
+        """Loop over a range in pieces of at most *size*, and yield each piece's start and stop."""
         builder = self._builder
         with builder.loop(start, stop, size, carried) as first:
             yield first, builder.lesser(builder.integer("add", first, size), stop)
 
     def _start_of(self, vector: str) -> str:
-        """The first element of the vector with this number."""
+        """Return the index of the first element of the vector with this number."""
         start = self._builder.integer("mul", vector, self._lanes)
         return self._builder.lesser(start, self._last_start)
 
     def _prefetch(self, addresses: Addresses, ahead: int) -> None:
-        """Ask for the memory that this vector's successors need, so many bytes *ahead*."""
+        """Prefetch the memory that later vectors need, *ahead* bytes from this one."""
         builder, crosses = self._builder, self._variant.crosses
         if self._variant.next_rows is not None:
             for i in self._variant.next_rows:
@@ -138,7 +138,7 @@ class KernelWriter:
                 address = builder.moved(addresses[i], *((2, row) if crosses else (1, ahead)))
                 self._memory.prefetch(address, self._lanes * self._dtypes[i].itemsize)
             elif access == "strided" and crosses:
-                # Each row asks for the next cache line of another lane.
+                # Each row prefetches the next cache line of another lane.
                 lane = builder.integer("and", self._row, self._lanes - 1)
                 address = builder.moved(addresses[i], lane, self._strides[i])
                 self._memory.prefetch(builder.moved(address, self._lanes, row), 1)
@@ -170,7 +170,7 @@ class KernelWriter:
                 self._store(addresses, self._fold_in_registers(reduction, addresses))
 
     def _map_aligned(self, row: Addresses) -> None:
-        """The second vector steps back, so that no later store straddles two cache lines."""
+        """Map over a row. The second vector moves back, so no later store spans two cache lines."""
         builder, lanes = self._builder, self._lanes
         element = builder.integer("udiv", row[-1], self._dtypes[-1].itemsize)
         back = builder.integer("sub", 0, builder.integer("and", element, lanes - 1))
@@ -201,7 +201,7 @@ class KernelWriter:
                 values = self._body(self._moved(row, start, self._strides), AHEAD)
                 before, state[:] = list(state), call(reduction.add, state, values)
                 repeated = builder.integer("sub", builder.integer("mul", vector, lanes), start)
-                # This loop runs once for a vector that has stepped back, and never for the others.
+                # This loop runs once for a vector that has moved back, and never for the others.
                 if_repeated = builder.loop(0, repeated, lanes, carried=state)
                 # Masking every vector of a simple state costs less than that branch.
                 with if_repeated if len(state) > 1 else nullcontext():
@@ -216,13 +216,13 @@ class KernelWriter:
         self._store(outer, call(reduction.finish, state))
 
     def _lanes_from(self, lane: str) -> Vector:
-        """True in this *lane* and all later ones."""
+        """Return a mask that is true in *lane* and in all later lanes."""
         builder, lanes = self._builder, self._lanes
         first = builder.splat(builder.value(f"trunc i64 {lane} to i8"), "i8", lanes)
         return builder.vector(f"icmp sle {first}, {constant(range(lanes), 'i8').name}", first, "i1")
 
     def _reduce_rows(self, reduction: Reduction, outer: Addresses) -> None:
-        """Each lane has a result of its own, so each vector of a tile has a tree."""
+        """Reduce across rows. Each lane has its own result, so each vector of a tile has a tree."""
         builder, call = self._builder, self._operations.call
         *planes, rows = self._reduced
         size = state_bytes(self._program, self._lanes)

@@ -15,14 +15,14 @@ def _stored_type(dtype: DType) -> str:
 
 
 class Memory:
-    """A stride is 0 or the dtype's size where that is known when compiling, else a name."""
+    """Writes loads and stores. A stride is a constant 0 or itemsize, or an LLVM value's name."""
 
     def __init__(self, builder: Builder, lanes: int) -> None:
         self._builder = builder
         self.lanes = lanes
 
     def read(self, address: Integer, stride: Integer, dtype: DType) -> list[Vector]:
-        """A vector for each part of the elements."""
+        """Load elements, and return a vector for each of their parts."""
         builder, lanes, lane = self._builder, self.lanes, _stored_type(dtype)
         count = 2 if dtype.kind == "c" else 1
         if stride == dtype.itemsize:
@@ -41,7 +41,7 @@ class Memory:
     def write(
         self, address: Integer, stride: Integer, dtype: DType, parts: Sequence[Vector]
     ) -> None:
-        """With a stride of 0, only the first lane is written."""
+        """Store elements. With a stride of 0, only the first lane is written."""
         builder, lanes, lane = self._builder, self.lanes, _stored_type(dtype)
         parts = [builder.convert("zext", part, lane) for part in parts]
         if stride == dtype.itemsize:
@@ -54,7 +54,7 @@ class Memory:
                 builder.store(each, lane, builder.extract(part, i))
 
     def prefetch(self, address: Integer, nbytes: int) -> None:
-        """This never faults, so *address* may lie beyond the array."""
+        """Prefetch *nbytes*. A prefetch never faults, so *address* may lie beyond the array."""
         for offset in range(0, nbytes, CACHE_LINE):
             pointer = self._builder.pointer(self._builder.integer("add", address, offset), "i8")
             for_reading, locality, of_data = ("i32", 0), ("i32", 3), ("i32", 1)

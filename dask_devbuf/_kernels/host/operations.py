@@ -1,4 +1,4 @@
-"""A routine's steps as vector instructions."""
+"""Writes a routine's instructions as LLVM vector instructions."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def _by_kind(dtype: DType, choices: tuple[str, str, str]) -> str:
 
 
 def _filled(number: float, like: Vector) -> Vector:
-    """LLVM spells a float of either width by the bits of a double."""
+    """Return a constant vector. LLVM writes a float of either width as the bits of a double."""
     is_float = like.lane in ("float", "double")
     text = f"0x{struct.pack('>d', number).hex()}" if is_float else int(number)
     return constant([text] * like.lanes, like.lane)
@@ -52,7 +52,7 @@ def _filled(number: float, like: Vector) -> Vector:
 
 class Operations:
     def __init__(self, builder: Builder, processor: system.Processor, lanes: int) -> None:
-        #: Where the kernel's arguments have the address of its alarm, if it has one.
+        #: The address of the kernel argument that points to the alarm flag, if there is one.
         self.alarm_slot = ""
         self._builder = builder
         self._processor = processor
@@ -138,7 +138,7 @@ class Operations:
         return builder.convert(extend if widens else "trunc", value, lane)
 
     def _float_to_integer(self, value: Vector, target: DType) -> Vector:
-        """Out of range LLVM's cast is poison. Give what NumPy gives on x86-64 instead."""
+        """Cast as NumPy does on x86-64. LLVM's own cast gives poison for a value out of range."""
         builder = self._builder
         bits = 32 if np.can_cast(target, np.int32) else 64
         limit = 2.0 ** (bits - 1)
@@ -154,7 +154,7 @@ class Operations:
         return builder.convert("trunc", result, lane_type(target))
 
     def _quotient(self, a: Vector, b: Vector, dtype: DType) -> Vector:
-        """Processors divide integers one at a time, and slowly, but doubles in vectors."""
+        """Divide as doubles where that is exact, since integer division is scalar and slow."""
         builder, sign = self._builder, "s" if dtype.kind == "i" else "u"
 
         def as_doubles() -> Vector:
@@ -226,7 +226,7 @@ class Operations:
         ]
 
     def _by_vector(self, function: system.Function, operands: list[Vector]) -> Vector:
-        """Cut the operands to the function's width, or repeat their lanes to fill it."""
+        """Call a vector function. Operands are cut to its width, or repeated to fill it."""
         builder, results = self._builder, []
         for start in range(0, self._lanes, function.lanes):
             picks = [(start + i) % self._lanes for i in range(function.lanes)]
@@ -240,7 +240,7 @@ class Operations:
         return builder.shuffle(results[0], results[0], range(self._lanes))
 
     def _complex_function(self, op: Op, operands: list[Vector]) -> list[Vector]:
-        """C's function for doubles, which is also the more exact for floats."""
+        """Call C's complex function for doubles, which is also more exact for float32."""
         if not system.passes_complex_as_pair():
             raise CannotFuse(f"complex {op} on this processor")
         builder, pair = self._builder, "{double, double}"

@@ -1,8 +1,8 @@
 """Chooses how a launch's loops are nested, and which of them runs along the vectors' lanes.
 
 From the outside in, a kernel has `outer` loops, a loop over tiles of the vector loop, `inner`
-loops, and the vectors of the tile. Between the last two, a reduction that keeps the vector loop
-has its `reduced` loops. Tiles keep in the cache what the inner loops come back to.
+loops, and the vectors of the tile. Between the last two, a reduction that keeps the vector loop has
+its `reduced` loops. Tiling keeps the data that the inner loops reuse in the cache.
 """
 
 from __future__ import annotations
@@ -18,11 +18,11 @@ from dask_devbuf._kernels.ops import FUNCTIONS
 from dask_devbuf._kernels.program import LONGEST_CHAIN, Program
 from dask_devbuf._kernels.target import Launch, Loop
 
-#: A cache line, and the widest register. Narrower processors take a vector in several.
+#: The size of a cache line and of the widest register. Other processors use several registers.
 VECTOR_BYTES = 64
 #: Strided elements are moved one by one, so more lanes would only make more code.
 MOST_STRIDED_LANES = 16
-#: The shortest loops worth running along the lanes. Reduced lanes have to be merged.
+#: The shortest loops worth vectorising. A reduced loop needs more, as its lanes must be merged.
 SHORTEST_KEPT, SHORTEST_REDUCED = 8, 32
 #: The elements of a tile. Where an operand is strided, each may be in a cache line of its own.
 STRIDED_TILE = 512
@@ -33,23 +33,23 @@ Access = Literal["contiguous", "constant", "strided"]
 
 
 class Variant(NamedTuple):
-    """All that a kernel's code depends on."""
+    """Everything that a kernel's code depends on, and so the key of the kernel cache."""
 
     program: Program
     lanes: int
     #: How the vector loop moves through each input, and then each output.
     accesses: tuple[Access, ...]
     reduces_lanes: bool
-    #: Whether each lane's result is of so few elements that it needs no tree.
+    #: Whether each result folds so few elements that it needs no tree.
     is_short: bool
-    #: Whether the last inner loop is long, and is where an operand lies close: a transpose.
+    #: Whether the last inner loop is long, and an operand is denser along it, as in a transpose.
     crosses: bool
     #: How many loops there are of each kind.
     outer: int
     inner: int
     reduced: int
-    #: For the short rows of a tile: the operands whose next row is asked for, in place of what
-    #: follows in the same row. Such a row's stores are also aligned.
+    #: For the short rows of a tile: the operands whose next row is prefetched, rather than the rest
+    #: of the current row. The stores of such a row are also aligned.
     next_rows: tuple[int, ...] | None = None
 
 
@@ -62,7 +62,7 @@ class Plan(NamedTuple):
     scratch_bytes: int
 
     def arguments(self, addresses: Sequence[int], scalars: Sequence[bytes], scratch: int) -> bytes:
-        """Eight bytes each, in the order in which `KernelWriter` reads them."""
+        """Pack the kernel's arguments, eight bytes each, in the order `KernelWriter` reads them."""
         numbers = [*addresses, scratch, self.tile]
         for loop in self.loops:
             numbers += [loop.length, *loop.strides]
@@ -70,13 +70,13 @@ class Plan(NamedTuple):
         return struct.pack(f"{len(numbers)}q", *numbers) + b"".join(padded)
 
     def length_position(self, loop: Loop) -> int:
-        """Which of the `arguments` is the length of this very *loop*."""
+        """Return the position among the `arguments` of the length of *loop*, found by identity."""
         before = next(i for i, each in enumerate(self.loops) if each is loop)
         return len(loop.strides) + 2 + before * (1 + len(loop.strides))
 
 
 def state_bytes(program: Program, lanes: int) -> int:
-    """What a vector of states takes in the scratch memory."""
+    """Return the bytes that a vector of states takes in scratch memory."""
     dtypes = program.reduction.empty.result_dtypes if program.reduction else ()
     return lanes * sum(dtype.itemsize for dtype in dtypes)
 
@@ -116,7 +116,7 @@ def plan(launch: Launch) -> Plan:
 
 
 def _vector_position(loops: Sequence[Loop]) -> int:
-    """The innermost loop that is long enough, or else the longest."""
+    """Choose the loop to vectorise: the innermost that is long enough, or else the longest."""
     for position, loop in reversed(list(enumerate(loops))):
         if loop.length >= (SHORTEST_REDUCED if loop.reduced else SHORTEST_KEPT):
             return position
@@ -134,7 +134,7 @@ def _shares_cache_lines(loop: Loop, vector: Loop) -> bool:
 
 
 def _lanes(program: Program, length: int, *, strided: bool) -> int:
-    """No more than the loop has elements, since the last vector steps back to stay inside."""
+    """Choose the lanes: at most *length*, since the last vector moves back to stay in the loop."""
     routines = (program.body, *(program.reduction or ()))
     dtypes = {each.dtype for routine in routines for each in routine.instructions}
     lanes: int = VECTOR_BYTES // max(part_dtype(dtype).itemsize for dtype in dtypes)
@@ -142,6 +142,6 @@ def _lanes(program: Program, length: int, *, strided: bool) -> int:
         # A variance's state would leave no registers to work in.
         lanes //= 2
     if any(each.op in FUNCTIONS for each in program.body.instructions):
-        # Each step of these waits for the one before, so a second vector fills the gaps.
+        # A maths function is a chain of dependent instructions, so a second vector fills the gaps.
         lanes *= 2
     return min(lanes, MOST_STRIDED_LANES if strided else lanes, 1 << (length.bit_length() - 1))

@@ -1,4 +1,4 @@
-"""This machine: LLVM's compiler for it, and its maths libraries."""
+"""Compiles LLVM IR for this machine's processor, and finds the system's maths functions."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from dask_devbuf._kernels.errors import CannotFuse
 
 KERNEL_NAME = "devbuf_kernel"
-#: The letter of each instruction set in the names of glibc's vector functions, by the feature
-#: that it needs, with the bytes of its vectors. The widest comes first.
+#: For each processor feature: its letter in the names of glibc's vector functions, and the bytes of
+#: its vectors. The widest comes first.
 _VECTOR_SETS = {
     "avx512f": ("e", 64),
     "avx2": ("d", 32),
@@ -27,17 +27,17 @@ class Processor(NamedTuple):
 
     @property
     def fuses_products(self) -> bool:
-        """Whether it multiplies and adds with one rounding."""
+        """Whether the processor multiplies and adds with one rounding."""
         return not self.features.isdisjoint({"fma", "neon"})
 
     @property
     def register_bytes(self) -> int:
-        """What all its vector registers hold together, if it has AVX or NEON."""
+        """The total size of the vector registers, assuming at least AVX or NEON."""
         return 2048 if "avx512f" in self.features else 512
 
 
 class Function(NamedTuple):
-    """A function of the system's, and how many numbers it takes at once."""
+    """A system maths function, and how many numbers it takes at once."""
 
     address: int
     lanes: int
@@ -74,14 +74,14 @@ def _address(library: str | None, symbol: str) -> int | None:
 
 
 def scalar_function(symbol: str) -> Function:
-    """From the maths library that Python itself has loaded."""
+    """Find *symbol* in the maths library that Python itself has loaded."""
     if address := _address(None, symbol):
         return Function(address, 1)
     raise CannotFuse(f"the system has no {symbol}")
 
 
 def widest_function(processor: Processor, symbol: str, arity: int, itemsize: int) -> Function:
-    """glibc has few vector functions before 2.35, and musl has none."""
+    """Find the widest version of *symbol*. glibc has few before 2.35, and musl only scalar ones."""
     for feature, (letter, width) in _VECTOR_SETS.items():
         lanes = width // itemsize
         name = f"_ZGV{letter}N{lanes}{'v' * arity}_{symbol}"
@@ -91,7 +91,7 @@ def widest_function(processor: Processor, symbol: str, arity: int, itemsize: int
 
 
 def passes_complex_as_pair() -> bool:
-    """Whether C takes and gives a complex double as it does two doubles."""
+    """Whether the C ABI passes and returns a complex double as two doubles."""
     return platform.machine() in ("x86_64", "aarch64")
 
 
@@ -107,11 +107,6 @@ def _parse(source: str, context: Any) -> Any:
     module = _llvm().parse_assembly(source, context)
     module.verify()
     return module
-
-
-def assembly(source: str, processor: Processor) -> str:
-    with _llvm().create_context() as context, _parse(source, context) as module:
-        return str(_machine(processor).emit_assembly(module))
 
 
 class Kernel:

@@ -42,7 +42,7 @@ class HostTarget:
         return np.empty(0, dtype)
 
     def check(self, array: Any) -> None:
-        """No access assumes an alignment, which arrays that came over TCP often lack."""
+        """Accept any array. Kernels assume no alignment, which arrays from TCP often lack."""
 
     def run(self, launch: Launch) -> None:
         if not _is_watched():
@@ -72,7 +72,7 @@ def _watched(work: Work, address: np.generic) -> Work:
 
 
 def prepare(launch: Launch) -> Callable[[], None]:
-    """Compile the kernel, and give a function that runs it and keeps the arrays alive."""
+    """Compile the kernel, and return a function that runs it and keeps the arrays alive."""
     found = plan(launch)
     kernel = _kernels.get(found.variant)
     arrays, scalars = (*launch.inputs, *launch.outputs), [x.tobytes() for x in launch.scalars]

@@ -1,7 +1,7 @@
 """Merges a stream of a reduction's states pairwise, in scratch memory.
 
-It works as a binary counter does. Where bit n of the count is set, level n holds the merger of
-2 ** n states, and a new state carries through the levels that are full.
+The tree works like a binary counter. Where bit n of the count is set, level n holds 2 ** n merged
+states, and a new state carries through the levels that are full.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from dask_devbuf._kernels.program import Reduction
 
 
 class Tree:
-    """Several trees can share the count. Each has a *root* address, and levels *apart* by bytes."""
+    """Writes trees that share a count. *root* is a tree's address, and *apart* a level's size."""
 
     def __init__(
         self, builder: Builder, operations: Operations, memory: Memory, reduction: Reduction
@@ -25,11 +25,11 @@ class Tree:
         self._memory = memory
         self._reduction = reduction
         self._dtypes = reduction.empty.result_dtypes
-        #: The loops around `count` must carry this.
+        #: The loops around a call of `count` must carry this value.
         self.counter = [constant([0], "i64")]
 
     def count(self) -> None:
-        """Call this once each tree has been given a state."""
+        """Advance the count. Call this after each tree has been given one state."""
         (counter,) = self.counter
         self.counter[:] = [self._builder.vector(f"add {counter}, <i64 1>", counter)]
 

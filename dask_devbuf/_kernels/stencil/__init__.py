@@ -1,7 +1,7 @@
-"""Traces a function of tiles, and finds for each cell the programs and the cells that it reads.
+"""Traces a stencil's function, and finds the program for each cell and the cells that it reads.
 
-`tile` records the function as `terms`, which `update` cuts into pieces with one program each.
+`update.trace_step` is the entry. `tile` records the function as `terms`, which `update` lowers.
 """
 
-# Importing it tells a tile which of NumPy's functions it can answer.
+# Importing `moves` registers the NumPy functions that a tile supports.
 from dask_devbuf._kernels.stencil import moves as moves

@@ -11,7 +11,7 @@ from dask_devbuf._kernels.stencil.terms import Term
 
 
 class Masked(NDArrayOperatorsMixin):
-    """The *values* have every cell of the tile. The assignment drops those outside the *mask*."""
+    """*values* has every cell of the tile. The assignment drops the cells outside *mask*."""
 
     def __init__(self, values: Any, mask: Term) -> None:
         self.values = values
@@ -29,7 +29,7 @@ class Masked(NDArrayOperatorsMixin):
         return self
 
     def __pow__(self, exponent: Any) -> Any:
-        """NumPy's operator takes short cuts that its ufunc does not."""
+        """Use the ``**`` operator, which in NumPy takes short cuts that the ufunc does not."""
         if np.isscalar(exponent):
             return Masked(self.values**exponent, self.mask)
         return np.power(self, exponent)

@@ -8,25 +8,20 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from dask_devbuf._kernels.stencil.terms import Along, Reduced, Unset, broadcasting
 from dask_devbuf._kernels.stencil.tile import MOST_NUMBERS, MOVES, Tile, as_tile, elementwise
-from dask_devbuf._kernels.tracer import Trace
+from dask_devbuf._kernels.tracer import Trace, register
 
-F = TypeVar("F", bound=Callable[..., Any])
-
-
-def _traced(func: F) -> F:
-    MOVES[func.__name__.removeprefix("_")] = func
-    return func
+_traced = register(MOVES)
 
 
 def _on(axis: int, item: Any) -> tuple[Any, ...]:
-    """The index that takes *item* on one axis."""
+    """Return the index that applies *item* to one axis."""
     return (*[slice(None)] * axis, item, ...)
 
 
@@ -111,7 +106,7 @@ def _broadcast_to(trace: Trace, x: Tile, shape: Any) -> Tile:
     shape = np.broadcast_shapes(shape)
     if np.broadcast_shapes(x.shape, shape) != shape:
         raise ValueError("NumPy cannot broadcast these")
-    # NumPy's view cannot be written to, and one that could would not follow NumPy's rules.
+    # NumPy's view is read-only, and this view shares its storage, so both become read-only.
     x.storage.writable = False
     return x.view(shape, broadcasting(x.shape, shape))
 
@@ -124,7 +119,7 @@ def _transpose(trace: Trace, x: Tile, axes: Any = None) -> Tile:
 
 
 def _reordering(func: Callable[..., Any], trace: Trace, x: Tile, *args: Any, **kwargs: Any) -> Tile:
-    """NumPy shows the new order on an array whose axes have their numbers as their lengths."""
+    """Find the new order of the axes by calling *func* on an array of shape (0, 1, 2, ...)."""
     return _transpose(trace, x, func(np.empty(range(x.ndim)), *args, **kwargs).shape)
 
 
@@ -162,7 +157,7 @@ def _stack(trace: Trace, arrays: Sequence[Any], axis: int = 0) -> Tile:
 
 @_traced
 def _listed(trace: Trace, x: Tile, items: tuple[Any, ...]) -> Tile:
-    """Indexing with one list of positions, and otherwise only slices."""
+    """Index with one short list of positions, and otherwise only slices."""
     at, *others = (i for i, item in enumerate(items) if type(item) is not slice and item is not ...)
     positions = np.array(items[at])
     is_short = positions.ndim == 1 and positions.size <= MOST_NUMBERS
@@ -204,7 +199,7 @@ def _pad(
 
 
 def _margin(trace: Trace, x: Tile, axis: int, cells: int, mode: str, fill: Any) -> Tile:
-    """What lies beyond the end of *axis*."""
+    """Return the *cells* of padding that follow the end of *axis*."""
     shape = (*x.shape[:axis], cells, *x.shape[axis + 1 :])
     if mode in ("constant", "edge"):
         return _full_like(trace, x, fill if mode == "constant" else _cut(x, axis, -1), shape=shape)
@@ -248,7 +243,7 @@ def _gradient(trace: Trace, x: Tile, *spacings: Any, axis: Any = None, edge_orde
 
 
 def _slope(trace: Trace, x: Tile, axis: int, spacing: Any, edge_order: int) -> Tile:
-    """Central differences, and one-sided ones at the two ends."""
+    """Return central differences along *axis*, and one-sided ones at its two ends."""
     result = _empty_like(trace, x)
     _cut(result, axis, 1, -1).assign((_cut(x, axis, 2) - _cut(x, axis, 0, -2)) / (2.0 * spacing))
     for end, weights in ((0, (-1.5, 2.0, -0.5)), (-1, (0.5, -2.0, 1.5))):
@@ -264,7 +259,7 @@ def _slope(trace: Trace, x: Tile, axis: int, spacing: Any, edge_order: int) -> T
 def _fold(
     name: str, ufunc: Any, trace: Trace, x: Tile, axis: Any = None, *, keepdims: bool = False
 ) -> Tile:
-    """A reduction over one short axis, from its first cell to its last."""
+    """Reduce one short axis cell by cell, in order. Any other reduction has no formula."""
     axes = normalize_axis_tuple(range(x.ndim) if axis is None else axis, x.ndim)
     dtype = getattr(np, name)(np.ones(1, x.dtype)).dtype
     cells = math.prod(x.shape[each] for each in axes)

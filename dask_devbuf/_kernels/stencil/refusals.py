@@ -6,7 +6,7 @@ from dask_devbuf._kernels.errors import CannotFuse
 
 
 class DependsOnTile(ValueError):
-    """Its argument says what the function does."""
+    """The function's values depend on the tile. The argument says what the function does."""
 
     def __str__(self) -> str:
         return (
@@ -18,7 +18,7 @@ class DependsOnTile(ValueError):
 
 
 class OverAxis(CannotFuse):
-    """The function uses all of so many *cells*, which is right if every tile has as many."""
+    """The function uses a whole axis of *cells* cells. That is right if every tile has as many."""
 
     def __init__(self, reason: str, cells: int = 0) -> None:
         super().__init__(reason)

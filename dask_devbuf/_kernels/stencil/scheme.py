@@ -1,4 +1,4 @@
-"""What a stencil is, apart from its data: the function, the fields and their boundaries."""
+"""Describes a stencil apart from its data: the function, the fields and their boundaries."""
 
 from __future__ import annotations
 
@@ -17,28 +17,28 @@ BOUNDARIES = ("reflect", "periodic", "nearest", "none")
 
 @dataclass(frozen=True)
 class Field:
-    """Outside the function, a field has all the axes: those that it does not span have one cell."""
+    """One array of a stencil. Outside the function it has all axes, of length 1 unless spanned."""
 
-    #: None for a lone array, which the function is given by position and gives back bare.
+    #: None for a single array, which the function takes by position and returns without a dict.
     name: str | None
-    #: That of the tiles which the function is given.
+    #: The number of axes of the tiles that the function is given.
     ndim: int
     spans: tuple[bool, ...]
-    #: On each axis, those of the two sides.
+    #: For each axis, the boundaries of its two ends.
     boundaries: tuple[tuple[Any, Any], ...]
-    #: What its new values are cast to.
+    #: The dtype that the field's new values are cast to, if any.
     cast: DType | None = None
 
     def wraps(self, axis: int) -> bool:
         return self.spans[axis] and bool(self.boundaries[axis][0] == "periodic")
 
     def as_given(self, array: Any) -> Any:
-        """A view of an *array* that has all the axes, with only the field's own."""
+        """Return a view of *array*, which has all the axes, with only the field's own axes."""
         missing = len(self.spans) - self.ndim
         return array[(*[0] * missing, ...)] if missing else array
 
     def part(self, box: Box) -> Box:
-        """Its own cells that *box* broadcasts from."""
+        """Return the field's own cells that broadcast to *box*."""
         return tuple(
             cells if spans else (0, 1) for cells, spans in zip(box, self.spans, strict=True)
         )
@@ -46,7 +46,7 @@ class Field:
 
 @dataclass(frozen=True)
 class Scheme:
-    """On a periodic axis, boxes may reach beyond the array."""
+    """A stencil's function, shape and fields. On a periodic axis, boxes may pass the ends."""
 
     func: Callable[..., Any]
     shape: Shape
@@ -56,9 +56,9 @@ class Scheme:
     fields: tuple[Field, ...]
     #: Whether the function was checked while the graph was built. If not, the workers check it.
     is_checked: bool = False
-    #: Names the call of `stencil`, so that a worker checks it only once.
+    #: Identifies the call of `stencil`, so that a worker checks the function only once.
     token: str | None = None
-    #: For a function that draws random numbers. It differs between calls and between rounds.
+    #: The seed for a function that draws random numbers. Each call and each round has its own.
     seed: tuple[int, ...] = ()
 
     def call(self, tiles: Sequence[Any]) -> Any:
@@ -71,7 +71,7 @@ class Scheme:
         return {name: _as_array(value, given.get(name)) for name, value in result.items()}
 
     def by_position(self, result: Any, changing: Collection[int] | None = None) -> dict[int, Any]:
-        """The tiles that the function gave, by the positions of their fields."""
+        """Return the tiles in the function's *result*, by the positions of their fields."""
         if self.fields[0].name is None:
             return {0: result}
         if not isinstance(result, Mapping):
@@ -93,23 +93,23 @@ class Scheme:
             )
 
     def sides(self, axis: int) -> list[tuple[Any, Any]]:
-        """The boundaries of the fields that have a halo on *axis*."""
+        """Return the boundaries on *axis* of the fields that have a halo there."""
         has_halo = self.depths[axis] > 0
         return [field.boundaries[axis] for field in self.fields if has_halo and field.spans[axis]]
 
     def is_bare(self, axis: int, side: int) -> bool:
-        """Whether a tile ends where the array does, and keeps its outer cells there."""
+        """Whether this end has the boundary "none": a tile ends there and keeps its outer cells."""
         return any(pair[side] == "none" for pair in self.sides(axis))
 
     def edge_cells(self, axis: int) -> int:
-        """A tile at a bare edge keeps at least so many cells, if its chunk has as many.
+        """Return the fewest cells that a tile keeps at a "none" edge, if its chunk has as many.
 
         That leaves room for a one-sided formula, which reads further than the depth.
         """
         return 2 * self.depths[axis] if self.is_bare(axis, 0) or self.is_bare(axis, 1) else 0
 
     def reach(self, field: Field, box: Box, steps: int) -> Box:
-        """The cells of *field* on which *box* depends, *steps* steps earlier."""
+        """Return the cells of *field* on which *box* depends, *steps* time steps earlier."""
         reach = []
         for axis, (start, stop) in enumerate(box):
             start, stop = start - self.depths[axis] * steps, stop + self.depths[axis] * steps
@@ -120,7 +120,7 @@ class Scheme:
 
 
 def _as_array(value: Any, tile: Any) -> Any:
-    """A field with no axes may be given one of Python's numbers."""
+    """Make an array of a Python number that the function returned for a field with no axes."""
     if type(value) in (bool, int, float, complex) and getattr(tile, "ndim", None) == 0:
         return np.full_like(tile, value, np.result_type(tile.dtype, value))
     return value

@@ -1,7 +1,7 @@
-"""Whole arrays as expressions, which can be asked for the formula of one of their cells.
+"""Terms: expressions for whole arrays, from which the formula of a single cell can be derived.
 
-Rolling, padding and assignment give different cells different formulas. So a term is asked about
-a box of the result's cells, and raises `Seam` if they do not all have the same one.
+Rolling, padding and assignment give different cells different formulas. So a `Query` is about a box
+of the result's cells, and raises `Seam` if they do not all have the same formula.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ _ONE_CELL = Layout((), ())
 
 
 class Along(NamedTuple):
-    """A position on one axis: ``start + step * i``, where *i* is that on another array's *axis*."""
+    """A position ``start + step * i`` on one axis, where *i* indexes another array's *axis*."""
 
     axis: int | None
     start: int = 0
@@ -45,7 +45,7 @@ def identity(ndim: int) -> Mapping:
 
 
 def composed(inner: Mapping, outer: Mapping) -> Mapping:
-    """Where *inner* leads, if the array whose axes it follows is itself read at *outer*."""
+    """Compose two mappings: *inner* follows the axes of an array that is read at *outer*."""
     found = []
     for along in inner:
         if along.axis is not None:
@@ -56,7 +56,7 @@ def composed(inner: Mapping, outer: Mapping) -> Mapping:
 
 
 def broadcasting(shape: Shape, to: Shape) -> Mapping:
-    """Where an array of *shape* is read, once it is broadcast."""
+    """Return the mapping that reads an array of *shape* as if it were broadcast to *to*."""
     missing = len(to) - len(shape)
     return tuple(
         Along(axis) if length == to[axis] else fixed(0)
@@ -73,7 +73,7 @@ class Seam(Exception):
 
 
 class Read(NamedTuple):
-    """The detail of an ``input`` node."""
+    """The origin of a stencil's input node: a field, and where it is read."""
 
     field: int
     mapping: Mapping
@@ -83,26 +83,26 @@ def one_cell(trace: Trace, element: Element, dtype: DType) -> Value:
     return Value(trace, element, dtype, _ONE_CELL)
 
 
-class Question:
-    """The formulas of terms, for the *cells* of one result."""
+class Query:
+    """Derives and caches the formulas of terms, for one box of a result's *cells*."""
 
     def __init__(self, trace: Trace, cells: Box) -> None:
         self.trace = trace
         self.cells = cells
-        self._answers: dict[tuple[Term, Mapping], Value] = {}
+        self._formulas: dict[tuple[Term, Mapping], Value] = {}
 
-    def ask(self, term: Term, mapping: Mapping) -> Value:
-        if (found := self._answers.get((term, mapping))) is None:
-            found = self._answers[term, mapping] = term.formula(self, mapping)
+    def formula_of(self, term: Term, mapping: Mapping) -> Value:
+        if (found := self._formulas.get((term, mapping))) is None:
+            found = self._formulas[term, mapping] = term.formula(self, mapping)
         return found
 
     def span(self, along: Along) -> tuple[int, int]:
-        """The positions of the first cell and the last."""
+        """Return the positions that *along* gives the first and the last of the cells."""
         start, stop = (0, 1) if along.axis is None else self.cells[along.axis]
         return along.at(start), along.at(stop - 1)
 
     def seam(self, along: Along, edge: int) -> Seam:
-        """Where the positions pass between ``edge - 1`` and *edge*."""
+        """Return the seam at which *along* passes between ``edge - 1`` and *edge*."""
         assert along.axis is not None
         if along.step > 0:
             return Seam(along.axis, -((along.start - edge) // along.step))
@@ -115,7 +115,7 @@ class Term(ABC):
     dtype: DType
 
     @abstractmethod
-    def formula(self, question: Question, mapping: Mapping) -> Value: ...
+    def formula(self, query: Query, mapping: Mapping) -> Value: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,26 +125,26 @@ class Given(Term):
     trace: Trace
     field: int
 
-    def formula(self, question: Question, mapping: Mapping) -> Value:
-        if self.trace is not question.trace:
+    def formula(self, query: Query, mapping: Mapping) -> Value:
+        if self.trace is not query.trace:
             raise ValueError("func must not keep its arguments from one call to the next")
         return one_cell(self.trace, traced_input(Read(self.field, mapping), self.dtype), self.dtype)
 
 
 @dataclass(frozen=True, eq=False)
 class Unset(Term):
-    def formula(self, question: Question, mapping: Mapping) -> Value:
-        return one_cell(question.trace, constant(0, self.dtype), self.dtype)
+    def formula(self, query: Query, mapping: Mapping) -> Value:
+        return one_cell(query.trace, constant(0, self.dtype), self.dtype)
 
 
 @dataclass(frozen=True, eq=False)
 class Reduced(Term):
-    """A reduction of so many *cells*. It has no formula, which matters only if it is used."""
+    """A reduction over *cells* cells. It has no formula, which matters only if it is used."""
 
     name: str
     cells: int
 
-    def formula(self, question: Question, mapping: Mapping) -> Value:
+    def formula(self, query: Query, mapping: Mapping) -> Value:
         raise OverAxis(f"{self.name} over a long axis or several axes", self.cells)
 
 
@@ -154,15 +154,15 @@ class Numbers(Term):
 
     values: NDArray[Any]
 
-    def formula(self, question: Question, mapping: Mapping) -> Value:
+    def formula(self, query: Query, mapping: Mapping) -> Value:
         index = []
         for along in mapping:
-            low, high = sorted(question.span(along))
+            low, high = sorted(query.span(along))
             if low != high:
-                raise question.seam(along, low + 1)
+                raise query.seam(along, low + 1)
             index.append(low)
-        element = question.trace.element(self.values[tuple(index)], self.dtype)
-        return one_cell(question.trace, element, self.dtype)
+        element = query.trace.element(self.values[tuple(index)], self.dtype)
+        return one_cell(query.trace, element, self.dtype)
 
 
 @dataclass(frozen=True, eq=False)
@@ -170,8 +170,8 @@ class Viewed(Term):
     base: Term
     mapping: Mapping
 
-    def formula(self, question: Question, mapping: Mapping) -> Value:
-        return question.ask(self.base, composed(self.mapping, mapping))
+    def formula(self, query: Query, mapping: Mapping) -> Value:
+        return query.formula_of(self.base, composed(self.mapping, mapping))
 
 
 @dataclass(frozen=True, eq=False)
@@ -181,33 +181,33 @@ class Mapped(Term):
     func: Callable[..., Value]
     operands: Sequence[Term]
 
-    def formula(self, question: Question, mapping: Mapping) -> Value:
+    def formula(self, query: Query, mapping: Mapping) -> Value:
         values = []
         for operand in self.operands:
             is_alike = operand.shape == self.shape
             own = (
                 mapping if is_alike else composed(broadcasting(operand.shape, self.shape), mapping)
             )
-            values.append(question.ask(operand, own))
+            values.append(query.formula_of(operand, own))
         return self.func(*values)
 
 
 @dataclass(frozen=True, eq=False)
 class Patched(Term):
-    """The *base*, but in *box* the *patch*, which is read at the base's own positions."""
+    """The *base* with *box* replaced by the *patch*, which is read at the base's own positions."""
 
     base: Term
     box: Box
     patch: Term
 
-    def formula(self, question: Question, mapping: Mapping) -> Value:
+    def formula(self, query: Query, mapping: Mapping) -> Value:
         crossed = None
         for along, (start, stop) in zip(mapping, self.box, strict=True):
-            low, high = sorted(question.span(along))
+            low, high = sorted(query.span(along))
             if high < start or low >= stop:
-                return question.ask(self.base, mapping)
+                return query.formula_of(self.base, mapping)
             if low < start or high >= stop:
                 crossed = crossed or (along, start if low < start else stop)
         if crossed:
-            raise question.seam(*crossed)
-        return question.ask(self.patch, mapping)
+            raise query.seam(*crossed)
+        return query.formula_of(self.patch, mapping)

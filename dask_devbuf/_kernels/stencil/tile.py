@@ -1,4 +1,4 @@
-"""An array with a shape, views and assignment, which records what is done to it as terms."""
+"""A traced array with a shape, views and assignment, which records NumPy calls as terms."""
 
 from __future__ import annotations
 
@@ -30,14 +30,14 @@ from dask_devbuf._kernels.stencil.terms import (
 )
 from dask_devbuf._kernels.tracer import FUNCTIONS, StandIn, Trace, Value, method_for
 
-#: The functions that move cells or make arrays, by name. `moves` fills it.
+#: The functions that move cells or make arrays, by name. The module `moves` registers them.
 MOVES: dict[str, Callable[..., Any]] = {}
 #: The most elements of a NumPy array among the operands, or of an axis that is reduced.
 MOST_NUMBERS = 32
 
 
 class Storage:
-    """What an array and its views hold now."""
+    """The current contents of a tile, which its views share."""
 
     def __init__(self, term: Term) -> None:
         self.term = term
@@ -52,7 +52,7 @@ class Tile(StandIn):
         self.trace = trace
         self.storage = storage
         self.shape = shape
-        #: Where in the memory each of its cells is.
+        #: Where each of the tile's cells is in the storage.
         self.mapping = mapping
 
     @classmethod
@@ -62,7 +62,7 @@ class Tile(StandIn):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """A function that serves NumPy and CuPy takes NumPy's branch, which can be traced."""
+        """Make a function that supports NumPy and CuPy take NumPy's branch, which is traced."""
         return np.ndarray
 
     @property
@@ -79,7 +79,7 @@ class Tile(StandIn):
 
     @property
     def term(self) -> Term:
-        """What it holds now, which later writes leave as it is."""
+        """The tile's current contents. Later writes do not change this term."""
         base = self.storage.term
         if self.shape == base.shape and self.mapping == identity(self.ndim):
             return base
@@ -135,14 +135,14 @@ class Tile(StandIn):
         return self.view(tuple(shape), tuple(mapping))
 
     def _cells(self, item: slice, length: int) -> range:
-        # NumPy cuts such a slice short, which on a larger tile it would not.
+        # NumPy would clip such a slice on this tile, but not on a larger one.
         if any(bound is not None and abs(bound) > length for bound in (item.start, item.stop)):
             self.trace.refusal = self.trace.refusal or "a slice that reaches beyond its axis"
             raise OverAxis(self.trace.refusal, length)
         return range(length)[item]
 
     def _fitted(self, value: Any) -> Any:
-        """Numbers in this array's dtype, by assignment's own rules for what fits."""
+        """Convert *value* to this tile's dtype, by the casting rules of assignment."""
         cells = np.empty(np.shape(value), self.dtype)
         cells[...] = value
         return cells
@@ -188,7 +188,7 @@ class Tile(StandIn):
 
 
 def _scalar(tile: Tile) -> Tile:
-    """An operator in place gives a new scalar, and leaves the old one as it is."""
+    """Make *tile* read-only, as NumPy's scalars are: their in-place operators make new ones."""
     tile.storage.writable = False
     return tile
 
@@ -212,10 +212,10 @@ def _into(out: Tile, result: Tile) -> Tile:
 
 
 def elementwise(trace: Trace, name: str, /, *args: Any, out: Any = None, **kwargs: Any) -> Tile:
-    """One of `FUNCTIONS`, which is made anew on single cells wherever a formula needs it."""
+    """Record a call of one of `FUNCTIONS`. It is traced on single cells for each formula."""
     operands: list[Term] = []
 
-    def hole(arg: Any) -> Any:
+    def getter(arg: Any) -> Any:
         if type(arg) not in (Tile, np.ndarray):
             return arg
         if type(arg) is np.ndarray and not arg.ndim:
@@ -225,8 +225,8 @@ def elementwise(trace: Trace, name: str, /, *args: Any, out: Any = None, **kwarg
 
     if name == "clip" and len(args) > 3:
         args, out = args[:3], args[3]
-    holes = [list(map(hole, arg)) if type(arg) in (list, tuple) else hole(arg) for arg in args]
-    func = partial(_on_cells, trace, name, holes, {k: hole(v) for k, v in kwargs.items()})
+    given = [list(map(getter, arg)) if type(arg) in (list, tuple) else getter(arg) for arg in args]
+    func = partial(_on_cells, trace, name, given, {k: getter(v) for k, v in kwargs.items()})
     dtype = func(*(one_cell(trace, constant(0, x.dtype), x.dtype) for x in operands)).dtype
     shapes = {operand.shape for operand in operands}
     shape = shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
@@ -237,11 +237,11 @@ def elementwise(trace: Trace, name: str, /, *args: Any, out: Any = None, **kwarg
 
 
 def _on_cells(
-    trace: Trace, name: str, holes: list[Any], named: dict[str, Any], *values: Value
+    trace: Trace, name: str, given: list[Any], named: dict[str, Any], *values: Value
 ) -> Value:
     def filled(arg: Any) -> Any:
         return arg(values) if type(arg) is operator.itemgetter else arg
 
-    args = [list(map(filled, arg)) if type(arg) is list else filled(arg) for arg in holes]
+    args = [list(map(filled, arg)) if type(arg) is list else filled(arg) for arg in given]
     result: Value = FUNCTIONS[name](trace, *args, **{k: filled(v) for k, v in named.items()})
     return result

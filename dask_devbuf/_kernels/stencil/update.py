@@ -1,7 +1,13 @@
-"""One step of a stencil as programs, each with the box of the whole array that it serves.
+"""Lowers one time step of a stencil to programs, each with the box of cells that it computes.
 
 The function is traced on tiles of two sizes. If it ignores position, the two traces agree, and
 then they hold for any tile: only the cells within ``depth`` of an edge can differ from the rest.
+
+>>> field = Field(None, 1, spans=(True,), boundaries=(("periodic", "periodic"),))
+>>> scheme = Scheme(lambda u: np.roll(u, -1) - u, (100,), (1,), (False,), (field,))
+>>> (piece,) = trace_step(scheme, [np.dtype("f8")]).pieces
+>>> [read.mapping[0].start for read in piece.reads], piece.program.body.instructions[-1].op.name
+([1, 0], 'SUBTRACT')
 """
 
 from __future__ import annotations
@@ -32,7 +38,7 @@ from dask_devbuf._kernels.stencil.state import require_stateless
 from dask_devbuf._kernels.stencil.terms import (
     Along,
     Given,
-    Question,
+    Query,
     Read,
     Seam,
     Term,
@@ -43,13 +49,13 @@ from dask_devbuf._kernels.stencil.tile import Tile
 from dask_devbuf._kernels.stencil.uses_random import may_draw
 from dask_devbuf._kernels.tracer import Trace, Value
 
-#: The cells of the first traced tile beyond four halos, and the fewest of the second.
-_ROOM = (29, 32)
+#: A traced tile is four halos plus extra cells: the first tile's, and the second tile's fewest.
+_EXTRA = (29, 32)
 #: The second tile is as long as the array, up to this, in case the function branches on its size.
 _LONGEST = 2**16
 #: Each piece may need a kernel of its own.
 MOST_PIECES = 256
-#: Further than any array reaches.
+#: A position beyond the end of any array.
 FAR = 2**62
 _POSITION = "depends on the size of its tile, on position in it, or on cells beyond its depth"
 
@@ -57,7 +63,7 @@ _confirmed: zict.LRU[Hashable, None] = zict.LRU(64, {})
 
 
 class Piece(NamedTuple):
-    """The program gives the *fields* in *box*. Its inputs are the *reads*."""
+    """A program that computes the *fields* in *box*. Its inputs are the *reads*."""
 
     box: Box
     fields: tuple[int, ...]
@@ -70,13 +76,13 @@ class Update(NamedTuple):
     #: The new dtypes of the fields that change.
     dtypes: dict[int, DType]
     pieces: list[Piece]
-    #: The fields that only take another's old values, and which one's.
+    #: For each field that only takes another field's old values, that other field.
     handed_on: dict[int, int]
 
 
 def trace_step(scheme: Scheme, dtypes: Sequence[DType]) -> Update:
-    """Raises `CannotFuse`, or a ValueError if the function's values would depend on the tiles."""
-    tracing = _Tracing(scheme, dtypes, [_ROOM[0]] * len(scheme.shape))
+    """Trace a time step. Raise `CannotFuse`, or ValueError if values would depend on the tiles."""
+    tracing = _Tracing(scheme, dtypes, [_EXTRA[0]] * len(scheme.shape))
     try:
         first = tracing.update()
     except OverAxis as refusal:
@@ -92,8 +98,8 @@ def trace_step(scheme: Scheme, dtypes: Sequence[DType]) -> Update:
     if (key := (code, scheme.shape, scheme.depths, scheme.whole, found)) not in _confirmed:
         require_stateless(scheme.func, tracing.update)
         # A Python loop over the cells would take too long on a large tile.
-        rooms = _other_rooms(scheme, 0 if tracing.seams >= _ROOM[0] // 2 else _LONGEST)
-        if found != _comparable(_Tracing(scheme, dtypes, rooms).update()):
+        extras = _other_extras(scheme, 0 if tracing.seams >= _EXTRA[0] // 2 else _LONGEST)
+        if found != _comparable(_Tracing(scheme, dtypes, extras).update()):
             is_repeatable = found == _comparable(tracing.update())
             raise DependsOnTile(_POSITION) if is_repeatable else keeps_state()
         if code:
@@ -106,15 +112,15 @@ def _require_no_draws(scheme: Scheme) -> None:
         raise CannotFuse("it draws random numbers") from None
 
 
-def _other_rooms(scheme: Scheme, longest: int) -> list[int]:
-    """They differ between the axes, so that the ratio of a tile's sides changes too."""
-    return [max(_ROOM[1], min(n, longest)) + axis for axis, n in enumerate(scheme.shape)]
+def _other_extras(scheme: Scheme, longest: int) -> list[int]:
+    """Return the second tile's extra cells. They differ by axis, so its proportions change too."""
+    return [max(_EXTRA[1], min(n, longest)) + axis for axis, n in enumerate(scheme.shape)]
 
 
 def _require_same_cells(scheme: Scheme, dtypes: Sequence[DType], first: OverAxis) -> None:
-    """Only on an axis that is given whole does a larger tile have as many cells."""
+    """Raise DependsOnTile if a larger tile has more cells under the refused operation."""
     try:
-        _Tracing(scheme, dtypes, _other_rooms(scheme, 0)).update()
+        _Tracing(scheme, dtypes, _other_extras(scheme, 0)).update()
     except OverAxis as second:
         if second.cells == first.cells:
             return
@@ -133,14 +139,14 @@ def _comparable(update: Update) -> Any:
 
 
 def _as_shift(along: Along, axis: int, cells: tuple[int, int] | None) -> Along:
-    """A piece that is one cell wide may as well read at a distance as at a fixed position."""
+    """In a piece that is one cell wide, rewrite a read as one at an offset from that cell."""
     if cells is None or cells[1] - cells[0] > 1 or along.axis not in (None, axis):
         return along
     return Along(axis, along.at(cells[0]) - cells[0])
 
 
 def _joined(pieces: list[Piece]) -> list[Piece]:
-    """Join neighbours with one formula, as rolls that wrap round and back again leave them."""
+    """Join adjacent pieces with the same formula, such as a roll and its inverse leave."""
     for axis in range(len(pieces[0].box) if len(pieces) > 1 else 0):
         rows: dict[Hashable, list[Piece]] = defaultdict(list)
         for piece in sorted(pieces, key=lambda piece: piece.box[axis]):
@@ -156,15 +162,15 @@ def _joined(pieces: list[Piece]) -> list[Piece]:
 
 
 class _Tracing:
-    def __init__(self, scheme: Scheme, dtypes: Sequence[DType], rooms: Sequence[int]) -> None:
+    def __init__(self, scheme: Scheme, dtypes: Sequence[DType], extras: Sequence[int]) -> None:
         self._scheme, self._dtypes = scheme, dtypes
-        #: How often the cells have been cut into boxes with formulas of their own.
+        #: How many times a box has been split because its cells have different formulas.
         self.seams = 0
         self._trace = Trace(HostTarget(), NUMPY)
         self._shape = tuple(
-            length if whole else 4 * depth + room
-            for length, depth, whole, room in zip(
-                scheme.shape, scheme.depths, scheme.whole, rooms, strict=True
+            length if whole else 4 * depth + extra
+            for length, depth, whole, extra in zip(
+                scheme.shape, scheme.depths, scheme.whole, extras, strict=True
             )
         )
 
@@ -195,7 +201,7 @@ class _Tracing:
         return tuple(n if spans else 1 for n, spans in zip(self._shape, field.spans, strict=True))
 
     def _record(self) -> dict[int, Term]:
-        """The new values of the fields that change, with all the axes."""
+        """Call the function on traced tiles. Return the changed fields' terms, with all axes."""
         trace, fields, ndim = self._trace, self._scheme.fields, len(self._shape)
         tiles = [
             Tile.of(trace, Given(self._shape_of(field), dtype, trace, i))
@@ -222,7 +228,7 @@ class _Tracing:
     def _is_handed_on(self, field: Field, term: Term) -> bool:
         if type(term) is not Given or term.trace is not self._trace:
             return False
-        # The two may then share their memory, with one boundary written round it.
+        # The two fields may then share memory, so they must have the same axes and boundaries.
         source = self._scheme.fields[term.field]
         return (source.spans, source.boundaries) == (field.spans, field.boundaries)
 
@@ -236,13 +242,13 @@ class _Tracing:
         )
 
     def _cut(self, fields: list[int], terms: list[Term]) -> Iterator[tuple[Box, list[Value]]]:
-        """The kept cells, in boxes within which each of the *terms* has one formula."""
+        """Cut the kept cells into boxes, within each of which every term has one formula."""
         pending, count = [self._kept(self._scheme.fields[fields[0]])], 1
         while pending:
             cells = pending.pop()
-            question = Question(self._trace, cells)
+            query = Query(self._trace, cells)
             try:
-                yield cells, [question.ask(term, identity(len(cells))) for term in terms]
+                yield cells, [query.formula_of(term, identity(len(cells))) for term in terms]
             except Seam as seam:
                 if (count := count + 1) > MOST_PIECES:
                     raise CannotFuse("too many cells with formulas of their own") from None
@@ -276,13 +282,13 @@ class _Tracing:
         return Piece(cells, tuple(fields), program, scalars, tuple(reads))
 
     def _is_edge(self, piece: Piece, axis: int) -> bool:
-        """Whether it lies within the depth of a bare end of *axis*."""
+        """Whether *piece* lies within the depth of an end of *axis* with the boundary "none"."""
         (start, stop), depth = piece.box[axis], self._scheme.depths[axis]
         spans = self._scheme.fields[piece.fields[0]].spans[axis]
         return spans and (stop <= depth or start >= self._shape[axis] - depth)
 
     def _moving(self, read: Read) -> Iterator[tuple[int, Along]]:
-        """Where it reads on those axes along which a tile could lie anywhere."""
+        """Yield the mapping of *read* on each axis along which a tile could lie anywhere."""
         spans, whole = self._scheme.fields[read.field].spans, self._scheme.whole
         return ((i, along) for i, along in enumerate(read.mapping) if spans[i] and not whole[i])
 
@@ -293,7 +299,7 @@ class _Tracing:
                 is_shift = (along.axis, along.step) == (axis, 1)
                 if self._is_edge(piece, axis) or (is_shift and abs(along.start) <= depth):
                     continue
-                # A roll is seen where it has wrapped round, too.
+                # A roll also shows as a read from the far end, where it has wrapped round.
                 cells = min(abs(along.start), self._shape[axis] - abs(along.start))
                 if is_shift and cells > depth:
                     raise too_shallow(axis, depth, cells)
@@ -305,7 +311,7 @@ class _Tracing:
                 raise DependsOnTile(_POSITION)
 
     def _in_array(self, piece: Piece) -> Piece:
-        """With the array's positions in place of the traced tile's."""
+        """Translate *piece* from positions in the traced tile to positions in the whole array."""
         spans, whole = self._scheme.fields[piece.fields[0]].spans, self._scheme.whole
         box = tuple(
             (self._bound(axis, start), self._bound(axis, stop))

@@ -16,7 +16,7 @@ class MachineCode(NamedTuple):
     #: In bytes. Spilled registers go to the stack.
     stack: int
     shared: int
-    #: Each with its operands, and without its predicate.
+    #: Each instruction with its operands, and without its predicate.
     instructions: list
 
     def count(self, pattern):
@@ -88,7 +88,7 @@ def disassembled(cubin, folder):
 
 
 def machine_code(codes, folder):
-    """By code. The *codes* have the same options."""
+    """Return the machine code of each of the *codes*, which must have the same options."""
     (options,) = {code.options for code in codes}
     kernels = disassembled(cubin_of(joined(codes), options), folder)
     return {code: kernels[f"kernel{i}"] for i, code in enumerate(codes)}

@@ -24,7 +24,7 @@ libc = ctypes.CDLL(None)
 
 
 def fenced(shape, dtype):
-    """An array of rubbish, aligned for any load, with unreadable memory just after it."""
+    """Return an array of junk, aligned for any load, with unreadable memory just after it."""
     nbytes = -(-math.prod(shape) * np.dtype(dtype).itemsize // 16) * 16
     end = (nbytes // mmap.PAGESIZE + 1) * mmap.PAGESIZE
     memory = np.frombuffer(mmap.mmap(-1, end + mmap.PAGESIZE, mmap.MAP_PRIVATE), "u1")
@@ -44,7 +44,7 @@ def as_tuple(results):
 
 
 class Case(NamedTuple):
-    """*func* of the arrays that *views* makes of *arrays*, and perhaps some reductions of that."""
+    """A test case: *func* applied to *views* of *arrays*, and optionally reductions of that."""
 
     func: object
     arrays: tuple

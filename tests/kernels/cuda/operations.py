@@ -30,7 +30,7 @@ def awkward(dtype):
 
 
 def ufuncs_of(dtype):
-    """Those with a kernel that NumPy computes in this very dtype."""
+    """Return the ufuncs that have a kernel and that NumPy computes in exactly this dtype."""
     names = sorted(name for name, kind in NUMPY.ufuncs if kind == dtype.kind)
     ufuncs = [getattr(np, name) for name in names if not name.startswith("clip")]
     return [
@@ -60,7 +60,7 @@ def _casts(*arrays):
 
 
 def cast_cases():
-    """A float is within the range of every integer."""
+    """Yield casts between all dtypes. The floats lie within the range of every integer dtype."""
     for dtypes in (DTYPES[:5], DTYPES[5:9], DTYPES[9:]):
         floats = np.array([0, -0.0, 0.5, 1.5, 100.9])
         arrays = (floats.astype(d) if d.kind in "fc" else awkward(d) for d in dtypes)
@@ -68,7 +68,7 @@ def cast_cases():
 
 
 def assert_same(found, expected, *, exact=True, zero_signs=True, message=""):
-    """To the bit or within 4 ulp, with the same NaNs and infinities in each part."""
+    """Compare to the bit or within 4 ulp, with the same NaNs and infinities in each part."""
     assert (found.dtype, found.shape) == (expected.dtype, expected.shape), message
     if found.dtype.kind not in "fc":
         np.testing.assert_array_equal(found, expected, message)

@@ -1,4 +1,4 @@
-"""Ranges and exact results hold even on a card whose functions are all some ulp off."""
+"""Ranges and exact results hold even on a GPU whose functions are all some ulp off."""
 
 import numpy as np
 import pytest

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from dask_devbuf._kernels.cuda.cupy_library import CUPY
-from dask_devbuf._kernels.cuda.pieces import Copying, code_of_copying
+from dask_devbuf._kernels.cuda.pieces import CopyForm, code_of_copying
 from tests.kernels.cuda.cubins import cubin_of, disassembled, machine_code
 from tests.kernels.cuda.harness import Case, codes_of, fenced
 from tests.kernels.cuda.shapes import SHAPES
@@ -75,7 +75,7 @@ def test_several_loads_of_16_bytes_are_in_flight(typical, name):
 def test_each_pack_is_one_store_of_16_bytes(typical, name):
     (kernel,) = typical[name]
     assert kernel.count(WIDE_STORE) >= 2
-    # The other is the tail's.
+    # The one narrow store belongs to the tail.
     assert kernel.count("STG") - kernel.count(WIDE_STORE) <= 1
 
 
@@ -112,7 +112,7 @@ def test_no_shape_of_kernel_spills(tmp_path):
         assert kernel.stack == 0 and kernel.registers <= MOST_REGISTERS, code.text
 
 
-@pytest.mark.parametrize("form", [Copying(2, wide=False), Copying(4, wide=True)], ids=str)
+@pytest.mark.parametrize("form", [CopyForm(2, wide=False), CopyForm(4, wide=True)], ids=str)
 def test_pieces_are_copied_with_several_wide_loads_in_flight(form, tmp_path):
     code = code_of_copying(form)
     (kernel,) = disassembled(cubin_of(code.text, code.options), tmp_path).values()

@@ -1,4 +1,4 @@
-"""The choice of kernels and grids, at sizes that only a card could run."""
+"""The choice of kernels and grids, at sizes that only a GPU could run."""
 
 import math
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""Every shape of kernel gives NumPy's values, under g++'s sanitizer and on a card."""
+"""Every shape of kernel gives NumPy's values, under g++'s sanitizer and on a GPU."""
 
 import functools
 import itertools
@@ -86,7 +86,7 @@ def odd_booleans(runner):
 
 
 def chains(runner, shape, axes):
-    """The elements that each result has taken in, and the most that one state took in a row."""
+    """Count the elements of each result, and the most that one state took in a row."""
     x = fenced(shape, "f4")
     zero = literal(0, INT64)
     count, run, longest, *other = arguments([INT64] * 6)

@@ -1,6 +1,6 @@
-// How every kernel finds, reads and writes its elements. Its constants come before this.
+// How every kernel finds, reads and writes its elements. `code.py` defines the constants first.
 
-// A number of elements for each input and then each output. The sums wrap round, and only the
+// An offset in elements for each input and then each output. The sums wrap round, and only the
 // final offset is read as signed.
 struct Offsets {
     Count of[ARRAYS];
@@ -9,24 +9,24 @@ struct Offsets {
 struct Loop {
     // In items, which are packs or tiles.
     Count length;
-    // A GPU has no instruction for division, so these two stand for dividing by the length.
+    // A GPU has no instruction for integer division, so these two replace dividing by the length.
     Count multiplier, shift;
     Offsets strides;
 };
 
 // The fields of `geometry.Geometry`, in its order.
 struct Geometry {
-    // The items of all kept loops together, and of all reduced ones.
+    // How many items all kept loops have together, and how many all reduced loops.
     Count kept, reduced;
     // The elements along the innermost loop, and along the other side of a tile.
     Count columns, rows;
     // The bits of a thread's index that choose its kept item, and its share of the reduced ones.
     Count kept_shift, kept_lanes, reduced_shift, reduced_lanes;
-    // The blocks that cover the kept items once, and the reduced items that each block takes.
+    // How many blocks cover the kept items once, and how many reduced items each block takes.
     Count groups, span;
-    // From one element to the next along a row, and along a column.
+    // The strides from one element to the next along a row, and along a column.
     Offsets across, down;
-    // From the partial results of one span to those of the next.
+    // The strides from the partial results of one span to those of the next.
     Offsets between_parts;
     // The kept loops and then the reduced ones, each with the innermost first.
     Loop loops[KEPT_LOOPS + REDUCED_LOOPS];

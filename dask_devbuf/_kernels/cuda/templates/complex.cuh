@@ -1,9 +1,9 @@
-// The functions of a complex number. They are CuPy's for doubles, whatever the dtype, since its
-// versions for floats are less exact.
+// The functions of a complex number. They use CuPy's versions for doubles, whatever the dtype,
+// since CuPy's versions for floats are less exact.
 
 using Complex = Parts<double>;
 
-// A call costs little beside such a function, and a copy of it takes long to compile.
+// Not inlined: a call costs little beside such a function, and each copy is slow to compile.
 #define CUPYS_FUNCTION(name)                                                         \
     static __device__ __noinline__ Complex complex_cupy_##name(double x, double y) { \
         const auto result = thrust::name(thrust::complex<double>(x, y));             \
@@ -20,7 +20,7 @@ CUPYS_FUNCTION(exp)
 CUPYS_FUNCTION(log)
 CUPYS_FUNCTION(sqrt)
 
-// NumPy's differ only where a part is infinite or NaN. There, `x - x` is a NaN.
+// NumPy's results differ only where a part is infinite or NaN. There, `x - x` is a NaN.
 
 __device__ __forceinline__ Complex complex_sinh(double x, double y) {
     return x == 0 && !isfinite(y) ? Complex{x, y - y} : complex_cupy_sinh(x, y);

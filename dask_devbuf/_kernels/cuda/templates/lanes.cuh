@@ -7,9 +7,9 @@ __device__ __forceinline__ void* lane_buffer() {
     return cells;
 }
 
-// The value of the thread whose index differs in `bit`. Every thread of the block must call this.
+// Returns `value` of the thread whose index differs in `bit`. The whole block must call this.
 template <bool IN_WARP, class T> __device__ __forceinline__ T swapped(T value, unsigned bit) {
-    // The sign turns a narrow integer into an int, for which there is a shuffle.
+    // The unary plus promotes a narrow integer to an int, for which there is a shuffle.
     if (IN_WARP) return (T)__shfl_xor_sync(0xffffffffu, +value, bit);
     T* cells = static_cast<T*>(lane_buffer());
     __syncthreads();

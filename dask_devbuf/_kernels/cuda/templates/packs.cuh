@@ -31,7 +31,7 @@ struct Item {
     }
 };
 
-// Where this thread's element is, of those after the last whole pack of a single loop.
+// Finds this thread's element in the tail, which follows the last whole pack of a single loop.
 __device__ __forceinline__ bool find_tail(const Geometry& geometry, Offsets& at) {
     const Count column = geometry.columns / WIDTH * WIDTH + threadIdx.x;
     at = moved(Offsets{}, geometry.across, column);

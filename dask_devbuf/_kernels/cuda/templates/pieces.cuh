@@ -1,8 +1,8 @@
-// Copies many strided pieces in one launch. Its constants come before this.
+// Copies many strided pieces in one launch. `pieces.py` defines the constants first.
 
 // A row of the table of `pieces.py`. The innermost loop is first, and strides are in bytes.
 struct Piece {
-    // The pieces are in the order of this, and each has as many blocks as its units need.
+    // The table is sorted by this field, and each piece has as many blocks as its units need.
     unsigned long long first_block;
     unsigned long long target, source;
     // The bytes of one load: 1, 2, 4, 8 or 16.

@@ -1,5 +1,5 @@
-// What the two reductions share. A block folds one span of the reduced items, for a group of
-// kept ones. A thread has STATES states: one, or one for each element of a kept item.
+// The code that reductions of packs and of tiles share. A block folds one span of the reduced
+// items, for a group of kept ones. A thread has one state, or one for each element of a kept item.
 
 struct Share {
     Count group, part;
@@ -37,7 +37,7 @@ struct States {
         for (int i = 0; i < STATES; i++) at[i] = merge(at[i], swap_state<IN_WARP>(at[i], bit));
     }
 
-    // Merges as a tree, and says whether this is the thread that stores the result.
+    // Merges the lanes' states as a tree, and returns whether this thread stores the result.
     __device__ __forceinline__ bool take_lanes(const Geometry& geometry) {
         const unsigned bits = (geometry.reduced_lanes - 1) << geometry.reduced_shift;
 #pragma unroll 1
@@ -57,6 +57,6 @@ struct States {
     }
 };
 
-// The items that give each state CHAIN elements.
+// How many items give each state CHAIN elements.
 constexpr int CHAIN_ITEMS = CHAIN * STATES / WIDTH;
 static_assert(CHAIN_ITEMS % DEPTH == 0, "a chain is a whole number of batches");

@@ -7,7 +7,7 @@ static_assert(ROWS_APART * WIDTH == TILE, "a block covers one tile");
 struct Item {
     const Geometry& geometry;
     Offsets at;
-    // What is left of the two loops from the tile's corner on, which may be more than a tile.
+    // The elements left in the two loops from the tile's corner on, which may exceed a tile.
     Count columns, rows;
 
     __device__ __forceinline__ Item(const Geometry& given, const Place& place)
@@ -28,7 +28,7 @@ struct Item {
         return at.of[ARRAY] + column * geometry.across.of[ARRAY] + row * geometry.down.of[ARRAY];
     }
 
-    // An input whose neighbours in memory lie along a column is read that way, and then turned.
+    // A TURNED input is contiguous along columns. It is read that way, and `turn` transposes it.
     template <Access ACCESS, int ARRAY, class T>
     __device__ __forceinline__ Pack<T> read(const T* array) const {
         Pack<T> pack = {};
@@ -58,7 +58,7 @@ __device__ __forceinline__ void* tile_buffer() {
     return cells;
 }
 
-// Every thread of the block must call this.
+// Transposes a tile through shared memory. Every thread of the block must call this.
 template <class T> __device__ __forceinline__ void turn(Pack<T>& pack) {
     T* cells = static_cast<T*>(tile_buffer());
     __syncthreads();
