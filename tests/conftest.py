@@ -5,6 +5,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import dask_devbuf as db
+import tests.strict_kernels  # noqa: F401
 from dask_devbuf._backends.simulated.engine import engine
 from tests.backends import stand_in
 from tests.clusters import cluster_client

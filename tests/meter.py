@@ -4,6 +4,7 @@ import gc
 import threading
 from collections import Counter
 
+import tests.strict_kernels  # noqa: F401
 from dask_devbuf._device.device import Device
 from dask_devbuf._worker.agent import agents
 

@@ -10,4 +10,4 @@ class CannotFuseNow(CannotFuse):
 
 
 class InvalidProgram(RuntimeError):
-    """A bug in this package built a malformed program. The task fails, and nothing falls back."""
+    """A bug in this package built a malformed program."""

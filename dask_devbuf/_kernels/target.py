@@ -12,7 +12,7 @@ import numpy as np
 import zict
 
 from dask_devbuf._kernels import tally
-from dask_devbuf._kernels.errors import CannotFuse, CannotFuseNow, InvalidProgram
+from dask_devbuf._kernels.errors import CannotFuse, CannotFuseNow
 from dask_devbuf._kernels.jobs import Job
 from dask_devbuf._kernels.layout import Shape
 from dask_devbuf._kernels.library import Library
@@ -23,6 +23,9 @@ logger = logging.getLogger(__name__)
 
 #: How many compiled kernels a process keeps for each target.
 KERNELS_KEPT = 512
+#: The errors of a build that are passed on, and not cached as a refusal. The tests add
+#: `InvalidProgram`, so that a malformed program fails a test but never a user's job.
+UNCAUGHT: tuple[type[Exception], ...] = (CannotFuseNow,)
 
 #: Returns an uninitialised array in C order.
 Allocate = Callable[[Shape, DType], Any]
@@ -109,7 +112,7 @@ class KernelCache(Generic[Key, Kernel]):
         start = time.perf_counter()
         try:
             kernel = self._build(key)
-        except (CannotFuseNow, InvalidProgram):
+        except UNCAUGHT:
             raise
         except CannotFuse as refusal:
             return str(refusal)

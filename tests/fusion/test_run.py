@@ -117,7 +117,7 @@ def test_a_step_that_gives_its_operand_back_still_does():
 def test_a_small_operand_is_computed_once_and_not_for_each_element(launches):
     found, _ = run(task_of((mul, "a", (np.exp, "b"))), a=A, b=np.zeros(4))
     np.testing.assert_array_equal(found, A)
-    assert [step.op for step in launches[-1].body.steps] == ["input", "input", "multiply"]
+    assert [str(x.op) for x in launches[-1].body.instructions] == ["input", "input", "multiply"]
 
 
 def test_a_long_chain_is_cut_into_equal_kernels(launches):

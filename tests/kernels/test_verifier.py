@@ -21,6 +21,7 @@ from dask_devbuf._kernels.target import Launch, Loop
 from dask_devbuf._kernels.verifier import verify
 from tests.fusion.rig import run, task_of
 from tests.kernels.cuda.cubins import cubin_of
+from tests.strict_kernels import IN_PRODUCTION
 
 FLOAT32 = np.dtype("f4")
 X, N, MASK, ZERO, MINUS_ONE, WIDTH = range(6)
@@ -134,9 +135,18 @@ def test_each_target_verifies_what_it_compiles_and_caches_no_failure(rig, faulty
             rig.run(lambda x: x + x, np.ones(3))
 
 
-def test_an_invalid_program_fails_its_task_and_is_not_run_unfused(faulty_tracer):
+def test_an_invalid_program_fails_its_task_in_the_tests(faulty_tracer):
     with pytest.raises(InvalidProgram):
         run(task_of((np.exp, (np.add, "a", "a"))), a=np.ones(3))
+
+
+def test_outside_the_tests_its_steps_run_unfused(faulty_tracer, monkeypatch, caplog):
+    monkeypatch.setattr("dask_devbuf._kernels.target.UNCAUGHT", IN_PRODUCTION)
+    # The refusal is cached, so no other test may have this program.
+    found, figures = run(task_of((np.sinh, (np.add, "a", "a"))), a=np.ones(3))
+    np.testing.assert_array_equal(found, np.sinh(np.full(3, 2.0)))
+    assert figures["unfused"] == {"failed to compile: InvalidProgram": 1}
+    assert "instruction 1 of body" in caplog.text
 
 
 def with_every_operation(target):
