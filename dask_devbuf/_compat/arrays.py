@@ -6,9 +6,14 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
-# The package has a function of this name, which under ``array.query-planning`` is the planner's.
+from dask_devbuf._compat.patches import Feature
+
+# The attribute ``dask.array.rechunk`` is a function, and may be the query planner's.
 _rechunk = import_module("dask.array.rechunk")
 
 stock_rechunk: Callable[..., Any] = _rechunk.rechunk
-#: One axis's chunks, as ``rechunk`` makes them with ``balance=True``.
-balanced: Callable[[tuple[int, ...]], tuple[int, ...]] = _rechunk._balance_chunksizes
+
+
+def balanced(lengths: tuple[int, ...]) -> Any:
+    """One axis's chunks, as ``rechunk`` makes them with ``balance=True``."""
+    return _rechunk._balance_chunksizes(lengths) if Feature.BALANCE.is_on() else lengths

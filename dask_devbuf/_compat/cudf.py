@@ -10,15 +10,15 @@ from typing import Any
 
 from dask.sizeof import sizeof
 
-from dask_devbuf._compat.patches import Patch
+from dask_devbuf._compat.patches import Feature, Patch
 
 
 def patch_cudf(undo: ExitStack) -> None:
-    """Until *undo* closes. This never imports cuDF, which takes seconds."""
+    """Adapt cuDF until *undo* closes. This never imports cuDF, which takes seconds."""
     waiting = [undo.enter_context(ExitStack())]
 
     def set_allocator(stock: Callable[..., None], allocator: Any = None) -> None:
-        # RMM's allocator asks for the budget that ours draws on, but would recycle nothing.
+        # cuDF sets RMM's allocator, which draws on the same budget as ours but recycles nothing.
         if getattr(allocator, "__name__", None) != "rmm_cupy_allocator":
             stock(allocator)
         adapt_if_imported()
@@ -34,14 +34,15 @@ def patch_cudf(undo: ExitStack) -> None:
 
 def _adapt(undo: ExitStack, cudf: Any) -> None:
     sizeof.register((cudf.DataFrame, cudf.Series, cudf.Index), _size_of)
-    # With cuDF's spilling on, dask-cuda leaves these out. The plugin finds frames by them.
+    # With cuDF's spilling on, dask-cuda leaves out the serializers by which we find frames.
     importlib.import_module("cudf.comm.serialize")
     # `spill_some` takes the place of cuDF's callback, which cannot be stacked on ours.
-    Patch.CUDF_SPILL_ON_DEMAND.replace(undo, lambda: None)
+    if Feature.CUDF.is_on():
+        Patch.CUDF_SPILL_ON_DEMAND.replace(undo, lambda: None)
 
 
 def _size_of(frame: Any) -> int:
-    """A DataFrame's own `memory_usage` would make its answer on the device."""
+    """The bytes of a cuDF object. ``DataFrame.memory_usage`` would allocate on the device."""
     if not hasattr(frame, "columns"):
         return int(frame.memory_usage())
     return int(sum(column.memory_usage for column in frame._columns) + frame.index.memory_usage())
@@ -60,8 +61,8 @@ def spill_some() -> bool:
 
 
 def resume_spilling_on_demand() -> None:
-    """Give cuDF its callback, once the plugin's has gone."""
-    if _manager():
-        # It raises this if it had one before the plugin came.
+    """Reinstall cuDF's out-of-memory callback, once the plugin's own has been removed."""
+    if _manager() and Feature.CUDF.is_on():
+        # cuDF raises this if its callback was installed before the plugin was.
         with suppress(ValueError):
             Patch.CUDF_SPILL_ON_DEMAND.get()()

@@ -24,7 +24,7 @@ class SharingCUDACluster(LocalCUDACluster):  # type: ignore[misc]
         card = min(cards, key=lambda card: load[str(card)])
         (spec,) = LocalCUDACluster.new_worker_spec(_OnlyFree(self, card)).values()
 
-        # dask-cuda replaces these two, where the caller's should be kept beside its own.
+        # dask-cuda overwrites the caller's `env` and `plugins`, so merge them back in.
         given, made = self.new_spec["options"], spec["options"]
         made["env"] = {**(given.get("env") or {}), **made["env"]}
         made["plugins"] = (*made["plugins"], *given.get("plugins", ()))
@@ -35,7 +35,7 @@ class SharingCUDACluster(LocalCUDACluster):  # type: ignore[misc]
 
 
 class _OnlyFree:
-    """The cluster, as if *card* alone had no worker. dask-cuda names each after its GPU."""
+    """A view of the cluster in which only *card* is free. dask-cuda names workers by GPU."""
 
     def __init__(self, cluster: Any, card: int | str) -> None:
         self._cluster = cluster

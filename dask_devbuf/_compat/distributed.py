@@ -1,27 +1,29 @@
-"""What the plugin needs of Dask that has no public name. tests/compat pins each."""
+"""The plugin's uses of Dask's private names, other than patches. tests/compat pins each."""
 
 from __future__ import annotations
 
 import pickle
+import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import distributed.scheduler
 import distributed.utils
 import distributed.worker
-from dask._task_spec import Dict
-from dask._task_spec import NestedContainer as NestedContainer
 from dask.sizeof import sizeof
-from dask.task_spec import Task
+from dask.task_spec import List, Task
 from distributed import Scheduler, Worker, WorkerPlugin
 from distributed.core import Status
-from distributed.scheduler import TaskState, heartbeat_interval
+from distributed.scheduler import TaskState
 
-from dask_devbuf._compat.patches import Patch
+from dask_devbuf._compat.patches import Feature, Patch
 
-#: The node that builds a dict inside a task.
-DictNode = Dict
+#: The node that builds a dict inside a task, and the base class of all such nodes. If Dask has
+#: renamed one, fewer steps are recognised, and those run as Dask made them.
+DictNode: Any = getattr(sys.modules[List.__module__], "Dict", None)
+NestedContainer: Any = getattr(sys.modules[List.__module__], "NestedContainer", List)
 
 
 class UnfusedTask(Task):
@@ -38,16 +40,16 @@ def put_metric(undo: ExitStack, worker: Worker, name: str, metric: Callable[...,
     """Add a metric to the worker's heartbeat until *undo* closes."""
 
     def remove() -> None:
-        Patch.METRICS.set({k: each for k, each in worker.metrics.items() if k != name}, worker)
+        worker.metrics = {k: each for k, each in worker.metrics.items() if k != name}
 
     # A heartbeat awaits while it iterates over this dict, and closes the worker if it changes.
-    Patch.METRICS.set({**worker.metrics, name: metric}, worker)
+    worker.metrics = {**worker.metrics, name: metric}
     undo.callback(remove)
 
 
 def heartbeat_seconds(workers: int) -> float:
-    """The interval that a scheduler with so many workers asks of each."""
-    return heartbeat_interval(workers)
+    """The time between heartbeats in a cluster of so many *workers*; 5 s if Dask does not say."""
+    return float(getattr(distributed.scheduler, "heartbeat_interval", lambda _: 5)(workers))
 
 
 def mean_shard_size(measure: Callable[[Any], int], shards: Any) -> int:
@@ -70,7 +72,8 @@ def runs_in_a_thread(executor: Executor | None) -> bool:
 
 def add_startup_plugin(worker: Worker, plugin: WorkerPlugin) -> None:
     """From a preload: set *plugin* up after dask-cuda's own, and abort the start if it fails."""
-    Patch.STARTUP_PLUGINS.set((*Patch.STARTUP_PLUGINS.get(worker), plugin), worker)
+    if Feature.PRELOAD.is_on(worker):
+        Patch.STARTUP_PLUGINS.set((*Patch.STARTUP_PLUGINS.get(worker), plugin), worker)
 
 
 def is_starting(worker: Worker) -> bool:
@@ -88,7 +91,7 @@ def has_workers() -> bool:
 
 
 def open_workers() -> list[Worker]:
-    """Those of this process that can be sent data."""
+    """The workers of this process that can be sent data."""
     states = Status.running, Status.paused, Status.closing_gracefully
     return [worker for worker in Worker._instances if worker.status in states]
 
@@ -107,13 +110,13 @@ def hold_paused(undo: ExitStack, worker: Worker) -> None:
 
 
 def warn_clients(server: Worker | Scheduler, message: str) -> None:
-    """As ``distributed.warn`` does, but with no warning here, where it might be an error."""
+    """Warn every client. ``distributed.warn`` would also warn here, where that may raise."""
     event = {"message": pickle.dumps(message), "category": pickle.dumps(RuntimeWarning)}
     server.log_event("warn", event)
 
 
 async def run_on_scheduler(scheduler: Any, func: Callable[..., Any], *args: Any) -> Any:
-    """As a client's method of this name does, through any connection to the *scheduler*."""
+    """Like ``Client.run_on_scheduler``, but through any connection to the *scheduler*."""
     answer = await scheduler.run_function(function=pickle.dumps(func), args=pickle.dumps(args))
     if answer["status"] != "OK":
         raise RuntimeError(answer["exception_text"])
@@ -133,12 +136,12 @@ def as_worker(worker: Worker) -> Iterator[None]:
 def forbid_stealing(scheduler: Scheduler, task: TaskState) -> None:
     if stealing := scheduler.extensions.get("stealing"):
         stealing.remove_key_from_stealable(task)
-        # Otherwise it is listed again once its kind of task has a known duration.
+        # Otherwise the task becomes stealable again once its prefix has a known duration.
         stealing.unknown_durations.get(task.prefix.name, set()).discard(task)
 
 
 def mark_as_leaving(scheduler: Scheduler, address: str) -> None:
-    """As retirement begins. It gets no more tasks or data, and its spare copies go first."""
+    """Start to retire a worker: it gets no more tasks or data, and its spare copies go first."""
     status, stimulus = Status.closing_gracefully, f"devbuf-leaving-{address}"
     scheduler.handle_worker_status_change(status, address, stimulus)
     message = {"op": "worker-status-change", "status": status.name, "stimulus_id": stimulus}
@@ -146,6 +149,6 @@ def mark_as_leaving(scheduler: Scheduler, address: str) -> None:
 
 
 def workers_in_shuffles(scheduler: Scheduler) -> set[str]:
-    """A P2P shuffle starts again if one of these leaves."""
+    """The workers that take part in a P2P shuffle, which starts again if one of them leaves."""
     shuffles = getattr(scheduler.plugins.get("shuffle"), "active_shuffles", {}).values()
     return {address for shuffle in shuffles for address in shuffle.participating_workers}

@@ -1,4 +1,4 @@
-"""Tells a worker that has only just joined. tests/monitor/test_starting.py pins this."""
+"""Recognises a worker that has just joined. tests/monitor/test_starting.py pins this."""
 
 from __future__ import annotations
 

@@ -7,6 +7,6 @@ _FIELDS = {"AlignedArrays": ("array",), "ScanState": ("state", "result")}
 
 
 def scan_fields(value: object) -> tuple[str, ...]:
-    """Empty for anything but such a record."""
+    """The names of the fields of *value* that lead to arrays, if it is one of flox's records."""
     kind = type(value)
     return _FIELDS.get(kind.__name__, ()) if kind.__module__ == "flox.aggregations" else ()

@@ -1,4 +1,4 @@
-"""What making columns of an array needs of dask.dataframe's expressions."""
+"""Uses dask.dataframe's private expressions to line an array up with a frame's partitions."""
 
 from __future__ import annotations
 
@@ -6,9 +6,9 @@ from typing import Any
 
 
 def runnable_index(index: Any) -> Any:
-    """*index* under the name that its graph gives it, with the same partitions.
+    """*index*, with the same partitions, under the keys that it will have when it runs.
 
-    ``from_dask_array`` looks for its first name, which a shuffle or a merge loses when it runs.
+    ``from_dask_array`` refers to the index's keys, and lowering a shuffle or a merge changes them.
     """
     from dask.dataframe.dask_expr import new_collection
 
@@ -16,7 +16,7 @@ def runnable_index(index: Any) -> Any:
 
 
 def _in_fixed_order(collection: Any) -> Any:
-    """Its expression as it will run, which must give the same rows in the same order each time."""
+    """The lowered expression of *collection*. Raises if the order of its rows can vary."""
     from dask.dataframe.dask_expr._shuffle import DiskShuffle
 
     lowered = collection.expr.simplify().lower_completely()
@@ -30,7 +30,10 @@ def _in_fixed_order(collection: Any) -> Any:
 
 
 def may_lose_partitions(frame: Any) -> bool:
-    """The optimiser merges Parquet files, and spares them only for a column added at once."""
+    """Whether the optimiser may merge the Parquet files behind *frame* into fewer partitions.
+
+    It leaves the files apart only if a column is assigned straight to what was read.
+    """
     from dask.dataframe.dask_expr.io.parquet import ReadParquet
 
     return _has(frame.expr, ReadParquet) and not isinstance(frame.expr, ReadParquet)

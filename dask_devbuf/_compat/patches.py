@@ -1,147 +1,270 @@
 """The table of everything that the plugin changes in other libraries.
 
-The tests pin each on the oldest and the newest Dask.
+Each `Patch` belongs to a `Feature`, which must be on before any of its patches is applied:
+
+>>> import distributed.shuffle._core as p2p
+>>> with ExitStack() as undo:
+...     if Feature.P2P.is_on():
+...         Patch.P2P_SHARD_SIZE.wrap(undo, lambda original, shards: 2 * original(shards))
+...     p2p._mean_shard_size([b"abc"])
+6
+
+``python -m tests.compat.page`` generates docs/patches.md from the table.
 """
 
 from __future__ import annotations
 
 import functools
-import importlib
+import importlib.metadata
+import inspect
+import logging
 import operator
+import pkgutil
+import sys
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from enum import Enum
+from fnmatch import fnmatchcase
 from types import FunctionType
 from typing import Any
+
+logger = logging.getLogger(__name__)
 
 _ABSENT = object()
 _TARGET = "_devbuf_target"
 _UCXX = "distributed_ucxx.ucxx"
+#: The features that start at this moment all depend on the first, and only they are undone.
+_SET_UP = "the plugin's set-up on a worker"
+_META = "the first device meta"
+_IMPORT = "a task after its import"
+_UCX = "the first use of UCX"
+_POD = "the preload, in a Pod"
+
+#: Why each feature that this process has checked is off, or None if it is on.
+_problems: dict[Feature, str | None] = {}
+
+
+class Feature(Enum):
+    """A group of patches that are applied together or not at all.
+
+    A row has the user's name for the feature, when it is applied, and what happens without it.
+    Then come the features that it depends on, and the private names that it only reads.
+    """
+
+    # fmt: off
+    WORKER = ("the worker plugin", _SET_UP, "the worker runs as one without the plugin",
+        "distributed.worker:_worker_cvar", "distributed.utils:_offload_executor",
+        "distributed:Worker._instances")
+    TRANSFERS = "direct transfers", _SET_UP, "device data is staged through the host"
+    UCX_TRANSFERS = ("direct transfers over UCX", _SET_UP, "device data is staged through the host",
+        "TRANSFERS", f"{_UCXX}:multi_buffer")
+    ACTORS = "queues for actors", _SET_UP, "actors' methods cannot wait for memory"
+    TRIMMING = "trimming idle memory", _SET_UP, "Dask may spill or pause sooner"
+    P2P = "P2P rechunk", _SET_UP, "device arrays may need `method='tasks'`"
+    CUPY = "CuPy's adapters", _SET_UP, "cuDF replaces our allocator, and `fillna` may raise"
+    CUDF = "cuDF's spilling", _SET_UP, "its `spill_on_demand` may raise", "CUPY"
+    GRAPHS = ("device arrays in graphs", _META, "the scheduler may need a GPU",
+        "distributed:Worker._instances")
+    METAS = "device metas", _META, "calls that Dask refuses for CuPy raise"
+    NUMPY = "conversion to NumPy", _META, "`np.asarray` raises, and masks go unchecked"
+    LOCAL = "the local schedulers' host fallback", _META, "steps that the device refuses raise"
+    XARRAY = "downloads for xarray", _META, "values and writes need `to_host`"
+    DASK_IMAGE = "dask-image's adapters", _META, "filters need device weights and CuPy everywhere"
+    COLUMNS = ("arrays as columns", f"{_META}, or `asarray` of a frame", "assigning one may raise",
+        "dask.dataframe.dask_expr._shuffle:DiskShuffle",
+        "dask.dataframe.dask_expr.io.parquet:ReadParquet")
+    CHOICE = "random choice", "the first use of our array backend", "its chunks may be NumPy's"
+    BALANCE = ("balanced rechunks", "the first of them", "`balance=True` is ignored",
+        "dask.array.rechunk:_balance_chunksizes")
+    FLOX = "flox's reductions", _IMPORT, "flox may refuse device chunks"
+    FLOX_MERGES = "flox's merges", _IMPORT, "flox's own code runs"
+    SCIPY = "SciPy's image kernels", _IMPORT, "SciPy's own code runs"
+    DASHBOARD = "the dashboard page", "the preload", "use `db.report`"
+    PRELOAD = "the worker preload", "the preload", "a client must register the plugin"
+    POD_DISK = "the shuffles' disk limit", _POD, "shuffles do not count against `max-spill`"
+    POD_RESTARTS = "replacing closed workers", _POD, "the whole container restarts"
+    UCX_LISTENERS = ("UCX's listener guard", _UCX, "UCX answers on every address, and may crash",
+        f"{_UCXX}:ucxx", "distributed:Scheduler._instances", "distributed:Nanny._instances",
+        "distributed:Worker._instances")
+    UCX_HANDSHAKES = ("UCX's handshake guard", _UCX, "UCX may crash when a peer leaves",
+        "UCX_LISTENERS")
+    UCX_CLOSING = "closing a UCX cluster", "`local_cluster`", "closing may hang"
+    # Only the simulated backend uses these, which are in `simulated.py`.
+    SIMULATED_LINALG = "simulated linear algebra", _META, "solving raises"
+    SIMULATED_XARRAY = "simulated downloads for xarray", _META, "to_numpy raises"
+    SIMULATED_IMAGES = ("simulated image filters", _META, "dask-image raises", "DASK_IMAGE",
+        *(f"dask_image.dispatch._dispatch_nd{x}:" for x in ("filters", "interp", "morph")))
+    # fmt: on
+
+    def __init__(self, words: str, when: str, without: str, *needs: str) -> None:
+        self.words, self.when, self.without, self.needs = words, when, without, needs
+        self.is_undone = when == _SET_UP
+
+    def patches(self) -> list[Patch]:
+        return [patch for patch in Patch if patch.feature is self]
+
+    def is_on(self, root: Any = None) -> bool:
+        """Whether all the targets are in place. *root* is as for `Patch.owner`."""
+        return self.problem(root) is None
+
+    def problem(self, root: Any = None) -> str | None:
+        """Why the feature is off, or None. The first call checks, and logs a target that moved."""
+        if self not in _problems:
+            problem, is_news = self._check(root)
+            # Of several threads that check at once, only the first to store its answer logs it.
+            if _problems.setdefault(self, problem) is problem and is_news:
+                logger.warning("dask-devbuf: %s. Without it, %s.", problem, self.without)
+        return _problems[self]
+
+    def _check(self, root: Any) -> tuple[str | None, bool]:
+        """The feature's problem, and whether the user needs to be told of it."""
+        for name in self.needs:
+            if name.isupper() and (problem := Feature[name].problem(root)):
+                return problem, False
+        targets = [(p.path, p.attribute, p.parameters) for p in self.patches()]
+        targets += [(name, "", "") for name in self.needs if not name.isupper()]
+        for path, attribute, parameters in targets:
+            name = f"{path}.{attribute}".replace(":", ".").rstrip(".")
+            library = "distributed" if name[0].isupper() else name.partition(".")[0]
+            if not _is_installed(library):
+                return f"{library} is not installed", False
+            with suppress(ImportError, AttributeError, KeyError):
+                owner = _resolve(path, root)
+                if _takes(_read(owner, attribute) if attribute else owner, parameters):
+                    continue
+                name += f"({parameters})"
+            return f"'{self.words}' is off: {_with_version(library)} has no {name}", True
+        return None, False
 
 
 class Patch(Enum):
-    """Each is an owner and one of its names.
+    """A row has a feature, an owner, the owner's attribute that is changed, and the reason.
 
-    An owner is a module, or a path that starts at an object which is passed in.
+    An owner is a module, ``module:Class``, or a path from an object that the caller passes in,
+    such as ``Worker.state``. Where we rely on a signature, the attribute is followed by the
+    parameters' names, in which ``*`` stands for any text.
     """
 
-    # Admit a task, and bring its inputs back before it starts.
-    EXECUTE = "Worker", "execute"
-    # Run a task on its queue, with its known steps compiled.
-    RUN_SPEC = "TaskState", "run_spec"
-    # Count a running method of an actor as a holder of memory, and give it a queue.
-    ACTOR_CALLS = "Worker.handlers", "actor_execute"
-    ACTOR_THREAD = "Worker.executors.actor", "submit"
-    # Keep track of the results that hold device memory. Worker(data=) is for new workers only.
-    MANAGED_RESULTS = "Worker.memory_manager", "data"
-    STATE_RESULTS = "Worker.state", "data"
-    # Give idle memory back before Dask decides to spill or pause on account of it.
-    PROCESS_MEMORY = "Worker.monitor", "get_process_memory"
-    # Keep a worker paused whose set-up has failed.
-    PAUSE_FRACTION = "Worker.memory_manager", "memory_pause_fraction"
-    # Add to the heartbeat.
-    METRICS = "Worker", "metrics"
-    # From a preload, be set up after dask-cuda's plugins.
-    STARTUP_PLUGINS = "Worker", "_pending_plugins"
-    # From a preload, add the page before Bokeh reads its list. This is never undone.
-    DASHBOARD_START = "Scheduler", "start_http_server"
-    # Choose the route of a transfer, on both sides.
-    SEND = "Worker.handlers", "get_data"
-    FETCH = "distributed.worker", "get_data_from_worker"
-    # In a task, Dask stores scattered data as it is. Wait for the work that is pending on it.
-    CLIENT_SCATTER = "Client", "scatter"
-    # In a task, Dask reads its worker's results on the loop. Keep it from the spilled ones.
-    CLIENT_GATHER = "Client", "_gather"
-    # Receive frames straight into pooled memory.
-    TCP_FRAMES = "distributed.comm.tcp", "host_array"
-    UCX_HOST_FRAMES = _UCXX, "host_array"
-    UCX_DEVICE_FRAMES = _UCXX, "device_array"
-    # Do not wait for the whole device before moving frames that are known to be complete.
-    UCX_SYNC = _UCXX, "synchronize_stream"
-    # Keep UCX from using memory that has been freed. These three are never undone.
-    UCX_HANDSHAKE = "ucxx._lib_async.exchange_peer_info", "exchange_peer_info"
-    UCX_LISTENER_START = "UCXXListener", "start"
-    UCX_LISTENER_STOP = "UCXXListener", "stop"
-    # End the read that a closing local cluster waits for. It goes with that cluster.
-    CLUSTER_STATUS_CLOSE = "Cluster._watch_worker_status_comm", "close"
-    # Put off loading the parts of a message that need device memory, to load them off the loop.
-    TCP_MESSAGES = "distributed.comm.tcp", "from_frames"
-    WEBSOCKET_MESSAGES = "distributed.comm.ws", "from_frames"
-    UCX_MESSAGES = _UCXX, "from_frames"
-    SERIALIZED_PARTS = "distributed.protocol.core", "merge_and_deserialize"
-    PICKLED_PARTS = "distributed.protocol.pickle", "loads"
-    # P2P takes a memoryview of its shards to learn their size, which device arrays refuse.
-    P2P_SHARD_SIZE = "distributed.shuffle._core", "_mean_shard_size"
-    # In a Pod, keep shuffles and spills together within the volume.
-    P2P_WRITE = "DiskShardsBuffer", "_write_frames"
-    P2P_CLOSE = "DiskShardsBuffer", "close"
-    # In a Pod, start another worker when one closes by itself.
-    NANNY_FAREWELL = "Nanny.handlers", "close_gracefully"
-    # Pickle CuPy arrays of any dtype through pinned memory. The name is their type.
-    CUPY_PICKLES = "copyreg", "dispatch_table"
-    # Keep our allocator when cuDF is imported, and notice that it has been.
-    CUPY_ALLOCATOR = "cupy.cuda", "set_allocator"
-    # Let cuDF spill under our callback, since it refuses to add its own to that.
-    CUDF_SPILL_ON_DEMAND = "cudf.core.buffer.spill_manager", "set_spill_on_demand_globally"
-    # Take the 0-d NumPy arrays of xarray's fillna and rolling.
-    CUPY_WHERE = "cupy", "where"
-    # Send the device arrays of a graph in a form that the scheduler loads with no GPU.
-    CLIENT_GRAPHS = "Client", "_graph_to_futures"
-    # Reduce the groups of a device chunk, which each of flox's engines refuses.
-    FLOX_AGGREGATE = "flox.aggregations", "generic_aggregate"
-    # Add up the groups' partial results in one kernel.
-    FLOX_COMBINE = "flox.dask", "_simple_combine"
-    # Compile the passes of SciPy's separable filters.
-    CORRELATE_1D = "scipy.ndimage._filters", "correlate1d"
-    # Label a mask by its runs.
-    LABEL = "scipy.ndimage._measurements", "label"
-    # Work out a meta or a dtype with NumPy where the device refuses a step.
-    COMPUTE_META = "dask.array.utils", "compute_meta"
-    META_FROM_ARRAY = "dask.array.utils", "meta_from_array"
-    INFER_DTYPE = "dask.array.core", "apply_infer_dtype"
-    PARTIAL_REDUCE = "dask.array._reductions_generic", "partial_reduce"
-    BINCOUNT = "dask.array.routines", "bincount"
-    SEARCHSORTED = "dask.array.routines", "searchsorted"
-    UNIQUE = "dask.array.routines", "unique"
-    # Keep the meta through a parallel scan, such as flox's.
-    PARALLEL_SCAN = "dask.array.reductions", "prefixscan_blelloch"
-    # Upload the host arrays that are joined to device arrays.
-    CONCATENATE = "dask.array.core", "concatenate"
-    STACK = "dask.array.core", "stack"
-    # Download the chunks for numpy.asarray, and so for xarray's values and plots.
-    TO_NUMPY = "Array", "__array__"
-    # Download a variable that has been computed, for its values or for a file.
-    XARRAY_VALUES = "xarray.core.variable", "_as_array_or_item"
-    XARRAY_WRITES = "ArrayWriter", "add"
-    # Refuse to assign masked values to a device array.
-    ASSIGN = "Array", "__setitem__"
-    # Under our backend, make the older kind of random choice with NumPy, and upload it.
-    RANDOM_CHOICE = "RandomState", "choice"
-    # Give tasks on the threaded and the synchronous scheduler the host fallback.
-    LOCAL_TASKS = "dask.local", "execute_task"
-    # Download an array that becomes columns of pandas, and find its index after a shuffle.
-    FRAME_FROM_ARRAY = "dask.dataframe.io.io", "from_dask_array"
-    # Keep the partitions of a frame that is given an array as a column.
-    ASSIGN_COLUMNS = "DataFrame", "assign"
-    # Solve with simulated arrays where Dask would turn to cupyx.
-    SCIPY_LINALG = "dask.array.utils", "scipy_linalg_safe"
-    # Download a simulated array where xarray would download CuPy's.
-    XARRAY_TO_NUMPY = "xarray.namedarray.pycompat", "to_numpy"
-    # Name cupyx's filters in a graph, so that a scheduler without CuPy can load it.
-    IMAGE_FILTERS = "Dispatcher", "__call__"
-    # Accept NumPy weights for an image on the device.
-    IMAGE_WEIGHTS = "dask_image.dispatch._utils", "check_arraytypes_compatible"
+    # fmt: off
+    EXECUTE = (Feature.WORKER, "Worker", "execute(key, stimulus_id)",
+        "Admit a task, and bring its spilled inputs back before it starts.")
+    RUN_SPEC = (Feature.WORKER, "distributed.worker_state_machine:TaskState", "run_spec",
+        "While a task runs, have it use its thread's queue, with its known steps compiled.")
+    MANAGED_RESULTS = (Feature.WORKER, "Worker.memory_manager", "data",
+        "Track the results that hold device memory, and on a small worker spill earlier.")
+    STATE_RESULTS = (Feature.WORKER, "Worker.state", "data",
+        "Replace the other reference to the results. Worker(data=) serves only new workers.")
+    PAUSE_FRACTION = (Feature.WORKER, "Worker.memory_manager", "memory_pause_fraction",
+        "Keep a worker paused after a failed set-up or a device fault.")
+    SEND = (Feature.WORKER, "Worker.handlers", "get_data(comm, keys, who, serializers)",
+        "Send by the route that the receiver names, and leave spilled results off the device.")
+    CLIENT_SCATTER = (Feature.WORKER, "distributed:Client", "scatter",
+        "In a task, wait for the task's device work, since Dask stores the data as it is.")
+    CLIENT_GATHER = (Feature.WORKER, "distributed:Client", "_gather(*local_worker*)",
+        "In a task, keep Dask from loading the worker's spilled results on the event loop.")
+    MESSAGES = (Feature.WORKER, "distributed.comm.utils", "from_frames",
+        "On any comm, load off the event loop the parts of a message that need device memory.")
+    SERIALIZED_PARTS = (Feature.WORKER, "distributed.protocol.core",
+        "merge_and_deserialize(header, frames*)", "Put off a part that needs device memory.")
+    PICKLED_PARTS = (Feature.WORKER, "distributed.protocol.pickle", "loads",
+        "Put off a pickled part that needs device memory.")
+    FETCH = (Feature.TRANSFERS, "distributed.worker",
+        "get_data_from_worker(rpc, keys, worker, who*)", "Name a route, and set memory aside.")
+    TCP_FRAMES = (Feature.TRANSFERS, "distributed.comm.tcp", "host_array(n)",
+        "Receive frames straight into pooled memory.")
+    UCX_HOST_FRAMES = Feature.UCX_TRANSFERS, _UCXX, "host_array(n)", "Receive into pinned memory."
+    UCX_DEVICE_FRAMES = Feature.UCX_TRANSFERS, _UCXX, "device_array", "Receive into the pool."
+    UCX_SYNC = (Feature.UCX_TRANSFERS, _UCXX, "synchronize_stream",
+        "Skip the wait for the whole device if the frames are known to be complete.")
+    ACTOR_CALLS = (Feature.ACTORS, "Worker.handlers", "actor_execute",
+        "Count a running method of an actor as a holder of memory.")
+    ACTOR_THREAD = (Feature.ACTORS, "Worker.executors.actor", "submit",
+        "Give the method a queue. A wrapping executor would still replace Dask's own entry.")
+    PROCESS_MEMORY = (Feature.TRIMMING, "Worker.monitor", "get_process_memory",
+        "Give idle memory back before Dask decides to spill or pause on account of it.")
+    P2P_SHARD_SIZE = (Feature.P2P, "distributed.shuffle._core", "_mean_shard_size(shards)",
+        "P2P measures its shards with memoryview, which device arrays refuse.")
+    CUPY_ALLOCATOR = (Feature.CUPY, "cupy.cuda", "set_allocator",
+        "Keep our allocator when cuDF is imported, and notice that import.")
+    CUPY_WHERE = Feature.CUPY, "cupy", "where", "Take the 0-d NumPy arrays that xarray passes."
+    CUDF_SPILL_ON_DEMAND = (Feature.CUDF, "cudf.core.buffer.spill_manager",
+        "set_spill_on_demand_globally", "cuDF cannot stack its callback on ours, which calls it.")
+    CLIENT_GRAPHS = (Feature.GRAPHS, "distributed:Client", "_graph_to_futures",
+        "Send a graph's device arrays in a form that needs no CuPy. A worker undoes its own patch.")
+    COMPUTE_META = (Feature.METAS, "dask.array.utils", "compute_meta(func, *dtype, *)",
+        "Work out a meta with NumPy where the device refuses a step.")
+    META_FROM_ARRAY = Feature.METAS, "dask.array.utils", "meta_from_array", "As for COMPUTE_META."
+    INFER_DTYPE = Feature.METAS, "dask.array.core", "apply_infer_dtype", "The same, for a dtype."
+    PARTIAL_REDUCE = (Feature.METAS, "dask.array._reductions_generic", "partial_reduce",
+        "Build the graph from NumPy metas if the function refuses device metas.")
+    BINCOUNT = Feature.METAS, "dask.array.routines", "bincount", "As for PARTIAL_REDUCE."
+    SEARCHSORTED = Feature.METAS, "dask.array.routines", "searchsorted", "As for PARTIAL_REDUCE."
+    UNIQUE = Feature.METAS, "dask.array.routines", "unique", "As for PARTIAL_REDUCE."
+    PARALLEL_SCAN = (Feature.METAS, "dask.array.reductions",
+        "prefixscan_blelloch(func, preop, binop, x*)", "Keep the meta through flox's scans.")
+    CONCATENATE = (Feature.METAS, "dask.array.core", "concatenate(seq*)",
+        "Upload the host arrays among the members. concatenate_lookup could mend only the meta.")
+    STACK = Feature.METAS, "dask.array.core", "stack(seq*)", "Upload the host members."
+    TO_NUMPY = (Feature.NUMPY, "dask.array.core:Array", "__array__",
+        "Download the chunks for numpy.asarray, and so for xarray's values and plots.")
+    ASSIGN = (Feature.NUMPY, "dask.array.core:Array", "__setitem__",
+        "Refuse to assign masked values to a device array.")
+    LOCAL_TASKS = (Feature.LOCAL, "dask.local", "execute_task(key, task_info, dumps, loads*)",
+        "Run every task step by step. A Callback misses nested and concurrent computations.")
+    XARRAY_VALUES = (Feature.XARRAY, "xarray.core.variable", "_as_array_or_item",
+        "Download a computed variable for its values.")
+    XARRAY_WRITES = (Feature.XARRAY, "xarray.backends.common:ArrayWriter", "add",
+        "Download a computed variable for a file.")
+    IMAGE_FILTERS = (Feature.DASK_IMAGE, "dask_image.dispatch._dispatcher:Dispatcher", "__call__",
+        "Put cupyx's filters in a graph by name, so that a scheduler without CuPy can load it.")
+    IMAGE_WEIGHTS = (Feature.DASK_IMAGE, "dask_image.dispatch._utils",
+        "check_arraytypes_compatible", "Accept NumPy weights for an image on the device.")
+    FRAME_FROM_ARRAY = (Feature.COLUMNS, "dask.dataframe.io.io",
+        "from_dask_array(x, columns, index, meta)", "Download arrays, and match shuffled rows.")
+    ASSIGN_COLUMNS = (Feature.COLUMNS, "dask.dataframe:DataFrame", "assign",
+        "Keep a Parquet frame's partitions. The results of to_host need it, so host arrays get it.")
+    RANDOM_CHOICE = (Feature.CHOICE, "dask.array:random.RandomState", "choice",
+        "Draw with NumPy and upload, since Dask's tasks for this method forget their backend.")
+    FLOX_AGGREGATE = (Feature.FLOX, "flox.aggregations", "generic_aggregate(group_idx, array, *)",
+        "Reduce groups in a kernel. Each of flox's engines refuses a device chunk.")
+    FLOX_COMBINE = (Feature.FLOX_MERGES, "flox.dask", "_simple_combine(x_chunk, agg, axis*)",
+        "Add up the groups' partial results in one kernel.")
+    CORRELATE_1D = (Feature.SCIPY, "scipy.ndimage._filters",
+        "correlate1d(input, weights, axis, output, mode, cval, origin)", "Compile a filter's pass.")
+    LABEL = (Feature.SCIPY, "scipy.ndimage._measurements", "label(input, structure, output)",
+        "Label a mask by its runs.")
+    DASHBOARD_START = (Feature.DASHBOARD, "distributed:Scheduler", "start_http_server",
+        "Add the page. Schedulers without this package could inherit a module in http.routes.")
+    STARTUP_PLUGINS = (Feature.PRELOAD, "Worker", "_pending_plugins",
+        "Set the plugin up after dask-cuda's plugins. plugin_add in a preload runs before them.")
+    P2P_WRITE = (Feature.POD_DISK, "distributed.shuffle._disk:DiskShardsBuffer",
+        "_write_frames(self, frames, id)", "Keep shuffles and spills together within the volume.")
+    P2P_CLOSE = (Feature.POD_DISK, "distributed.shuffle._disk:DiskShardsBuffer", "close(self)",
+        "Give a finished shuffle's share of the volume back to spills.")
+    NANNY_FAREWELL = (Feature.POD_RESTARTS, "Nanny.handlers", "close_gracefully",
+        "Start another worker when one closes by itself.")
+    UCX_LISTENER_START = (Feature.UCX_LISTENERS, f"{_UCXX}:UCXXListener", "start(self)",
+        "Hold the listener to the address that it was given.")
+    UCX_LISTENER_STOP = (Feature.UCX_LISTENERS, f"{_UCXX}:UCXXListener", "stop(self)",
+        "Keep the listener for a while, or UCX uses freed memory if a peer is connecting.")
+    UCX_HANDSHAKE = (Feature.UCX_HANDSHAKES, "ucxx._lib_async.exchange_peer_info",
+        "exchange_peer_info(endpoint*)", "Keep UCX from writing to an abandoned buffer.")
+    CLUSTER_STATUS_CLOSE = (Feature.UCX_CLOSING, "Cluster._watch_worker_status_comm", "close",
+        "End the read that would keep the cluster from closing. The patch goes with the cluster.")
+    # Only the simulated backend uses these two.
+    SCIPY_LINALG = (Feature.SIMULATED_LINALG, "dask.array.utils", "scipy_linalg_safe(func_name, *)",
+        "Solve with simulated arrays where Dask would turn to cupyx. A worker undoes its own.")
+    XARRAY_TO_NUMPY = (Feature.SIMULATED_XARRAY, "xarray.namedarray.pycompat", "to_numpy(data*)",
+        "Download a simulated array where xarray would download CuPy's.")
+    # fmt: on
 
-    def __init__(self, path: str, attribute: str) -> None:
-        self.path = path
-        self.attribute = attribute
+    def __init__(self, feature: Feature, path: str, target: str, reason: str) -> None:
+        self.feature, self.path, self.reason = feature, path, reason
+        self.attribute, _, self.parameters = target.removesuffix(")").partition("(")
 
     def owner(self, root: Any = None) -> Any:
-        if root is None:
-            return importlib.import_module(self.path)
-        for step in self.path.split(".")[1:]:
-            root = _read(root, step)
-        return root
+        """*root* is the worker, nanny or cluster at which the owner's path starts, if it does."""
+        return _resolve(self.path, root)
 
     def get(self, root: Any = None) -> Any:
         return _read(self.owner(root), self.attribute)
@@ -150,9 +273,8 @@ class Patch(Enum):
         setattr(self.owner(root), self.attribute, value)
 
     def replace(self, undo: ExitStack, value: object, root: Any = None) -> None:
-        """Set it until *undo* closes."""
-        owner = self.owner(root)
-        put(undo, _entries_of(owner), self.attribute, value)
+        """Set the attribute until *undo* closes."""
+        put(undo, _entries_of(self.owner(root)), self.attribute, value)
 
     def wrap(
         self,
@@ -164,7 +286,8 @@ class Patch(Enum):
     ) -> None:
         """Until *undo* closes, have each call go to ``wrapper(original, ...)``.
 
-        Whoever has looked the name up by then reaches *wrapper* until *defer* makes its call.
+        A caller that looked the name up earlier still reaches *wrapper* after that, until
+        *defer* runs the callback that it is given.
         """
         original = self.get(root)
         target = [functools.partial(wrapper, original)]
@@ -178,9 +301,9 @@ class Patch(Enum):
         undo.callback(defer, target.__setitem__, 0, original)
 
     def wrap_everywhere(self, undo: ExitStack, wrapper: Callable[..., Any]) -> None:
-        """Like `wrap`, and also for whoever has imported the function by name, at any time.
+        """Like `wrap`, but it also reaches the modules that import the function by name.
 
-        The function object itself is changed, so that the order of imports cannot matter.
+        The function's own code is exchanged, so the order of imports does not matter.
         """
         func = self.get()
         if type(func) is not FunctionType or func.__closure__:
@@ -196,11 +319,15 @@ class Patch(Enum):
         undo.callback(setattr, func, "__kwdefaults__", keywords)
         func.__kwdefaults__ = {**(keywords or {}), _TARGET: functools.partial(wrapper, original)}
         undo.callback(setattr, func, "__code__", code)
-        func.__code__ = _redirected.__code__
+        func.__code__ = (_awaited if inspect.iscoroutinefunction(func) else _redirected).__code__
 
 
 def _redirected(*args: Any, _devbuf_target: Any, **kwargs: Any) -> Any:
     return _devbuf_target(*args, **kwargs)
+
+
+async def _awaited(*args: Any, _devbuf_target: Any, **kwargs: Any) -> Any:
+    return await _devbuf_target(*args, **kwargs)
 
 
 _THIS_FILE = _redirected.__code__.co_filename
@@ -232,7 +359,7 @@ def put(undo: ExitStack, mapping: dict[Any, Any], key: object, value: object) ->
 
 
 class _ClassEntries:
-    """The attributes of a class as a mapping, since its own cannot be written to."""
+    """The attributes of a class as a mapping, since the class's ``__dict__`` is read-only."""
 
     def __init__(self, owner: type) -> None:
         self.get = vars(owner).get
@@ -253,3 +380,35 @@ def _entries_of(owner: Any) -> Any:
 
 def _read(owner: Any, name: str) -> Any:
     return owner[name] if isinstance(owner, dict) else getattr(owner, name)
+
+
+def _resolve(path: str, root: Any) -> Any:
+    if path[0].isupper():
+        return functools.reduce(_read, path.split(".")[1:], root)
+    return pkgutil.resolve_name(path if ":" in path else f"{path}:")
+
+
+def _is_installed(library: str) -> bool:
+    """A user's own module that has taken the name does not count, since it is no package."""
+    try:
+        return hasattr(importlib.import_module(library), "__path__")
+    except (ImportError, AttributeError):
+        return False
+
+
+def _with_version(library: str) -> str:
+    version = getattr(sys.modules[library], "__version__", "(version unknown)")
+    with suppress(ImportError):
+        version = importlib.metadata.version(library)
+    return f"{library} {version}"
+
+
+def _takes(func: Any, pattern: str) -> bool:
+    """Whether the parameters of *func* match *pattern*. Another plugin's wrapper matches any."""
+    if not pattern:
+        return True
+    try:
+        signature = inspect.signature(func)
+    except (TypeError, ValueError):
+        return False
+    return str(signature).startswith("(*") or fnmatchcase(", ".join(signature.parameters), pattern)

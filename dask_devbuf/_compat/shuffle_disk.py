@@ -11,16 +11,15 @@ from typing import Any
 
 from dask.utils import format_bytes
 from distributed import Worker
-from distributed.shuffle._disk import DiskShardsBuffer
 from distributed.utils import nbytes
 
-from dask_devbuf._compat.patches import Patch
+from dask_devbuf._compat.patches import Feature, Patch
 
 logger = logging.getLogger(__name__)
 
 
 class SharedDisk:
-    """For a process with one worker. P2P writes on its event loop."""
+    """Shares ``max-spill`` out in a process with one worker, on whose event loop P2P writes."""
 
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
@@ -28,9 +27,9 @@ class SharedDisk:
         self._written: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
     def enforce(self, undo: ExitStack) -> None:
-        if self._limit:
-            Patch.P2P_WRITE.wrap(undo, self._write, DiskShardsBuffer)
-            Patch.P2P_CLOSE.wrap(undo, self._close, DiskShardsBuffer)
+        if self._limit and Feature.POD_DISK.is_on():
+            Patch.P2P_WRITE.wrap(undo, self._write)
+            Patch.P2P_CLOSE.wrap(undo, self._close)
 
     def _write(
         self, write: Callable[..., None], buffer: Any, frames: Iterable[Any], name: str

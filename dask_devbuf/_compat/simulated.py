@@ -1,4 +1,4 @@
-"""Gives the simulated array what other libraries keep for CuPy's by name."""
+"""Patches for the simulated backend only, where other libraries test for CuPy by name."""
 
 from __future__ import annotations
 
@@ -6,31 +6,30 @@ import functools
 import importlib
 from collections.abc import Callable
 from contextlib import ExitStack
-from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
 from dask import is_dask_collection
 
 from dask_devbuf._backends.simulated.array import OnDevice, SimulatedArray
-from dask_devbuf._compat.patches import Patch
+from dask_devbuf._compat.patches import Feature, Patch
 
 
 @functools.cache
 def patch_for_graphs() -> None:
-    """For a process that builds graphs of simulated arrays. This is never undone."""
+    """Patch a process that builds graphs of simulated arrays. This is never undone."""
     lasting = ExitStack()
     patch_scipy_linalg(lasting)
-    if find_spec("xarray"):
+    if Feature.SIMULATED_XARRAY.is_on():
         Patch.XARRAY_TO_NUMPY.wrap_everywhere(lasting, _to_numpy)
-    # A user's own module can have that name.
-    if (spec := find_spec("dask_image")) and spec.submodule_search_locations:
+    if Feature.SIMULATED_IMAGES.is_on():
         _register_image_filters()
 
 
 def patch_scipy_linalg(undo: ExitStack) -> None:
-    """Dask takes these functions from cupyx."""
-    Patch.SCIPY_LINALG.wrap(undo, _scipy_linalg)
+    """Have Dask use SciPy's solvers on simulated arrays, as it uses cupyx's on CuPy's."""
+    if Feature.SIMULATED_LINALG.is_on():
+        Patch.SCIPY_LINALG.wrap(undo, _scipy_linalg)
 
 
 def _scipy_linalg(stock: Callable[..., Any], name: str, *args: Any, **kwargs: Any) -> Any:
@@ -40,7 +39,7 @@ def _scipy_linalg(stock: Callable[..., Any], name: str, *args: Any, **kwargs: An
 
 
 def _register_image_filters() -> None:
-    """dask-image takes its filters from cupyx."""
+    """Have dask-image use SciPy's filters on simulated arrays, as it uses cupyx's on CuPy's."""
     for name in ("ndfilters", "ndinterp", "ndmorph"):
         module = importlib.import_module(f"dask_image.dispatch._dispatch_{name}")
         for dispatcher in vars(module).values():
@@ -56,7 +55,7 @@ def _image_filter(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 def _to_numpy(stock: Callable[..., Any], data: Any, **options: Any) -> Any:
-    """xarray calls ``get`` on CuPy's arrays where it needs NumPy's."""
+    """Download a simulated array, as xarray downloads a CuPy array with ``get``."""
     if is_dask_collection(data):
         data = data.compute(**options)
     return data.get() if isinstance(data, SimulatedArray) else stock(data, **options)

@@ -9,22 +9,17 @@ import functools
 import sys
 import threading
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from types import MappingProxyType
 from typing import Any
 
-from dask_devbuf._compat.patches import Patch
+from dask_devbuf._compat.patches import Feature, Patch
 
 #: A handler is given the library's own function, and then its arguments.
 Handlers = Mapping[Patch, Callable[..., Any]]
 
-#: For each, a module of its library and a name which that has once it is fully imported.
-_WAITING = {
-    Patch.FLOX_AGGREGATE: ("flox", "groupby_reduce"),
-    Patch.FLOX_COMBINE: ("flox.dask", "_unify_chunks"),
-    Patch.CORRELATE_1D: ("scipy.ndimage", "gaussian_filter"),
-    Patch.LABEL: ("scipy.ndimage", "label"),
-}
+#: The features that are still to be applied, and the module whose import each waits for.
+_WAITING = {Feature.FLOX: "flox", Feature.FLOX_MERGES: "flox.dask", Feature.SCIPY: "scipy.ndimage"}
 
 
 class _Running(threading.local):
@@ -36,21 +31,21 @@ _lock = threading.Lock()
 
 
 def hand_over(handlers: Handlers) -> Handlers:
-    """Give this thread's calls to *handlers*, and return those that it had."""
+    """Route this thread's patched calls to *handlers*, and return its previous handlers."""
     before, _running.handlers = _running.handlers, handlers
     return before
 
 
 def patch_imported_libraries() -> None:
-    """A task that uses a library has imported it by the time that it is run."""
-    for patch, (module, name) in _WAITING.copy().items():
-        if hasattr(sys.modules.get(module), name):
+    """Patch the libraries that have been imported. Unpickling a task imports those it uses."""
+    for feature, name in _WAITING.copy().items():
+        # Python sets `_initializing` while a thread is still importing the module.
+        if (module := sys.modules.get(name)) and not getattr(module.__spec__, "_initializing", 0):
             with _lock:
-                if patch in _WAITING:
-                    # A release that lacks the name runs as it is.
-                    with suppress(ImportError, AttributeError):
+                if feature in _WAITING and feature.is_on():
+                    for patch in feature.patches():
                         patch.wrap_everywhere(ExitStack(), functools.partial(_call, patch))
-                    del _WAITING[patch]
+                _WAITING.pop(feature, None)
 
 
 def _call(patch: Patch, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -38,7 +38,7 @@ def addresses_of(host: str) -> Addresses | None:
 
 
 def hold(listener: Any, addresses: Addresses, comms: Iterable[Comm] = ()) -> None:
-    """Have a started *listener* serve only *addresses*, also among the *comms* that it has."""
+    """Have a started *listener* serve only *addresses*, and abort its *comms* to any other."""
     listener.on_connection = functools.partial(_admit, listener.on_connection, addresses)
     _drop_other_packets(listener.port, addresses)
     for comm in comms:

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import asyncio
 import functools
-import importlib.util
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any
@@ -18,7 +17,7 @@ from distributed import Nanny, Scheduler, Worker
 from distributed.comm import Comm
 
 from dask_devbuf._compat import ucx_address
-from dask_devbuf._compat.patches import Patch
+from dask_devbuf._compat.patches import Feature, Patch
 
 #: How long closing an endpoint may take, in nanoseconds. It is what UCXX allows itself.
 CLOSE_PERIOD = 10**10
@@ -31,11 +30,11 @@ _lingering: dict[int, Any] = {}
 
 def guard_connections() -> None:
     """Guard the UCX listeners that this process has, and those that it starts from now on."""
-    if importlib.util.find_spec("distributed_ucxx") is None:
+    if not Feature.UCX_LISTENERS.is_on():
         return
+    _guard_listeners()
     module = Patch.UCX_SYNC.owner()
-    _guard_listeners(module.UCXXListener)
-    if module.ucxx is None:
+    if module.ucxx is None:  # UCX has not started.
         return
     _guard_handshakes()
     for server in (*Scheduler._instances, *Nanny._instances, *Worker._instances):
@@ -45,18 +44,20 @@ def guard_connections() -> None:
 
 
 @functools.cache
-def _guard_listeners(listener_class: type) -> None:
-    Patch.UCX_LISTENER_START.wrap(ExitStack(), _start_listener, listener_class)
-    Patch.UCX_LISTENER_STOP.wrap(ExitStack(), _stop_listener, listener_class)
+def _guard_listeners() -> None:
+    Patch.UCX_LISTENER_START.wrap(ExitStack(), _start_listener)
+    Patch.UCX_LISTENER_STOP.wrap(ExitStack(), _stop_listener)
 
 
 @functools.cache
 def _guard_handshakes() -> None:
-    """Call this only once UCX has started, because it reads its settings as it is imported."""
-    Patch.UCX_HANDSHAKE.wrap_everywhere(ExitStack(), _shake_hands)
+    """Call this only once UCX has started, because importing ucxx fixes its settings."""
+    if Feature.UCX_HANDSHAKES.is_on():
+        Patch.UCX_HANDSHAKE.wrap_everywhere(ExitStack(), _shake_hands)
 
 
 def _hold_late(server: Any, listener: Any) -> None:
+    """Hold to its address a listener that started before the guards were applied."""
     if listener.ucxx_server is None or ucx_address.is_held(listener):
         return
     if addresses := ucx_address.addresses_of(listener.ip):
@@ -68,7 +69,7 @@ async def _shake_hands(shake: Callable[..., Any], endpoint: Any, *args: Any, **k
     try:
         return await shake(endpoint, *args, **kwargs)
     except (asyncio.CancelledError, TimeoutError):
-        # Only closing ends the receive. Until then, the error's traceback keeps its buffer.
+        # Only closing the endpoint ends the receive, whose buffer the traceback keeps until then.
         endpoint.close_blocking(period=CLOSE_PERIOD, max_attempts=1)
         raise
 

@@ -1,4 +1,4 @@
-"""What the plugin needs of UCXX that has no public name. tests/compat pins each."""
+"""The plugin's uses of UCXX's private names, other than patches. tests/compat pins each."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ import sys
 from ipaddress import IPv4Address, IPv6Address
 from typing import Any
 
-from dask_devbuf._compat.patches import Patch
+from dask_devbuf._compat.patches import Feature, Patch
 
 SCHEMES = ("ucx", "ucxx")
 
-#: Progress on a thread, in place of a spinning loop. UCX's two ways past TCP on one host stay off.
+#: These make UCX progress on a thread, and not by spinning. Shared memory and CMA stay off.
 #: With shared memory, a peer that is killed as it writes blocks the queue for good. With CMA, a
 #: receiver reads whatever the buffer holds after its sender has given up.
 TUNING = {"UCXPY_PROGRESS_MODE": "thread", "UCXPY_ENABLE_PYTHON_FUTURE": "1"}
@@ -31,7 +31,9 @@ def is_ucx(address: str) -> bool:
 
 
 def end_reading_on_close(cluster: Any) -> None:
-    """Closing a comm may leave its read pending, and a cluster waits for that one for ever."""
+    """Cancel the read on a *cluster*'s status comm when that closes, or the cluster hangs."""
+    if not Feature.UCX_CLOSING.is_on(cluster):
+        return
     close = Patch.CLUSTER_STATUS_CLOSE.get(cluster)
     reading = cluster._watch_worker_status_task
 
@@ -58,7 +60,7 @@ def direct_problem(*, needs_cuda: bool) -> str | None:
 
 
 def has_transport(name: str) -> bool:
-    """Whether the running UCX may use that transport."""
+    """Whether the running UCX may use the transport called *name*."""
     return f" {name}/" in Patch.UCX_SYNC.owner().ucxx.get_ucp_context_info()
 
 
@@ -90,7 +92,7 @@ class _EndpointQuery(ctypes.Structure):
 
 
 def transports_of(comm: Any) -> list[str]:
-    """Those that UCX has connected an open *comm* by. UCXX has no call for this."""
+    """The names of the UCX transports of an open *comm*. UCXX has no call for this."""
     entries, size = (_Transport * MOST_LANES)(), ctypes.sizeof(_Transport)
     query = _EndpointQuery(TRANSPORTS_FIELD, transports=entries, count=MOST_LANES, entry_size=size)
     if not _ask(comm, query):
@@ -113,7 +115,7 @@ def local_address_of(comm: Any) -> IPv4Address | IPv6Address | None:
 def _ask(comm: Any, query: _EndpointQuery) -> bool:
     """Have UCX fill *query* in, and return whether it has."""
     endpoint = ctypes.c_void_p(comm.ep.ucp_endpoint)
-    # Its status is one byte.
+    # ucp_ep_query returns a status of one byte, which is 0 for success.
     return bool(endpoint) and not _libucp().ucp_ep_query(endpoint, ctypes.byref(query)) % 256
 
 

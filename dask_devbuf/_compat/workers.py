@@ -10,8 +10,8 @@ from distributed import Client
 def list_workers(client: Client) -> dict[str, Any]:
     """What ``scheduler_info`` says of each worker, by address.
 
-    In Dask 2026.7.1 that method gives an attribute, which a timer may just have overwritten
-    with an answer that lists no workers.
+    In Dask 2026.7.1, ``scheduler_info`` returns a cached answer, which a timer may just have
+    replaced with one that lists no workers.
     """
     assert client.scheduler is not None
     workers: dict[str, Any] = client.sync(client.scheduler.identity, n_workers=-1)["workers"]

@@ -4,5 +4,5 @@ from typing import Any
 
 
 def held_by(variable: Any) -> Any:
-    """What holds a variable's values. Unlike its ``data``, this reads no file."""
+    """The array or lazy wrapper behind *variable*. Unlike its ``data``, this reads no file."""
     return variable._data

@@ -1,4 +1,4 @@
-"""Takes up renewed certificates. Dask reads its own once, and would fail when they expire."""
+"""Reloads renewed certificates. Dask reads them once, and would fail when they expire."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ POLL_SECONDS = 5
 
 
 class CertificateWatch:
-    """Open connections go on as they are, and new ones use what the files hold now."""
+    """Polls a server's certificate files. Only new connections use a renewed certificate."""
 
     def __init__(self, server: Any, role: str) -> None:
         self._server = server
@@ -32,7 +32,7 @@ class CertificateWatch:
             callback.start()
 
     def _read(self) -> list[bytes] | None:
-        """None without TLS, or if Dask was given the certificates as text."""
+        """The files' contents; None without TLS, or if Dask was given certificates as text."""
         try:
             return [Path(name or "").read_bytes() for name in (self._authority, self._certificate)]
         except OSError:
@@ -42,7 +42,7 @@ class CertificateWatch:
         if (found := self._read()) in (None, self._loaded):
             return
         try:
-            # A context that has taken a certificate and then refused its key would have neither.
+            # Try a spare context first: one that refuses the new key loses its old pair too.
             for context in (ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), *self._contexts()):
                 context.load_cert_chain(self._certificate, self._key)
                 context.load_verify_locations(self._authority)

@@ -20,7 +20,7 @@ from dask_devbuf._worker.plugin import DevbufPlugin
 PRELOAD = "dask_devbuf.preload"
 UCX_PRELOAD = "dask_devbuf._deploy.ucx_preload"
 NET_DEVICES = "UCX_NET_DEVICES"
-#: With one of these, dask-cuda takes UCX.
+#: Each of these options makes dask-cuda choose UCX.
 IMPLY_UCX = ("enable_nvlink", "enable_infiniband", "enable_tcp_over_ucx")
 
 #: Whether the value of `NET_DEVICES` was put there for a cluster, and not by the user.
@@ -96,7 +96,7 @@ def _cuda_cluster(options: dict[str, Any]) -> LocalCluster:
 
 
 def _tune_ucx(*, loopback: bool) -> None:
-    """The scheduler and the client read these here; the workers inherit them."""
+    """Set UCX's environment variables for the scheduler and the client. Workers inherit them."""
     global _loopback_is_ours
     if importlib.util.find_spec("distributed_ucxx") is None:
         raise ValueError("protocol='ucx' needs distributed-ucxx: install the extra cu12 or cu13")

@@ -1,4 +1,4 @@
-"""Says so when a cluster's GPUs have NVLink, and its transfers cannot use it."""
+"""Warns when a cluster's GPUs have NVLink, and its transfers cannot use it."""
 
 from __future__ import annotations
 
@@ -26,7 +26,8 @@ def warn_if_unused(client: Client) -> None:
 
 
 def _gpu_and_obstacle(dask_worker: Worker) -> tuple[str | None, str | None]:
-    agent = agents[dask_worker.address]
+    if (agent := agents.get(dask_worker.address)) is None:
+        return None, None
     obstacle = None
     if not agent.route.direct:
         obstacle = agent.route.reason

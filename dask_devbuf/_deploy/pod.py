@@ -1,4 +1,4 @@
-"""What a worker does otherwise in a Pod of the Helm chart."""
+"""Keeps the workers in a Pod of the Helm chart running until the Pod is told to stop."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 
 from distributed import Nanny
 
-from dask_devbuf._compat.patches import Patch
+from dask_devbuf._compat.patches import Feature, Patch
 
 #: The chart sets this to a folder that all the processes of a worker Pod share.
 FOLDER = "DEVBUF_POD_FOLDER"
@@ -33,7 +33,7 @@ def note_stopping() -> None:
 
 
 def keep_worker(nanny: Nanny) -> None:
-    """Have the Pod get this nanny's worker back, however it is lost.
+    """Have this nanny's worker replaced, whatever makes it end.
 
     Kubernetes restarts a container once all its nannies have ended. Until then, a GPU whose nanny
     has ended would stand idle.
@@ -41,18 +41,19 @@ def keep_worker(nanny: Nanny) -> None:
     # The folder outlives a restart of the container.
     _sign_of_stopping().unlink(missing_ok=True)
     _nannies.append(nanny)
-    Patch.NANNY_FAREWELL.wrap(ExitStack(), _end_only_if_stopping, nanny)
+    if Feature.POD_RESTARTS.is_on(nanny):
+        Patch.NANNY_FAREWELL.wrap(ExitStack(), _end_only_if_stopping, nanny)
     nanny.loop.add_callback(_close_other_nannies, nanny)
 
 
 def _end_only_if_stopping(end: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    """A closing worker asks its nanny to end too. One that is not asked starts another worker."""
+    """Drop a closing worker's request that its nanny end too, so the nanny starts another."""
     if _sign_of_stopping().exists():
         end(*args, **kwargs)
 
 
 async def _close_other_nannies(nanny: Nanny) -> None:
-    """If a nanny ends all the same, as when its worker cannot start, the container starts anew."""
+    """If *nanny* ends anyway, as when its worker cannot start, make the container restart."""
     await nanny.finished()
     if not _sign_of_stopping().exists():
         for other in _nannies:

@@ -20,7 +20,7 @@ _requests: set[asyncio.Task[None]] = set()
 
 
 def guard_peers(agent: Agent) -> None:
-    """Ask in the background, since a worker may start before its scheduler does."""
+    """Send the requests in the background, since a worker may start before its scheduler."""
     worker = agent.worker
     peers = {}
     if is_ucx(nanny := str(worker.nanny)):

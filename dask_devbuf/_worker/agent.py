@@ -16,7 +16,7 @@ from dask_devbuf._accounting import MemAlloc
 from dask_devbuf._backends import malloc
 from dask_devbuf._compat import ucxx
 from dask_devbuf._compat.distributed import is_starting, put_metric
-from dask_devbuf._compat.patches import Patch, put
+from dask_devbuf._compat.patches import Feature, Patch, put
 from dask_devbuf._device.context import DeviceContext
 from dask_devbuf._device.device import Device
 from dask_devbuf._device.limits import choose_limits
@@ -54,17 +54,17 @@ ANNOUNCED = "devbuf-pool"
 
 #: By worker address.
 agents: dict[str, Agent] = {}
-#: What the layers above add to each agent once it has started.
+#: Functions from higher layers, such as the metrics', that are called with each started agent.
 extensions: list[Callable[[Agent], None]] = []
 
 
 class Agent:
-    """Use it on the worker's event loop only."""
+    """Owns the plugin's parts on one worker. Use it on the worker's event loop only."""
 
     options: Options
     process: Process
     device: Device
-    #: It is slow to ask CUDA for.
+    #: Cached, because asking CUDA for the name is slow.
     device_name: str
     threads: TaskThreads
     fuser: Fuser
@@ -102,7 +102,7 @@ class Agent:
         usable = headroom.usable_memory(host_memory, idle)
         limits = choose_limits(options, capacity, host_memory, sharers, usable)
 
-        # Nothing is awaited in this part, so no task or request sees only some of it.
+        # Nothing is awaited in this part, so no task or request sees a half-finished set-up.
         whole = capacity[1] if capacity else MEMORY_LIMIT
         process.join(undo, options, limits, whole, worker.state.nthreads)
         process.faults.watch(undo, worker)
@@ -121,7 +121,8 @@ class Agent:
         self.pace = Pace(self.timesheet, self.traffic, self.store, self.spiller)
         self._start_executor(usable)
         self._start_transfers()
-        Patch.PROCESS_MEMORY.wrap(undo, self._process_memory, worker)
+        if Feature.TRIMMING.is_on(worker):
+            Patch.PROCESS_MEMORY.wrap(undo, self._process_memory, worker)
 
         if device.pool.stats().in_use > device.pool.limit:
             await off_loop(fit_under_limit, process, self.spiller.spill_one)
@@ -157,7 +158,7 @@ class Agent:
         put(undo, worker.handlers, messages.FAIL, messages.fail)
 
     def _process_memory(self, measure: Callable[[], int]) -> int:
-        """Give idle memory back before Dask would spill or pause on account of it."""
+        """Measure the process's memory, first freeing what is idle if Dask would spill or pause."""
         used, manager = measure(), self.worker.memory_manager
         shares = (
             manager.memory_target_fraction,

@@ -1,4 +1,13 @@
-"""Admits a worker's tasks, brings their inputs back, and runs each on its thread's queue."""
+"""Admits a worker's tasks, brings their inputs back, and runs each on its thread's queue.
+
+`Executor` wraps ``Worker.execute``. For ``client.submit(f, x)``, where ``x`` has been spilled::
+
+    _admit        waits until the pool is likely to hold x, and what f allocates
+    _bring_back   uploads x, which stays in the pool until the task ends
+    _attempt      swaps the task's run_spec for an `Attempt`, and calls Dask's own execute
+
+If ``f`` gives up its memory to end a deadlock, `_run_to_its_end` repeats those steps.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +27,7 @@ from distributed import Worker
 from distributed.worker_state_machine import ExecuteFailureEvent, RescheduleEvent, TaskState
 
 from dask_devbuf._compat.distributed import runs_in_a_thread
-from dask_devbuf._compat.patches import Patch
+from dask_devbuf._compat.patches import Feature, Patch
 from dask_devbuf._device.block import Account
 from dask_devbuf._device.pool import current_payer
 from dask_devbuf._fusion.fuser import Fuser
@@ -47,7 +56,7 @@ logger = logging.getLogger(__name__)
 
 
 class Executor:
-    """Use it on the worker's event loop only."""
+    """Runs one worker's tasks and actors' methods. Use it on the worker's event loop only."""
 
     def __init__(
         self,
@@ -60,7 +69,7 @@ class Executor:
         *,
         rerun: bool,
     ) -> None:
-        #: By task prefix.
+        #: How many tasks have run again, by task prefix.
         self.reruns: Counter[str] = Counter()
         self._worker = worker
         self._process = process
@@ -76,15 +85,16 @@ class Executor:
         self._holders = process.tasks.setdefault(worker, {})
 
     def attach(self, undo: ExitStack) -> None:
-        # Dask looks this up one turn of the loop before it calls it. If the plugin is replaced
-        # in between, the task would otherwise run under neither.
+        # Dask looks `execute` up one turn of the loop before it calls it. Without `defer`, a task
+        # would run with no plugin if the plugin were replaced in between.
         next_turn = asyncio.get_running_loop().call_soon
         Patch.EXECUTE.wrap(undo, self._execute, self._worker, defer=next_turn)
-        Patch.ACTOR_CALLS.replace(undo, self._call_actor, self._worker)
-        Patch.ACTOR_THREAD.wrap(undo, self._submit_for_actor, self._worker)
+        if Feature.ACTORS.is_on(self._worker):
+            Patch.ACTOR_CALLS.replace(undo, self._call_actor, self._worker)
+            Patch.ACTOR_THREAD.wrap(undo, self._submit_for_actor, self._worker)
 
     def notice(self, key: Key) -> None:
-        """A task of this name may have seceded, or have been cancelled."""
+        """Tell the arbiter that the task *key* may have seceded, or have been cancelled."""
         if (holder := self._holders.get(key)) and (task := self._worker.state.tasks.get(key)):
             holder.seceded = "long-running" in (task.state, task.previous)
             if holder.seceded:
@@ -106,30 +116,25 @@ class Executor:
     async def _run_to_its_end(
         self, execute: Any, task: TaskState, stimulus_id: str
     ) -> tuple[Holder, Any]:
-        """The holder of its last run, and Dask's event for how that ended."""
+        """Run *task* until it does not give up. Returns its last holder, and Dask's event."""
         key = task.key
         inputs = self._store.device_bytes(dep.key for dep in task.dependencies)
         all_bytes = sum(dep.nbytes or 0 for dep in task.dependencies)
         demand = self._demands.of(key, task.run_spec, all_bytes)
-        admission = Admission(
-            inputs,
-            always_ends=type(key) is tuple,
-            ran_during_fault=SUSPECT in (task.annotations or {}),
-        )
+        is_suspect = SUSPECT in (task.annotations or {})
+        admission = Admission(inputs, always_ends=type(key) is tuple, ran_during_fault=is_suspect)
+        lazy_from = self._arbiter.pool.limit * policy.LAZY_INPUTS_FROM
+        if inputs and all_bytes > lazy_from and can_load_lazily(task.run_spec):
+            admission.inputs, admission.deferred = {}, tuple(inputs)
+            admission.expected = int(lazy_from) + 1
         holder = Holder(key, is_task=True, admission=admission, rerun=RerunState(obstacle=None))
-        limit = self._arbiter.pool.limit
-        if (
-            inputs
-            and all_bytes > limit * policy.LAZY_INPUTS_FROM
-            and can_load_lazily(task.run_spec)
-        ):
-            holder.admission.inputs, holder.admission.deferred = {}, tuple(inputs)
-            holder.admission.expected = int(limit * policy.LAZY_INPUTS_FROM) + 1
+        faults = self._process.faults
         while True:
             self._holders[key] = holder
             try:
                 event = await self._run(execute, task, holder, demand, all_bytes, stimulus_id)
-                await self._conclude(holder, event)
+                if isinstance(event, ExecuteFailureEvent) and await faults.has_struck():
+                    await faults.hold_unless_blamed(self._worker, key)
             finally:
                 del self._holders[key]
             if not holder.rerun.gave_up:
@@ -140,11 +145,6 @@ class Executor:
             if holder.rerun.fragmented:
                 await off_loop(self._arbiter.clear_device)
             holder = holder.next_run()
-
-    async def _conclude(self, holder: Holder, event: Any) -> None:
-        faults = self._process.faults
-        if isinstance(event, ExecuteFailureEvent) and await faults.has_struck():
-            await faults.hold_unless_blamed(self._worker, holder.name)
 
     async def _run(
         self,
@@ -157,18 +157,19 @@ class Executor:
     ) -> Any:
         if not await self._admit(task, holder, demand):
             return RescheduleEvent(key=task.key, stimulus_id=stimulus_id)
+        inputs, rerun = holder.admission.inputs, holder.rerun
         current_payer.set(holder)
-        self._store.pin(holder.admission.inputs)
-        if holder.admission.inputs:
-            holder.memory.recount = partial(self._store.recount, holder.admission.inputs)
+        self._store.pin(inputs)
+        if inputs:
+            holder.memory.recount = partial(self._store.recount, inputs)
         try:
             needs_checksum = partial(self._needs_checksum, holder, demand, all_bytes)
             return await self._attempt(execute, task, holder, needs_checksum, stimulus_id)
         finally:
-            if holder.rerun.started:
-                demand.record(max(holder.account.peak, holder.rerun.needed))
-            demand.has_deadlocked |= holder.rerun.needed > 0
-            if holder.rerun.gave_up or not (holder.account.held or holder.admission.inputs):
+            if rerun.started:
+                demand.record(max(holder.account.peak, rerun.needed))
+            demand.has_deadlocked |= rerun.needed > 0
+            if rerun.gave_up or not (holder.account.held or inputs):
                 self._release(holder)
             else:
                 # Dask's own callback comes first, and stores the result, which can then spill.
@@ -184,7 +185,8 @@ class Executor:
 
     async def _admit(self, task: TaskState, holder: Holder, demand: Demand) -> bool:
         """Wait until the task is likely to fit. False if it is cancelled before that."""
-        loop, least, changed = asyncio.get_running_loop(), holder.admission.expected, None
+        admission = holder.admission
+        loop, least, changed = asyncio.get_running_loop(), admission.expected, None
 
         def wake() -> None:
             if changed and not loop.is_closed():
@@ -193,16 +195,10 @@ class Executor:
         try:
             while task.state != "cancelled":
                 if (peak := demand.peak) is None:
-                    peak = policy.FIRST_GUESS * sum(holder.admission.inputs.values())
-                holder.admission.expected, holder.admission.cautious = (
-                    max(peak, least),
-                    demand.has_deadlocked,
-                )
-                if holder.admission.ran_during_fault:
-                    holder.admission.expected, holder.admission.cautious = (
-                        self._arbiter.pool.limit,
-                        True,
-                    )
+                    peak = policy.FIRST_GUESS * sum(admission.inputs.values())
+                admission.expected, admission.cautious = max(peak, least), demand.has_deadlocked
+                if admission.ran_during_fault:
+                    admission.expected, admission.cautious = self._arbiter.pool.limit, True
                 if (wait := self._arbiter.try_start(holder, wake)) is None:
                     return True
                 if changed is None:
@@ -223,17 +219,16 @@ class Executor:
         peak, threads, arbiter = demand.peak, self._process.threads, self._arbiter
         if not self._rerun:
             return False
+        inputs = holder.admission.inputs
         has_company = threads > 1 or arbiter.has_holders_beside(holder)
         # The name of a task that was submitted by hand says little of what it will allocate.
-        is_uncertain = peak is None or (
-            bool(holder.admission.inputs) and not holder.admission.always_ends
-        )
+        is_uncertain = peak is None or (bool(inputs) and not holder.admission.always_ends)
         is_cheap = all_bytes <= policy.CHEAP_CHECKSUM
         if is_uncertain and is_cheap and (has_company or arbiter.excess_of_views(holder) > 0):
             return True
         if peak is None:
-            peak = policy.FIRST_GUESS * all_bytes if has_company or holder.admission.inputs else 0
-        needed = threads * (peak + sum(holder.admission.inputs.values()))
+            peak = policy.FIRST_GUESS * all_bytes if has_company or inputs else 0
+        needed = threads * (peak + sum(inputs.values()))
         return peak > 0 and needed > arbiter.pool.limit * policy.PRESSURE_SHARE
 
     async def _attempt(
@@ -244,9 +239,10 @@ class Executor:
         needs_checksum: Callable[[], bool],
         stimulus_id: str,
     ) -> Any:
-        worker, spec = self._worker, Patch.RUN_SPEC.get(task)
+        worker, admission = self._worker, holder.admission
+        spec: Any = task.run_spec
         try:
-            if holder.admission.inputs:
+            if admission.inputs:
                 await self._bring_back(holder)
             loaded = await self._threads.call(spec.load) if type(spec) is UnloadedTask else spec
             # The task may have been cancelled while it waited, and its inputs dropped.
@@ -260,18 +256,16 @@ class Executor:
             return ExecuteFailureEvent.from_exception(
                 error, key=task.key, run_id=task.run_id, stimulus_id=stimulus_id
             )
-        if attempt:
-            loaded = attempt
-        token = withheld.set(
-            {*holder.admission.inputs, *holder.admission.deferred} if attempt else ()
-        )
-        Patch.RUN_SPEC.set(loaded, task)
+        token = withheld.set({*admission.inputs, *admission.deferred} if attempt else ())
+        # This is `Patch.RUN_SPEC`, applied by hand because it is done for every task.
+        runnable: Any = attempt or loaded
+        task.run_spec = runnable
         try:
             return await execute(task.key, stimulus_id=stimulus_id)
         finally:
             withheld.reset(token)
-            if task.run_spec is loaded:
-                Patch.RUN_SPEC.set(spec, task)
+            if task.run_spec is runnable:
+                task.run_spec = spec
             if attempt:
                 attempt.spec = None
                 attempt.take_inputs()
@@ -279,7 +273,7 @@ class Executor:
     def _prepare(
         self, task: TaskState, spec: Any, holder: Holder, checksum: bool
     ) -> Attempt | None:
-        """None if the task's executor may send it to another process."""
+        """Wrap *spec* in an `Attempt`; None if its executor may send it to another process."""
         if not self._rerun:
             holder.rerun.obstacle = "rerun is off"
         executor = self._worker.executors.get((task.annotations or {}).get("executor", "default"))
@@ -288,17 +282,16 @@ class Executor:
         kind = AsyncAttempt if spec.is_coro else Attempt
         parts = holder, self._process, self._run_task, self._threads
         attempt = kind(spec, *parts, checksum=checksum)
-        deferred = {key: Deferred(self._store, key) for key in holder.admission.deferred}
-        attempt.keep({key: self._store[key] for key in holder.admission.inputs} | deferred)
-        if holder.admission.inputs:
-            holder.admission.recall = partial(
-                self._recall, attempt, holder, asyncio.get_running_loop()
-            )
+        admission, store = holder.admission, self._store
+        deferred = {key: Deferred(store, key) for key in admission.deferred}
+        attempt.keep({key: store[key] for key in admission.inputs} | deferred)
+        if admission.inputs:
+            admission.recall = partial(self._recall, attempt, holder, asyncio.get_running_loop())
             self._arbiter.ring()
         return attempt
 
     def _recall(self, attempt: Attempt, holder: Holder, loop: asyncio.AbstractEventLoop) -> None:
-        """From any thread: release a task that has no thread yet. It is then admitted anew."""
+        """Release the inputs of a task that has no thread yet, and requeue it. Thread-safe."""
         if attempt.take_inputs() is not None:
             loop.call_soon_threadsafe(self._release, holder)
 
@@ -319,15 +312,15 @@ class Executor:
             with Spending(Cause.SPILLING):
                 await restoring
         except MemoryError:
-            # If another task has brought it back meanwhile, the room was not needed.
+            # If another task has restored the input meanwhile, the room was not needed.
             if holder.rerun.gave_up or store.is_spilled(key):
                 raise
         if entry := store.entries.get(key):
-            # Each running task that reads it keeps it there, even one that waits for another.
+            # Every admitted task that reads this input keeps it in the pool, so charge them all.
             for reader in filter(self._arbiter.is_holding, self._holders.values()):
                 if key in reader.admission.inputs:
                     reader.memory.blocks.append(entry.footprint.blocks)
-        # What it has just allocated is an input now, which others may share.
+        # The blocks just allocated now count as a shared input, and not as this task's own.
         holder.memory.account = Account()
         self._arbiter.ring()
 
@@ -341,7 +334,7 @@ class Executor:
         return answer
 
     def _submit_for_actor(self, submit: Any, func: Any, /, *args: Any, **kwargs: Any) -> Any:
-        # A call that is queued behind another frees nothing until that has ended.
+        # A method that is queued behind another can free nothing until it starts.
         holder = current_holder() or Holder("an actor")
         holder.memory.may_free_anything = False
         self._arbiter.ring()

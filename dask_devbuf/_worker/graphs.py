@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from distributed import Client
 from numpy.typing import NDArray
 
 from dask_devbuf._backends.array_proxy import map_nested
@@ -21,7 +20,7 @@ from dask_devbuf._backends.discovery import backend_of, can_run
 from dask_devbuf._backends.simulated import SimulatedArray
 from dask_devbuf._comm.serializers import reduce_staged
 from dask_devbuf._compat.distributed import has_workers
-from dask_devbuf._compat.patches import Patch
+from dask_devbuf._compat.patches import Feature, Patch
 from dask_devbuf._device.scheduler import current_device, worker_schedulers
 
 _sending_graph: ContextVar[bool] = ContextVar("sending_graph", default=False)
@@ -30,7 +29,7 @@ _sending_graph: ContextVar[bool] = ContextVar("sending_graph", default=False)
 class HostCopy(np.ndarray[Any, Any]):
     """A device array as the scheduler holds it. What is computed from it is plain NumPy."""
 
-    #: None for that of the worker.
+    #: The backend of the array that was copied. None stands for the receiving worker's.
     backend: str | None = None
 
     def __array_finalize__(self, source: object) -> None:
@@ -62,19 +61,19 @@ def _plain(value: Any) -> Any:
 
 
 def arrive(values: NDArray[Any], backend: str | None) -> Any:
-    """On a worker, *values* on the device. Pickles name this function."""
+    """Unpickle a graph's array: upload it on a worker, and else give a `HostCopy`."""
     if not has_workers():
         copy = values.view(HostCopy)
         copy.backend = backend
         return copy
-    # A meta stands for the chunks, whichever backend the client took them to have.
+    # A meta must have the type of this worker's chunks, whichever backend the client assumed.
     if (worker_schedulers and values.size <= 1) or not can_run(backend):
         backend = None
     return current_device(backend).from_numpy(values)
 
 
 def reduce_array(array: Any) -> Any:
-    """How a device array is pickled."""
+    """Pickle a device array: as a call of `arrive` inside a graph, and otherwise as a parcel."""
     backend = backend_of(array)
     if _sending_graph.get():
         if not array.size:
@@ -84,13 +83,13 @@ def reduce_array(array: Any) -> Any:
 
 
 def reduce_on_client(array: Any) -> Any:
-    """Outside a graph, only what may be a meta is taken from CuPy, so that it loads without it."""
+    """Like `reduce_array`, but outside a graph CuPy pickles any array too large to be a meta."""
     is_ours = _sending_graph.get() or array.size <= 1
     return reduce_array(array) if is_ours else array.__reduce__()
 
 
 def reduce_ufunc(ufunc: Any) -> Any:
-    """One of CuPy's that has run holds the addresses of its kernels, which only its process has."""
+    """Pickle a CuPy ufunc by name. Once it has run, it holds this process's kernel addresses."""
     for module in ("cupy", "cupyx.scipy.special"):
         for name, found in vars(sys.modules.get(module, object)).items():
             if found is ufunc:
@@ -107,8 +106,9 @@ def _send_graph(send: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 def patch_graphs(undo: ExitStack) -> None:
-    """CuPy's arrays take part once one of the functions above is registered for them."""
-    Patch.CLIENT_GRAPHS.wrap(undo, _send_graph, Client)
+    """Let `reduce_array` tell that it is pickling a graph. Register it for CuPy separately."""
+    if Feature.GRAPHS.is_on():
+        Patch.CLIENT_GRAPHS.wrap(undo, _send_graph)
 
 
 copyreg.pickle(SimulatedArray, reduce_array)

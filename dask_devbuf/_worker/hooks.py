@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copyreg
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from functools import partial
@@ -9,13 +10,12 @@ from types import SimpleNamespace
 from typing import Any
 
 from dask.typing import Key
-from distributed import Client
 
 from dask_devbuf._backends import cuda_rules, cuda_types
 from dask_devbuf._comm.serializers import register_cupy
 from dask_devbuf._compat.cudf import patch_cudf
 from dask_devbuf._compat.distributed import mean_shard_size, open_workers
-from dask_devbuf._compat.patches import Patch, put
+from dask_devbuf._compat.patches import Feature, Patch, put
 from dask_devbuf._compat.simulated import patch_scipy_linalg
 from dask_devbuf._compat.ucx_guards import guard_connections
 from dask_devbuf._device.queue import wait_for_all
@@ -36,7 +36,7 @@ receivers: dict[str, Receiver] = {}
 async def _fetch(stock: Any, rpc: Any, keys: Collection[Key], worker: str, **options: Any) -> Any:
     if receiver := receivers.get(options.get("who") or ""):
         return await receiver.fetch(stock, rpc, keys, worker, **options)
-    # The sender holds its memory until it hears that all has arrived, so that comes first.
+    # The sender holds its memory until the reply is acknowledged, so load only after that.
     with messages.taking_unloaded():
         response = await stock(rpc, keys, worker, **options)
     return await messages.load_all(response, _reader)
@@ -56,7 +56,7 @@ def _scatter(scatter: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 class _Reader:
-    """A message does not say which of a process's workers it is for, so the newest reads it."""
+    """Loads messages through the process's newest worker, since none says which it is for."""
 
     async def settle(self, data: dict[Any, Any]) -> None:
         if receivers and all(worker.address in receivers for worker in open_workers()):
@@ -73,28 +73,29 @@ class _Reader:
 
 
 _reader = _Reader()
-_read_message = partial(messages.read_message, _reader)
 
 
 def _patch_dask(undo: ExitStack) -> None:
-    Patch.FETCH.wrap(undo, _fetch)
-    Patch.CLIENT_GATHER.wrap(undo, _gather, Client)
-    Patch.CLIENT_SCATTER.wrap(undo, _scatter, Client)
-    Patch.TCP_FRAMES.wrap(undo, partial(landing.allocate_frame, True))
-    Patch.TCP_MESSAGES.wrap(undo, _read_message)
-    Patch.WEBSOCKET_MESSAGES.wrap(undo, _read_message)
+    """Call this only once `Feature.WORKER` has been found to be on."""
+    Patch.CLIENT_GATHER.wrap(undo, _gather)
+    Patch.CLIENT_SCATTER.wrap(undo, _scatter)
+    Patch.MESSAGES.wrap_everywhere(undo, partial(messages.read_message, _reader))
     Patch.SERIALIZED_PARTS.wrap(undo, messages.load_part)
     Patch.PICKLED_PARTS.wrap(undo, messages.load_part)
-    Patch.P2P_SHARD_SIZE.wrap(undo, mean_shard_size)
+    if Feature.TRANSFERS.is_on():
+        Patch.FETCH.wrap(undo, _fetch)
+        Patch.TCP_FRAMES.wrap(undo, partial(landing.allocate_frame, True))
+    if Feature.P2P.is_on():
+        Patch.P2P_SHARD_SIZE.wrap(undo, mean_shard_size)
     graphs.patch_graphs(undo)
 
 
 def _patch_ucx(undo: ExitStack) -> None:
     guard_connections()
-    Patch.UCX_HOST_FRAMES.wrap(undo, partial(landing.allocate_frame, True))
-    Patch.UCX_DEVICE_FRAMES.wrap(undo, partial(landing.allocate_frame, False))
-    Patch.UCX_SYNC.wrap(undo, landing.synchronize_unless_complete)
-    Patch.UCX_MESSAGES.wrap(undo, _read_message)
+    if Feature.UCX_TRANSFERS.is_on():
+        Patch.UCX_HOST_FRAMES.wrap(undo, partial(landing.allocate_frame, True))
+        Patch.UCX_DEVICE_FRAMES.wrap(undo, partial(landing.allocate_frame, False))
+        Patch.UCX_SYNC.wrap(undo, landing.synchronize_unless_complete)
 
 
 def _where(where: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -103,10 +104,11 @@ def _where(where: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 def _patch_cupy(undo: ExitStack) -> None:
     register_cupy()
-    put(undo, Patch.CUPY_PICKLES.get(), cuda_types.cupy_array_type(), graphs.reduce_array)
-    put(undo, Patch.CUPY_PICKLES.get(), cuda_types.cupy_ufunc_type(), graphs.reduce_ufunc)
-    Patch.CUPY_WHERE.wrap(undo, _where)
-    patch_cudf(undo)
+    put(undo, copyreg.dispatch_table, cuda_types.cupy_array_type(), graphs.reduce_array)
+    put(undo, copyreg.dispatch_table, cuda_types.cupy_ufunc_type(), graphs.reduce_ufunc)
+    if Feature.CUPY.is_on():
+        Patch.CUPY_WHERE.wrap(undo, _where)
+        patch_cudf(undo)
 
 
 dask_patches = RefCounted(_patch_dask)

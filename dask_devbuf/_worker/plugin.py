@@ -1,4 +1,11 @@
-"""The one line that a user writes."""
+"""Sets the plugin up on a worker, replaces it and tears it down.
+
+``DevbufPlugin`` holds only options. Each worker that it reaches starts an `Agent` with them::
+
+    client.register_plugin(DevbufPlugin(pool_limit="8 GiB"))
+    client.register_plugin(DevbufPlugin(pool_limit="4 GiB"))  # New agents keep the results.
+    client.unregister_worker_plugin("devbuf")
+"""
 
 from __future__ import annotations
 
@@ -12,6 +19,7 @@ from distributed import Worker, WorkerPlugin
 from distributed.core import Status
 
 from dask_devbuf._compat.distributed import hold_paused, is_closing, is_starting
+from dask_devbuf._compat.patches import Feature
 from dask_devbuf._options import Duration, Fuse, Options, Size, configured
 from dask_devbuf._worker.agent import Agent, agents, announce
 
@@ -83,7 +91,8 @@ class DevbufPlugin(WorkerPlugin):
         Options.load(self._options)
 
     async def setup(self, worker: Worker) -> None:
-        await _slots.setdefault(worker.id, _Slot(worker)).fill(self._options)
+        if Feature.WORKER.is_on(worker):
+            await _slots.setdefault(worker.id, _Slot(worker)).fill(self._options)
 
     async def teardown(self, worker: Worker) -> None:
         if slot := _slots.get(worker.id):
@@ -91,7 +100,7 @@ class DevbufPlugin(WorkerPlugin):
 
     def transition(self, key: Key, start: str, finish: str, **kwargs: Any) -> None:
         if finish in ("long-running", "cancelled"):
-            # In-process workers can share one plugin object, and Dask does not say whose it is.
+            # In-process workers can share one plugin object, and Dask does not name the worker.
             for agent in agents.values():
                 agent.executor.notice(key)
 
@@ -100,22 +109,22 @@ class DevbufPlugin(WorkerPlugin):
 
 
 def options_of(plugin: DevbufPlugin) -> dict[str, Any]:
-    """The options that *plugin* moves from their defaults."""
+    """The options that *plugin* was given, by argument or by the client's config."""
     return plugin._options  # noqa: SLF001
 
 
 class _Slot:
-    """A worker's place for the plugin. Registrations that overlap take turns."""
+    """Holds one worker's agent, and makes overlapping set-ups and teardowns take turns."""
 
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
         self._turn = asyncio.Lock()
         self._agent: Agent | None = None
-        #: While there is one, the worker takes no tasks.
+        #: Keeps the worker paused after a failed set-up, until it is closed.
         self._hold: ExitStack | None = None
         self._users = 0
         self._failed = False
-        #: Takes the plugin off once the cluster is idle.
+        #: Stops the agent once the cluster is idle, after a teardown that had to wait.
         self._drain: asyncio.Task[None] | None = None
 
     async def fill(self, options: dict[str, Any]) -> None:
@@ -143,7 +152,7 @@ class _Slot:
                 self._stop_agent()
 
     async def _is_still_needed(self) -> bool:
-        """A job that has begun on device chunks cannot end without the device and its uploads."""
+        """Whether the cluster is running tasks, which may need the device in order to finish."""
         if not self._agent or self._agent.device.backend.unified or is_closing(self._worker):
             return False
         try:
@@ -162,7 +171,7 @@ class _Slot:
 
     @asynccontextmanager
     async def _changing(self) -> AsyncIterator[None]:
-        """Wait for earlier changes, and call off a removal that they have put off."""
+        """Wait for earlier set-ups and teardowns, and cancel a teardown that is still pending."""
         self._users += 1
         try:
             async with self._turn:
@@ -174,7 +183,7 @@ class _Slot:
         finally:
             self._users -= 1
             # Dask replaces a plugin with no pause between teardown and set-up, so by the
-            # time that this runs it is known whether another is coming.
+            # time that `_settle` runs, a replacement has already begun.
             asyncio.get_running_loop().call_soon(self._settle)
 
     def _stop_agent(self) -> None:
@@ -183,6 +192,7 @@ class _Slot:
             agent.undo.close()
 
     def _settle(self) -> None:
+        """After the last change, resume the worker, and drop this slot if it has no agent."""
         if self._users or self._failed:
             return
         hold, self._hold = self._hold, None
@@ -194,7 +204,7 @@ class _Slot:
                 self._worker.loop.add_callback(announce, self._worker, None)
 
     def _take_out_of_service(self) -> None:
-        """Dask only logs a failed set-up, and would run tasks without the plugin."""
+        """Pause or close the worker. Dask only logs a failed set-up, and goes on with tasks."""
         worker = self._worker
         if worker.status not in (Status.running, Status.paused):
             return  # A start-up plugin: the error aborts the start.

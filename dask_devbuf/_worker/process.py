@@ -38,8 +38,8 @@ T = TypeVar("T")
 #: How often blocks that outlive the plugin are given back once they are free.
 REAP_SECONDS = 1.0
 
-# A holder whose work queued behind a waiting thread could never let go, so there is in effect no
-# limit. Dask's limits on tasks and transfers bound how many threads are made.
+# There is in effect no limit, or the work that would free memory could queue behind the threads
+# that wait for it. Dask's limits on tasks and transfers bound how many threads are made.
 _threads = ThreadPoolExecutor(2**16, thread_name_prefix="devbuf")
 
 _TIERS: dict[type, Callable[..., Tier]] = {HostDevice: HostTier, SeparateDevice: DeviceTier}
@@ -86,16 +86,16 @@ class Process:
     """This process's use of one device. It outlives the plugin, as its blocks can."""
 
     def __init__(self, context: DeviceContext) -> None:
-        #: The report tells by this which workers have one pool.
+        #: The report uses this to tell which workers share a pool.
         self.id = uuid.uuid4().hex[:16]
         self.device = device = create_device(context)
         self.gpu = cast(Gpu, device.backend) if device.backend.name == "cuda" else None
         self.arbiter = Arbiter(device.pool)
         self.tier = _TIERS[type(device)](device)
         self.surveys = Surveys(device)
-        #: The task threads of all its workers.
+        #: How many task threads the process's workers have together.
         self.threads = 0
-        #: The holders of each worker's tasks, which may run on under the next plugin.
+        #: The holders of each worker's tasks, which may outlast a replacement of the plugin.
         self.tasks: WeakKeyDictionary[Worker, dict[Key, Holder]] = WeakKeyDictionary()
         self.faults = FaultWatch(device.backend, self.tasks)
         self.libraries = libraries_of(device.backend)
@@ -149,7 +149,7 @@ class Process:
 
     def _install(self, undo: ExitStack) -> None:
         device = self.device
-        # Tasks may be running, so the limit is never low while there is no arbiter.
+        # Tasks may be running, so the arbiter must be in place before the limit is lowered.
         device.pool.arbiter = self.arbiter
         undo.callback(setattr, device.pool, "arbiter", None)
         device.set_limits(*self._limits)
@@ -158,16 +158,17 @@ class Process:
 
     def _uninstall(self) -> None:
         if self.device.backend.fault():
-            return  # Nothing can be given back to such a device, and nothing else can use it.
+            return  # After a fault, no memory can be freed, and nothing else can use the device.
         # Results that outlive the plugin still allocate here, with nothing to spill them.
         self.device.set_limits(self._whole, 0)
         self.device.backend.uninstall()
         self.libraries.hand_back()
-        # If the plugin is being replaced, waiters are to find the new limit and not this one.
+        # If the plugin is being replaced, the waiters must wake to its new limit, not this one.
         asyncio.get_running_loop().call_soon(self.arbiter.reconsider)
         self._reap()
 
     def _reap(self) -> None:
+        """After teardown, keep freeing idle blocks until the pools are empty."""
         if self._reaper:
             self._reaper.cancel()
         if not self._installed.users:

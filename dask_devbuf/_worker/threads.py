@@ -32,7 +32,7 @@ class TaskThreads:
         self._lock = threading.Lock()
 
     def on_queue(self, queue: Queue, func: Callable[..., T], *args: Any) -> T:
-        """Call *func* here, where it may wait for memory, and wait for its work on *queue*."""
+        """Call *func* on this thread, letting it wait for memory, and wait for its device work."""
         effort, this_thread.effort = this_thread.effort, Effort.WAIT
         this_thread.scheduler = self.scheduler
         self._process.libraries.enter_task()

@@ -8,17 +8,17 @@ import sys
 from contextlib import ExitStack
 from types import SimpleNamespace
 
-import distributed.comm.tcp
+import distributed.comm.ws
 import distributed.utils_comm
 import distributed.worker
 import pytest
-from dask._task_spec import Task, TaskRef, fuse_linear_task_spec
+from dask._task_spec import Dict, NestedContainer, Task, TaskRef, fuse_linear_task_spec
 from distributed import Client, Scheduler, Worker, WorkerPlugin, get_client, get_worker
 from distributed.core import Status
 from distributed.protocol import dumps, to_serialize
 from distributed.protocol.serialize import ToPickle
+from distributed.scheduler import heartbeat_interval
 from distributed.shuffle._core import SchedulerShuffleState
-from distributed.shuffle._disk import DiskShardsBuffer
 from distributed.shuffle._scheduler_plugin import ShuffleSchedulerPlugin
 from distributed.spill import SpillBuffer
 
@@ -84,7 +84,7 @@ def test_a_task_goes_through_execute_which_calls_its_run_spec_with_its_inputs():
 
     async def scenario(undo, client, one, other):
         def execute(original, key, *, stimulus_id):
-            Patch.RUN_SPEC.set(Spy(), one.state.tasks[key])
+            one.state.tasks[key].run_spec = Spy()
             return original(key, stimulus_id=stimulus_id)
 
         Patch.EXECUTE.wrap(undo, execute, one)
@@ -116,7 +116,7 @@ def test_a_method_of_the_client_is_wrapped_for_every_client_and_then_restored():
     calls, stock = [], Client.scatter
 
     async def scenario(undo, client, one, other):
-        Patch.CLIENT_SCATTER.wrap(undo, recorder(calls), Client)
+        Patch.CLIENT_SCATTER.wrap(undo, recorder(calls))
         return await (await client.scatter(7))
 
     assert (with_workers(scenario), len(calls), Client.scatter) == (7, 1, stock)
@@ -133,7 +133,7 @@ def test_a_gather_in_a_task_is_told_of_the_worker_and_only_looks_into_its_data()
         return client.gather(client.submit(abs, -1, key="asked", workers=[1]))
 
     async def scenario(undo, client, one, other):
-        Patch.CLIENT_GATHER.wrap(undo, gather, Client)
+        Patch.CLIENT_GATHER.wrap(undo, gather)
         return await client.submit(task, workers=[0])
 
     assert with_workers(scenario) == "lent"
@@ -144,7 +144,7 @@ def test_each_part_of_a_message_is_loaded_through_the_wrapped_names():
     with ExitStack() as undo:
         Patch.PICKLED_PARTS.wrap(undo, lambda load, data, buffers: "pickled")
         Patch.SERIALIZED_PARTS.wrap(undo, lambda load, header, frames, deserializers: "serialized")
-        found = asyncio.run(Patch.TCP_MESSAGES.get()(dumps(message)))
+        found = asyncio.run(Patch.MESSAGES.get()(dumps(message)))
     assert found == {"task": "pickled", "data": "serialized"}
 
 
@@ -152,12 +152,12 @@ def test_a_comm_reads_its_messages_through_the_wrapped_name():
     calls = []
 
     async def scenario(undo, client, one, other):
-        Patch.TCP_MESSAGES.wrap(undo, recorder(calls))
+        Patch.MESSAGES.wrap_everywhere(undo, recorder(calls))
         return await client.submit(abs, -1)
 
     assert with_workers(scenario) == 1
     assert calls
-    assert Patch.WEBSOCKET_MESSAGES.get() is Patch.TCP_MESSAGES.get()
+    assert distributed.comm.ws.from_frames is Patch.MESSAGES.get()
 
 
 @pytest.mark.ucx
@@ -166,17 +166,23 @@ def test_the_names_that_are_patched_in_ucxx_exist():
     patches = [patch for patch in Patch if patch.path.startswith("distributed_ucxx")]
     assert patches
     assert all(hasattr(patch.owner(), patch.attribute) for patch in patches)
+    assert Patch.UCX_SYNC.owner().from_frames is Patch.MESSAGES.get()
 
 
 def test_the_names_that_a_pod_relies_on_exist(tmp_path):
     # What they do is tested with the chart's commands, on one version of Dask.
-    assert list(inspect.signature(Patch.P2P_WRITE.get(DiskShardsBuffer)).parameters)[1] == "frames"
-    assert inspect.iscoroutinefunction(Patch.P2P_CLOSE.get(DiskShardsBuffer))
+    assert list(inspect.signature(Patch.P2P_WRITE.get()).parameters)[1] == "frames"
+    assert inspect.iscoroutinefunction(Patch.P2P_CLOSE.get())
     assert SpillBuffer(tmp_path, target=1, max_spill=5)._slow_uncached.max_weight == 5
     assert "close_gracefully" in inspect.getsource(Worker.close)
     assert "active_shuffles" in ShuffleSchedulerPlugin.__annotations__
     assert "participating_workers" in SchedulerShuffleState.__annotations__
     assert "handle_worker_status_change(" in inspect.getsource(Scheduler.retire_workers)
+
+
+def test_the_names_that_have_a_default_are_found():
+    assert (internals.DictNode, internals.NestedContainer) == (Dict, NestedContainer)
+    assert internals.heartbeat_seconds(2) == heartbeat_interval(2) != 5
 
 
 def test_a_wrapper_that_another_plugin_adds_later_outlives_ours():

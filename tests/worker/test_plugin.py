@@ -61,14 +61,14 @@ def everything_that_is_patched(dask_worker):
     for patch in Patch:
         if patch.path.startswith("Worker"):
             found = patch.get(worker)
-        elif patch.path.startswith("distributed."):
+        elif patch.feature.is_undone and patch.path.startswith(("distributed.", "distributed:")):
             found = patch.get()
         else:
             found = getattr(sys.modules.get(patch.path), patch.attribute, None)
             found = found if hasattr(found, "__wrapped__") else None
         # Those of flox and SciPy stay, and then only pass calls on.
-        if patch is not Patch.METRICS and not patch.path.startswith(("flox", "scipy")):
-            rows[patch.name] = id(getattr(found, "__func__", found))
+        if not patch.path.startswith(("flox", "scipy")):
+            rows[patch.name] = id(getattr(found, "__func__", found)), hasattr(found, "__wrapped__")
     owners = (worker, worker.monitor, worker.memory_manager, *worker.executors.values())
     return {
         "rows": rows,

@@ -21,7 +21,7 @@ _are_complete: ContextVar[bool] = ContextVar("frames_are_complete", default=Fals
 
 @contextmanager
 def landing(frames: Iterable[Any]) -> Iterator[None]:
-    """Offer idle *frames* to reads in this asyncio task. Small ones may arrive elsewhere."""
+    """Have this asyncio task's reads fill idle *frames*. A comm may ignore the small ones."""
     waiting: defaultdict[tuple[bool, int], deque[Any]] = defaultdict(deque)
     for frame in frames:
         waiting[isinstance(frame, memoryview), frame.nbytes].append(frame)
@@ -46,7 +46,7 @@ def complete_frames() -> Iterator[None]:
 
 
 def allocate_frame(on_host: bool, allocate: Callable[[int], Any], nbytes: int) -> Any:
-    """Wraps a comm's allocator."""
+    """Wraps a comm's allocator, to hand out a frame that was set aside if one has this size."""
     waiting = _waiting.get()
     if waiting and (frames := waiting.get((on_host, nbytes))):
         return frames.popleft()
@@ -56,6 +56,6 @@ def allocate_frame(on_host: bool, allocate: Callable[[int], Any], nbytes: int) -
 
 
 def synchronize_unless_complete(synchronize: Callable[..., None], *args: Any) -> None:
-    """Wraps UCXX's wait for the whole device, which it makes on the loop."""
+    """Skip UCXX's wait for the whole device, which blocks the loop, if no work is pending."""
     if not _are_complete.get():
         synchronize(*args)

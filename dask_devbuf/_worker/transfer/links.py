@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from distributed.protocol.utils import host_array
+import numpy as np
 
 from dask_devbuf._comm.find import block_behind, part_bytes
 from dask_devbuf._comm.parcel import Parcel
@@ -28,6 +28,8 @@ UNPOOLED_LANDING_FROM = 2**18
 
 
 class Link(ABC):
+    """A *peer* is a worker that has the plugin, and the same backend as this one."""
+
     #: Whether direct data needs a comm that carries device memory, and room in the pool.
     needs_device_frames: bool
 
@@ -51,7 +53,7 @@ class Link(ABC):
 
     @abstractmethod
     def is_slow_to_serialize(self, footprint: Footprint) -> bool:
-        """Whether Dask's own serializers would copy such a result, or wait for it."""
+        """Whether Dask's own serializers would copy a result with this *footprint*, or block."""
 
     @abstractmethod
     def spilled_for_others(self, parcel: Parcel) -> Any:
@@ -80,7 +82,7 @@ class Link(ABC):
     def _host_frame(self, nbytes: int, kind: str) -> Any:
         is_plain = kind == PLAIN or nbytes < LANDING_FROM
         pinned = None if is_plain else self.device.try_pinned(nbytes)
-        return host_array(nbytes) if pinned is None else pinned.data
+        return (np.empty(nbytes, np.uint8) if pinned is None else pinned).data
 
 
 class HostLink(Link):
@@ -136,7 +138,7 @@ class DeviceLink(Link):
     async def work(
         self, nbytes: float, func: Callable[..., T], *args: Any, effort: Effort = Effort.FREE_ONLY
     ) -> T:
-        # Even the smallest copy waits for a stream, and that for whatever is ahead of it.
+        # Even the smallest copy waits for all the work that is ahead of it on its stream.
         return await off_loop(func, *args, effort=effort)
 
     def is_worth_packing(self, parts: list[Any]) -> bool:
@@ -174,7 +176,7 @@ class DeviceLink(Link):
         return parcel.to_host(self.device)
 
     def _unpack(self, parcel: Parcel) -> object:
-        """A stored result must be complete, and any but a bare array's deserializer may compute."""
+        """Unpack on a queue and wait, since a deserializer may compute. A bare array has none."""
         if parcel.skeleton is None:
             return parcel.arrays(self.device)[0]
         return self.device.run(self._unpacking, parcel.unpack, self.device)

@@ -1,8 +1,8 @@
 """Keeps device work out of the deserializers of a comm.
 
-They run on the event loop, or on Dask's one offload thread, where an allocation may neither wait
-nor fail. So a part of a message that turns out to need device memory is left unloaded, and the
-message's reader decides what becomes of it:
+Deserializers run on the event loop, or on Dask's one offload thread, where an allocation may
+neither wait nor fail. So a part of a message that turns out to need device memory is left
+unloaded, and what happens next depends on the part:
 
 - a task stays unloaded until it is about to run
 - a result is loaded if there is room, and is stored as a spilled one if there is not
@@ -19,11 +19,11 @@ from contextvars import ContextVar
 from functools import cached_property
 from typing import Any, Protocol
 
-from distributed.protocol.serialize import merge_and_deserialize
 from distributed.utils import ensure_memoryview
 
 from dask_devbuf._comm.parcel import Parcel
 from dask_devbuf._comm.skeleton import Call, is_host_frame
+from dask_devbuf._compat.patches import Patch, unpatched
 from dask_devbuf._device.device import Device
 from dask_devbuf._device.thread import DeviceNeeded, Effort, this_thread
 
@@ -59,9 +59,9 @@ def _picklable(frame: Any, device: Device) -> Any:
 
 def _load_result(header: dict[str, Any], frames: list[Any], options: dict[str, Any]) -> Any:
     if any(count > 1 for count in header.get("split-num-sub-frames", ())):
-        # Dask joins the pieces of a frame in place, if they are views, and these lie apart.
+        # Dask takes memoryviews for adjacent pieces of one buffer, and these are not adjacent.
         frames = [bytearray(frame) if is_host_frame(frame) else frame for frame in frames]
-    return merge_and_deserialize(header, frames, **options)
+    return unpatched(Patch.SERIALIZED_PARTS.get())(header, frames, **options)
 
 
 class UnloadedTask:
@@ -70,7 +70,7 @@ class UnloadedTask:
     def __init__(self, part: Unloaded) -> None:
         self.load = part.load
 
-    # Dask uses these only once the plugin has gone.
+    # Dask uses the members below only if the plugin is removed before the task runs.
 
     @cached_property
     def _task(self) -> Any:
@@ -86,7 +86,7 @@ class UnloadedTask:
 
 class Reader(Protocol):
     async def settle(self, data: dict[Any, Any]) -> None:
-        """Make scattered *data* fit for a store, if it is sure to be bound for one."""
+        """Load scattered *data* or pack it as parcels, if a `ResultStore` is sure to get it."""
 
     async def load(self, func: Callable[[], Any]) -> Any:
         """Call *func* on a thread that may wait for memory."""
@@ -94,7 +94,7 @@ class Reader(Protocol):
 
 @contextmanager
 def taking_unloaded() -> Iterator[None]:
-    """Have reads in this asyncio task give their unloaded parts as they are."""
+    """Have this asyncio task's reads return `Unloaded` parts, for the caller to load."""
     token = _caller_takes_unloaded.set(True)
     try:
         yield
@@ -109,7 +109,7 @@ def load_part(load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return load(*args, **kwargs)
     this_thread.effort = Effort.FORBIDDEN
     try:
-        return load(*map(_spare, args), **kwargs)
+        return load(*map(_copy_header, args), **kwargs)
     except (DeviceNeeded, MemoryError):
         left.append(None)
         return Unloaded(load, args, kwargs)
@@ -117,8 +117,8 @@ def load_part(load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         this_thread.effort = effort
 
 
-def _spare(arg: Any) -> Any:
-    """Deserializers take their header apart, and a second attempt needs it whole."""
+def _copy_header(arg: Any) -> Any:
+    """Copy *arg* if it is a header: deserializers change theirs, and a retry needs it intact."""
     is_header = type(arg) is dict and arg.get("serializer") != "pickle"
     return copy.deepcopy(arg) if is_header else arg
 
@@ -126,7 +126,7 @@ def _spare(arg: Any) -> Any:
 async def read_message(
     reader: Reader, from_frames: Callable[..., Awaitable[Any]], *args: Any, **kwargs: Any
 ) -> Any:
-    """Wraps a comm's ``from_frames``."""
+    """Wraps ``from_frames``, to deal with the parts that `load_part` has left unloaded."""
     left: list[None] = []
     token = _left.set(left)
     try:
@@ -159,7 +159,7 @@ async def _finish(message: Any, reader: Reader) -> Any:
 
 
 async def load_all(message: Any, reader: Reader) -> Any:
-    """*message* with none of its parts unloaded."""
+    """*message* with all its parts loaded, on a thread that may wait for memory."""
     return await reader.load(lambda: _loaded(message)) if _has_unloaded(message) else message
 
 

@@ -26,7 +26,7 @@ class Sample(NamedTuple):
 
 
 def sample(device: Device, frame: Any) -> Sample:
-    """This waits for a copy, so it is not for the event loop."""
+    """Checksum both ends of a device *frame*. This blocks, so keep it off the event loop."""
     array = device.array_behind(frame)
     assert array is not None
     ends = array[:SAMPLE_BYTES], array[-SAMPLE_BYTES:]
@@ -35,7 +35,7 @@ def sample(device: Device, frame: Any) -> Sample:
 
 
 def note_transports(device: Device, comm: Comm) -> list[str]:
-    """Those of *comm*. With IPC among them, either side may map the other's whole pool."""
+    """Return *comm*'s transports, and note if IPC may let the peer map our whole pool."""
     transports = ucxx.transports_of(comm)
     if IPC in transports:
         device.backend.note_exported()
@@ -54,7 +54,7 @@ class Proofs:
     def judge(
         self, device: Device, peer: str, frame: Any, sent: Sample, transports: list[str]
     ) -> None:
-        """Raise OSError if *frame* is not what was *sent*. Not for the event loop."""
+        """Raise OSError if *frame* is not what was *sent*. Keep this off the event loop."""
         if sample(device, frame).checksum != sent.checksum:
             self.refuted[peer] = f"device memory from {peer} arrived changed, so its data is staged"
             raise OSError(self.refuted[peer])

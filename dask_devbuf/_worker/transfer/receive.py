@@ -43,7 +43,7 @@ DISTRUST_SECONDS = 60.0
 
 
 class Receiver:
-    """Use it on the worker's event loop only."""
+    """Fetches results from other workers. Use it on the worker's event loop only."""
 
     def __init__(
         self,
@@ -67,7 +67,7 @@ class Receiver:
     async def fetch(
         self, stock: Any, rpc: Any, keys: Collection[Key], peer: str, **options: Any
     ) -> Any:
-        """Dask's ``get_data_from_worker``, which is *stock*, for this worker."""
+        """Takes the place of Dask's ``get_data_from_worker``, which is *stock*."""
         self._hold_until_stored(Holder(f"a transfer from {peer}"))
         clock = self._timesheet.fetch()
         token = current_clock.set(clock)
@@ -75,7 +75,7 @@ class Receiver:
             return await self._fetch(stock, rpc, keys, peer, **options)
         except Exception as error:
             if await self.process.faults.has_struck():
-                # Dask would take any other error for a fault of the data.
+                # Dask retries after an OSError. Any other error would fail the dependent tasks.
                 raise OSError("this worker's device has had a fault") from error
             raise
         finally:
@@ -85,7 +85,7 @@ class Receiver:
     async def _fetch(
         self, stock: Any, rpc: Any, keys: Collection[Key], peer: str, **options: Any
     ) -> Any:
-        # Where the families are restricted, as for safety, our pickled parcels are not wanted.
+        # A user who restricts the serializers, as for security, must not get pickled parcels.
         is_restricted = rpc.serializers or rpc.deserializers or options.get("serializers")
         with taking_unloaded():
             if is_restricted:
@@ -97,7 +97,7 @@ class Receiver:
         return response
 
     def _hold_until_stored(self, holder: Holder) -> None:
-        """Dask stores what this asyncio task gives in a callback that runs before ours."""
+        """Register *holder* until Dask's own callback has stored this asyncio task's result."""
 
         def release(_: object) -> None:
             self.process.arbiter.remove(holder)
@@ -167,7 +167,7 @@ class Receiver:
             raise
 
     def _reserve(self, offer: wire.Offer) -> tuple[bool, list[Any]]:
-        """Whether *offer* can be taken as it is, and memory for it as it will come."""
+        """Whether *offer* fits as it is, and memory for its frames, staged if it does not."""
         if (frames := self._link.reserve(offer)) is not None:
             return True, frames
         staged = [(n, wire.PINNED if kind == wire.DEVICE else kind) for n, kind in offer]
@@ -192,7 +192,7 @@ class Receiver:
                 self._keep_store_for(data[key])
 
     def _keep_store_for(self, parcel: Parcel) -> None:
-        """Were the plugin to go before Dask had stored *parcel*, a task would get it as it is."""
+        """Keep the store in place while *parcel* lives, or a task could get it still packed."""
         loop, store = asyncio.get_running_loop(), self._store
 
         def release() -> None:

@@ -12,6 +12,7 @@ from distributed.comm.addressing import get_address_host, parse_address
 from dask_devbuf._comm.parcel import Parcel
 from dask_devbuf._comm.serializers import serialized
 from dask_devbuf._compat import ucxx
+from dask_devbuf._compat.patches import Feature
 from dask_devbuf._device.device import Device
 from dask_devbuf._worker.transfer.landing import landing
 from dask_devbuf._worker.transfer.links import Link
@@ -24,7 +25,7 @@ PROBE_TIMEOUT = 10.0
 class Route(NamedTuple):
     direct: bool
     reason: str
-    #: It has worked within this process, and has yet to be proved with each peer.
+    #: The route has worked within this process, and has yet to be proved with each peer.
     is_provisional: bool = False
 
     @property
@@ -44,6 +45,9 @@ async def choose_route(option: str, link: Link, address: str) -> Route:
 
 async def _best_route(link: Link, address: str) -> Route:
     device, (scheme, _) = link.device, parse_address(address)
+    feature = Feature.UCX_TRANSFERS if scheme in ucxx.SCHEMES else Feature.TRANSFERS
+    if problem := feature.problem():
+        return Route(False, problem)
     if not link.needs_device_frames:
         return Route(True, "every comm can send host memory")
     if scheme == "inproc":
@@ -63,7 +67,7 @@ async def _best_route(link: Link, address: str) -> Route:
 
 
 async def _send_pattern(device: Device, address: str) -> None:
-    """The worker's own listener answers nobody until it has started, so use another."""
+    """Send device memory to ourselves. The worker's listener is silent until it has started."""
     nbytes = min(PATTERN_BYTES, device.pool.limit // 4)
     # A new pattern each time, since the target may be memory that still holds the last one.
     pattern = np.random.default_rng().integers(0, 256, nbytes, dtype=np.uint8)

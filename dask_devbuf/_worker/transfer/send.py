@@ -34,11 +34,11 @@ Values = dict[Key, Any]
 
 
 class _GaveUp(Exception):
-    """A serializer has given way in a deadlock, so the receiver is to ask again."""
+    """A serializer gave up its memory to end a deadlock, so the receiver must ask again."""
 
 
 class Sender:
-    """Use it on the worker's event loop only."""
+    """Answers requests for results. Use it on the worker's event loop only."""
 
     def __init__(
         self,
@@ -53,7 +53,7 @@ class Sender:
         self._link = link
         self._store = store
         self._traffic = traffic
-        #: The serial of the transfer that last gave way with each key, while that matters.
+        #: By key, the serial of the transfer that gave up, while the request it yielded to waits.
         self._gave_way: dict[Key, int] = {}
 
     async def get_data(
@@ -63,7 +63,7 @@ class Sender:
         who: str | None = None,
         serializers: Sequence[str] | None = None,
     ) -> Any:
-        """Dask's handler of this name, with the data routed."""
+        """Takes the place of Dask's ``get_data`` handler, and routes the data that it sends."""
         if self._gave_way and self._is_giving_way(keys):
             return {"status": "busy"}
         wanted = None
@@ -90,14 +90,14 @@ class Sender:
         except BaseException as error:
             clean_up_after_transfer(error)
             if isinstance(error, Exception) and await self._process.faults.has_struck():
-                # The receiver is to take the data for lost, and not for broken.
+                # A broken connection makes the receiver look elsewhere, and not fail its tasks.
                 comm.abort()
             raise
         finally:
             serving.reset(was_serving)
             values_are_complete.reset(were_complete)
         if reply.has_left_an_error:
-            # Dask's handling of it leaves the value in a reference cycle.
+            # Dask's handling of a serializer's error leaves the value in a reference cycle.
             collect_soon()
         self._traffic.count(reply.moved, time.perf_counter() - reply.start)
         return answer
@@ -143,7 +143,7 @@ class Reply:
             routed = await self._for_peer(values)
         else:
             routed = await self._for_others(values, serializers)
-        # Ours go first, or another frame of the same size would land in their memory.
+        # Routed values go first, or another frame of the same size would land in their memory.
         data = routed | {key: wrapped for key, wrapped in data.items() if key not in routed}
         with complete_frames():
             return await self._comm.write(
@@ -168,7 +168,7 @@ class Reply:
 
     @contextmanager
     def _leaving_errors_to_dask(self) -> Iterator[None]:
-        """Dask's own attempt will fail too, and it reports that to the receiver."""
+        """Swallow a serializer's error. Dask's own attempt fails too, and tells the receiver."""
         try:
             yield
         except Exception as error:
@@ -199,7 +199,7 @@ class Reply:
         ours, cost = self._choose(values, direct)
         routed: Values = {}
         if direct and self._is_in_process:
-            # The peer shares these. Only one that was on disk is not what Dask has wrapped.
+            # The peer shares the objects. Wrap them anew, since some were just read from disk.
             return {key: to_serialize(value) for key, value in ours.items()}
         if not ours:
             return routed
@@ -255,7 +255,7 @@ class Reply:
         return ours, cost
 
     def _bytes_to_copy(self, value: Any, parts: list[Any]) -> int:
-        """Packing copies the arrays that have gaps, and whatever is not an array."""
+        """The bytes that packing copies: arrays with gaps, and whatever is not an array."""
         device = self._device
         arrays = filter(device.is_array, parts)
         with_gaps = sum(array.nbytes for array in arrays if gapless_layout(array) is None)

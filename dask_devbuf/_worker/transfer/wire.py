@@ -18,7 +18,7 @@ HOST_FAMILIES = ("dask", "pickle", "error")
 #: A request ends its list of serializers with one of these. A worker without the plugin
 #: never gets that far down the list.
 DIRECT, STAGED = "devbuf-direct", "devbuf-staged"
-#: Just before it, this and the name of the receiver's backend.
+#: The entry before that one is this prefix and the name of the receiver's backend.
 BACKEND = "devbuf-backend-"
 #: Smaller host frames are not worth a block from a pool.
 LANDING_FROM = 2**16

@@ -1,4 +1,4 @@
-"""Has the libraries build, for device metas, every graph that they build for NumPy's.
+"""Patches Dask, xarray and dask-image to accept device metas wherever they accept NumPy's.
 
 A process that never makes a device meta has none of these patches. They are never undone, and
 they leave alone a call that has no device array in it.
@@ -8,9 +8,8 @@ from __future__ import annotations
 
 import copyreg
 import functools
-import importlib
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
@@ -23,7 +22,7 @@ from dask_devbuf._backends.array_proxy import leaves, map_nested
 from dask_devbuf._backends.discovery import backend_of
 from dask_devbuf._backends.simulated import SimulatedArray
 from dask_devbuf._compat import simulated
-from dask_devbuf._compat.patches import Patch
+from dask_devbuf._compat.patches import Feature, Patch
 from dask_devbuf._device.plain import FILL_MASK
 from dask_devbuf._device.scheduler import current_device
 from dask_devbuf._fallback import operands
@@ -36,7 +35,7 @@ from dask_devbuf.array._interop.planned import with_host_chunks
 
 
 def adapt_libraries(array_type: type) -> None:
-    """Call this whenever a meta of *array_type* has been made."""
+    """Apply the patches for *array_type*. Call this whenever such a meta has been made."""
     _patch()
     if array_type is SimulatedArray:
         simulated.patch_for_graphs()
@@ -50,27 +49,27 @@ def adapt_libraries(array_type: type) -> None:
 def _patch() -> None:
     lasting = ExitStack()
     graphs.patch_graphs(lasting)
-    Patch.COMPUTE_META.wrap_everywhere(lasting, _compute_meta)
-    for patch in (Patch.META_FROM_ARRAY, Patch.INFER_DTYPE):
-        patch.wrap_everywhere(lasting, functools.partial(_or_else, _with_host_metas))
-    for patch in (Patch.PARTIAL_REDUCE, Patch.BINCOUNT, Patch.SEARCHSORTED, Patch.UNIQUE):
-        patch.wrap_everywhere(lasting, functools.partial(_or_else, _built_for_numpy))
-    Patch.PARALLEL_SCAN.wrap_everywhere(lasting, _scan)
-    Patch.CONCATENATE.wrap_everywhere(lasting, _join)
-    Patch.STACK.wrap_everywhere(lasting, _join)
-    Patch.TO_NUMPY.wrap(lasting, _to_numpy, DaskArray)
-    Patch.ASSIGN.wrap(lasting, _assign, DaskArray)
-    Patch.LOCAL_TASKS.wrap(lasting, _execute_locally)
+    if Feature.METAS.is_on():
+        Patch.COMPUTE_META.wrap_everywhere(lasting, _compute_meta)
+        for patch in (Patch.META_FROM_ARRAY, Patch.INFER_DTYPE):
+            patch.wrap_everywhere(lasting, functools.partial(_or_else, _with_host_metas))
+        for patch in (Patch.PARTIAL_REDUCE, Patch.BINCOUNT, Patch.SEARCHSORTED, Patch.UNIQUE):
+            patch.wrap_everywhere(lasting, functools.partial(_or_else, _built_for_numpy))
+        Patch.PARALLEL_SCAN.wrap_everywhere(lasting, _scan)
+        Patch.CONCATENATE.wrap_everywhere(lasting, _join)
+        Patch.STACK.wrap_everywhere(lasting, _join)
+    if Feature.NUMPY.is_on():
+        Patch.TO_NUMPY.wrap(lasting, _to_numpy)
+        Patch.ASSIGN.wrap(lasting, _assign)
+    if Feature.LOCAL.is_on():
+        Patch.LOCAL_TASKS.wrap(lasting, _execute_locally)
     adapt_frames()
-    # A release that lacks one of these names must not keep the other libraries from working.
-    with suppress(ImportError, AttributeError):
+    if Feature.XARRAY.is_on():
         Patch.XARRAY_VALUES.wrap(lasting, _with_downloads)
-        writer = importlib.import_module("xarray.backends.common").ArrayWriter
-        Patch.XARRAY_WRITES.wrap(lasting, _with_downloads, writer)
-    with suppress(ImportError, AttributeError):
+        Patch.XARRAY_WRITES.wrap(lasting, _with_downloads)
+    if Feature.DASK_IMAGE.is_on():
         Patch.IMAGE_WEIGHTS.wrap_everywhere(lasting, _check_weights)
-        dispatcher = importlib.import_module("dask_image.dispatch._dispatcher").Dispatcher
-        Patch.IMAGE_FILTERS.wrap(lasting, _choose_filter, dispatcher)
+        Patch.IMAGE_FILTERS.wrap(lasting, _choose_filter)
 
 
 def _meta_of(value: Any) -> Any:
@@ -103,7 +102,7 @@ def _with_host_metas(stock: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 
 
 def _built_for_numpy(stock: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """Build what a client with no GPU would."""
+    """Build the graph from NumPy metas, and give the result a device meta."""
     backend = _backend_among((args, kwargs))
     args, kwargs = _with_metas(operands.downloaded, (args, kwargs))
     upload = functools.partial(operands.uploaded, device=current_device(backend))
@@ -111,7 +110,7 @@ def _built_for_numpy(stock: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 
 
 def _with_metas(change: Callable[[Any], Any], value: Any) -> Any:
-    """*value* with *change* made to its arrays, but of Dask arrays only to the metas."""
+    """Apply *change* to the arrays in *value*; for a Dask array, only to its meta."""
 
     def visit(x: Any) -> Any:
         if isinstance(x, DaskArray):
@@ -124,7 +123,7 @@ def _with_metas(change: Callable[[Any], Any], value: Any) -> Any:
 def _compute_meta(
     stock: Callable[..., Any], func: Any, dtype: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
-    """Where the device refuses a step, its result still comes back to the device."""
+    """If the device refuses *func*, infer with NumPy. The fallback uploads its result too."""
     if not (backend := _backend_among((args, kwargs))):
         return stock(func, dtype, *args, **kwargs)
     try:
@@ -150,7 +149,7 @@ def _scan(
 
 
 def _join(stock: Callable[..., Any], seq: Iterable[Any], *args: Any, **kwargs: Any) -> Any:
-    """Joining moves no chunk, so each member must have the chunks of the result."""
+    """Put all the members on the device, or all on the host, since joining moves no chunk."""
     members = list(seq)
     if backend := _backend_among(members):
         members = [asarray(x, allow_unknown_chunksizes=True) for x in members]
@@ -177,7 +176,7 @@ def _to_numpy(stock: Callable[..., Any], x: DaskArray, *args: Any, **kwargs: Any
 
 
 def _assign(stock: Callable[..., Any], x: DaskArray, index: Any, value: Any) -> None:
-    """Dask would upload the values, and drop their mask."""
+    """Refuse masked values, which Dask would upload without their mask."""
     if backend_of(x._meta) and isinstance(_meta_of(value), np.ma.MaskedArray):
         raise TypeError(f"device arrays cannot hold a mask: {FILL_MASK}; or call to_host")
     stock(x, index, value)
@@ -208,7 +207,7 @@ def _local_fuser() -> Fuser:
 def _execute_locally(
     stock: Callable[..., Any], key: Any, payload: Any, dumps: Any, loads: Any, *others: Any
 ) -> Any:
-    """Dask's threaded and synchronous schedulers get the fallback, though no kernels."""
+    """Run a task of Dask's local schedulers with the host fallback, but with no kernels."""
 
     def load(payload: Any) -> tuple[Any, Any]:
         task, data = loads(payload)

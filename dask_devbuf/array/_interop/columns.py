@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -11,27 +12,27 @@ from dask.array.core import Array as DaskArray
 
 from dask_devbuf._backends.discovery import backend_of
 from dask_devbuf._compat.frames import may_lose_partitions, runnable_index, with_fixed_partitions
-from dask_devbuf._compat.patches import Patch
+from dask_devbuf._compat.patches import Feature, Patch
 from dask_devbuf.array._interop.planned import with_host_chunks
 
 
 @functools.cache
 def adapt_frames() -> None:
-    """This is never undone."""
+    """Patch dask.dataframe, if it can be imported. This is never undone."""
     try:
-        from dask.dataframe import DataFrame
+        importlib.import_module("dask.dataframe")
     except ImportError:  # It needs pandas and PyArrow.
         return
-    lasting = ExitStack()
-    Patch.FRAME_FROM_ARRAY.wrap_everywhere(lasting, _frame_from_array)
-    Patch.ASSIGN_COLUMNS.wrap(lasting, _assign, DataFrame)
+    if Feature.COLUMNS.is_on():
+        Patch.FRAME_FROM_ARRAY.wrap_everywhere(ExitStack(), _frame_from_array)
+        Patch.ASSIGN_COLUMNS.wrap(ExitStack(), _assign)
 
 
 def _assign(stock: Callable[..., Any], frame: Any, /, **columns: Any) -> Any:
     has_array = any(isinstance(value, DaskArray) for value in columns.values())
     if not (has_array and may_lose_partitions(frame)):
         return stock(frame, **columns)
-    # A series of this frame would not line up with the fixed one.
+    # Assign the series first, since they would not line up with the fixed partitions.
     series = {name: value for name, value in columns.items() if hasattr(value, "divisions")}
     others = {name: value for name, value in columns.items() if name not in series}
     if series and any(map(callable, others.values())):

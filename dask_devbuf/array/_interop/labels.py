@@ -17,7 +17,7 @@ def is_labelled(x: object) -> bool:
 
 
 def without_labels(arrays: Sequence[Any]) -> list[Any]:
-    """*arrays*, with those that have dimensions laid out so as to broadcast by position."""
+    """*arrays*, with xarray's replaced by their data, transposed to broadcast by position."""
     labelled = [x for x in arrays if is_labelled(x)]
     if not labelled:
         return list(arrays)
@@ -42,7 +42,7 @@ def _require_same_labels(arrays: list[Any]) -> None:
 
 
 def common_dims(arrays: list[Any]) -> list[Hashable]:
-    """Those of the first array that has them all, or else in the order in which they appear."""
+    """All the dimensions, ordered as in the first array that has them all, or as they appear."""
     dims = list(dict.fromkeys(dim for x in arrays for dim in x.dims))
     return next((list(x.dims) for x in arrays if x.ndim == len(dims)), dims)
 

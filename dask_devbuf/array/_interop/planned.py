@@ -1,6 +1,6 @@
 """Lets the operations take and give the arrays of a query planner.
 
-Those are Dask's own under ``array.query-planning``, and those of the ``dask-array`` package.
+The planners are Dask's own, under ``array.query-planning``, and the ``dask-array`` package.
 The operations build plain graphs, which a planner takes as they are. Its arrays have NumPy metas,
 since each planner works those out with code of its own, which refuses a device's.
 """
@@ -36,7 +36,7 @@ def is_dask_array(x: object) -> bool:
 
 
 def map_chunks(func: Callable[[Any], Any], x: Any, meta: Any, label: str) -> Any:
-    """A planner can look through this step, and so still reads only what is needed."""
+    """Map *func* with ``map_blocks``, so that a planner still reads only the chunks it needs."""
     if is_planned(x):
         return x.map_blocks(func, meta=numpy_meta(meta), dtype=meta.dtype)
     return x.map_blocks(func, meta=meta, dtype=meta.dtype, token=label)
@@ -47,7 +47,7 @@ def numpy_meta(x: Any) -> Any:
 
 
 def with_host_chunks(x: Any) -> Any:
-    """For a step of Dask's that must be given NumPy's chunks and meta."""
+    """*x* with NumPy chunks and a NumPy meta, for a step of Dask's that takes no others."""
     return map_chunks(downloaded, x, numpy_meta(x), "to_host") if backend_of(x._meta) else x
 
 
@@ -66,7 +66,7 @@ def _as_planned(x: DaskArray, kind: type) -> Any:
     if kind is not dask.array.Array:
         package = importlib.import_module("dask_array.io")
         return package.from_graph(graph, numpy_meta(x), x.chunks, keys, x.name)
-    # Dask's planner renames the last tasks, so these are ones that no other task reads.
+    # Dask's planner renames the last tasks, so end with aliases that no other task reads.
     last = [(f"last-{x.name}", *key[1:]) for key in keys]
     graph |= {new: Alias(new, old) for new, old in zip(last, keys, strict=True)}
     from_graph = importlib.import_module(kind.__module__).from_graph

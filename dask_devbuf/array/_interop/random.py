@@ -13,12 +13,11 @@ from contextlib import ExitStack
 from types import SimpleNamespace
 from typing import Any
 
-import dask.array.random
 import numpy as np
 
 from dask_devbuf._backends import cuda_random
 from dask_devbuf._backends.discovery import can_run
-from dask_devbuf._compat.patches import Patch
+from dask_devbuf._compat.patches import Feature, Patch
 from dask_devbuf._device.scheduler import current_device
 from dask_devbuf._fallback import operands
 from dask_devbuf._fallback.retries import host_step
@@ -31,7 +30,7 @@ class DevicePCG64(np.random.PCG64):
 
 
 class _Draws:
-    """Has the methods of one of NumPy's generators."""
+    """Wraps a NumPy generator, so that its methods return arrays of the current backend."""
 
     def __init__(self, source: np.random.Generator | np.random.RandomState) -> None:
         self._source = source
@@ -76,7 +75,7 @@ def _default_rng(bit_generator: DevicePCG64 | None = None) -> _Draws:
 
 
 def _choose(stock: Callable[..., Any], state: Any, *args: Any, **kwargs: Any) -> Any:
-    """Dask's tasks for this one function forget which generator they were made for."""
+    """Choose with NumPy and upload, since Dask's tasks for ``choice`` forget their backend."""
     ours = [name for name, value in vars(state).items() if value is RandomState]
     if not ours:
         return stock(state, *args, **kwargs)
@@ -87,4 +86,5 @@ def _choose(stock: Callable[..., Any], state: Any, *args: Any, **kwargs: Any) ->
 
 #: Dask looks for ``random.default_rng`` in the package that a bit generator comes from.
 NAMESPACE = SimpleNamespace(default_rng=_default_rng, RandomState=RandomState)
-Patch.RANDOM_CHOICE.wrap(ExitStack(), _choose, dask.array.random.RandomState)
+if Feature.CHOICE.is_on():
+    Patch.RANDOM_CHOICE.wrap(ExitStack(), _choose)
