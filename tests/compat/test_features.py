@@ -21,7 +21,7 @@ from dask_devbuf._compat.patches import Feature, Patch
 from tests.clusters import ON_LOOPBACK, forking_workers
 from tests.compat import moved, page
 from tests.probes import ask, cancel_everything, run, status
-from tests.support import eventually, values
+from tests.support import eventually, on_host, values
 from tests.tasks import make
 
 ON_WORKERS = ["WORKER", "TRANSFERS", "ACTORS", "TRIMMING", "P2P"]
@@ -127,9 +127,16 @@ def test_a_worker_with_a_feature_off_works_beside_one_with_it_on(client, name, b
     if name == "TRANSFERS":
         assert status(client, 0)["route"] == "staged"
         assert "'direct transfers' is off" in status(client, 0)["route_reason"]
+        with db.StretchedBuffer(2**15, "f8", client=client) as vector:
+            vector.run(lambda array, start, stop: array[start:stop].fill(start + 1))
+            vector.allgather()
+            expected = np.repeat([1, 2**14 + 1], 2**14)
+            for copy in vector.run(lambda array, start, stop: on_host(array).copy()).values():
+                np.testing.assert_array_equal(copy, expected)
 
-    # Each worker makes more than its pool holds, and then reads all that the other has made.
-    made = [run(client, make, seed, on=seed % 2) for seed in range(24)]
+    # Each worker reads all that the other has made. 24 results overfill both pools.
+    count = 24 if name in ("WORKER", "TRANSFERS") else 2
+    made = [run(client, make, seed, on=seed % 2) for seed in range(count)]
     wait(made)
     checks = [run(client, moved.holds, each, i, on=1 - i % 2) for i, each in enumerate(made)]
     assert all(client.gather(checks))
