@@ -6,7 +6,7 @@ from click.testing import CliRunner
 from distributed import Client, LocalCluster
 
 from dask_devbuf._cli import connection, devbuf
-from tests.clusters import IN_PROCESS, NO_DASHBOARD
+from tests.clusters import IN_PROCESS, NO_DASHBOARD, forking_workers
 
 SMALL = {"n_workers": 2, "threads_per_worker": 1, **NO_DASHBOARD}
 
@@ -22,7 +22,8 @@ def run():
 @pytest.fixture(scope="package")
 def client():
     """Two simulated devices, whose plugin comes from the preload as in the Helm chart."""
-    with dask.config.set({"devbuf.backend": "simulated", "devbuf.pool-limit": "64 MiB"}):
+    config = {"devbuf.backend": "simulated", "devbuf.pool-limit": "64 MiB"}
+    with forking_workers(), dask.config.set(config):
         cluster = LocalCluster(preload="dask_devbuf.preload", **SMALL)
     with cluster, Client(cluster, set_as_default=False) as client:
         yield client

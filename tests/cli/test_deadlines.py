@@ -14,6 +14,11 @@ from tests.support import eventually
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(120)]
 
 
+@pytest.fixture(autouse=True)
+def frequent_roll_calls(monkeypatch):
+    monkeypatch.setattr(watch, "ROLL_CALL_SECONDS", 0.1)
+
+
 @pytest.fixture
 def stop(client, monkeypatch):
     """Stops a worker until the test ends, and gives its address and pid."""

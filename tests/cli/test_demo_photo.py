@@ -1,5 +1,6 @@
 import re
 import sys
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import dask_devbuf as db
 from dask_devbuf._cli import demo, demo_photo, demo_tone
 from dask_devbuf._monitor.kernel_counts import KernelCounts
 from tests.cli.test_demo import error_line, state
+from tests.clusters import forking_workers
 from tests.support import CUDA, MiB, eventually
 
 pytestmark = pytest.mark.slow
@@ -47,7 +49,8 @@ def test_photograph_runs_as_kernels_and_is_timed_beside_fuse_false(run, backend,
         return found
 
     monkeypatch.setattr(demo.Runner, "time", counted)
-    printed = lines(run("demo", "--sample", "photo", "--backend", backend))
+    with forking_workers() if backend == "host" else nullcontext():
+        printed = lines(run("demo", "--sample", "photo", "--backend", backend))
     assert "NASA" in printed["Photograph"]
     assert printed["Result"].startswith("matches NumPy")
     assert printed["Speed"].endswith("times that of fuse=False")

@@ -55,19 +55,21 @@ def client(cluster):
     drop_everything(cluster)
 
 
-@pytest.fixture(scope="module")
-def opened(browser, cluster):
-    browser.open(cluster.dashboard_link.removesuffix("/status"))
-    return browser
+@pytest.fixture
+def tab(browser):
+    yield browser
+    browser.resize(1280, 800)
+    browser.evaluate("getSelection().empty(), scrollTo(0, 0)")
+    assert browser.evaluate("[typeof pwned, typeof MathJax]") == ["undefined"] * 2
+    assert browser.boxes("img") == browser.errors == []
 
 
 @pytest.fixture
-def page(opened):
-    yield opened
-    opened.resize(1280, 800)
-    opened.evaluate("getSelection().empty(), scrollTo(0, 0)")
-    assert opened.evaluate("[typeof pwned, typeof MathJax]") == ["undefined"] * 2
-    assert opened.boxes("img") == opened.errors == []
+def page(tab, cluster):
+    """The dashboard page, which is loaded only if no earlier test has left it open."""
+    if not tab.texts(".facts li"):
+        tab.open(cluster.dashboard_link.removesuffix("/status"))
+    return tab
 
 
 @pytest.fixture
@@ -92,8 +94,9 @@ def traffic(page):
     return parse_bytes(found[0].removeprefix("staged").removesuffix("/s")) if found else None
 
 
-def test_a_new_workers_first_transfer_is_in_the_traffic(page, client):
-    page.open(client.dashboard_link.removesuffix("/status"))
+def test_a_new_workers_first_transfer_is_in_the_traffic(tab, client):
+    # A page that is loaded afresh has no earlier traffic in its chart.
+    (page := tab).open(client.dashboard_link.removesuffix("/status"))
     add_worker(client, "late")
     sent = run(client, make, 0, 32, on="late")
     assert run(client, len, sent, on=0).result() == 4 * MiB
