@@ -111,11 +111,9 @@ async def _survey(client: Client) -> tuple[dict[str, str], dict[str, Answer]]:
     async with asyncio.timeout(2 * ANSWER_SECONDS):
         answers = await ask_workers(client, _facts, ANSWER_SECONDS)
     for address, answer in answers.items():
-        if (
-            isinstance(facts := answer.value, Facts)
-            and facts.status
-            and not is_status(facts.status)
-        ):
+        facts = answer.value
+        if isinstance(facts, Facts) and facts.status and not is_status(facts.status):
+            # The worker runs an older release, so it counts as one without the plugin.
             answers[address] = answer._replace(value=facts._replace(status=None, registered=False))
     return versions, dict(sorted(answers.items(), key=lambda item: name_order(item[1].worker.name)))
 

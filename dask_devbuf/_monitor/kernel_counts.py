@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
-from dask_devbuf._monitor.words import ranked
+from dask_devbuf._monitor.figures import Status, add_up
+from dask_devbuf._monitor.words import counted, ranked
 
 
 @dataclass(frozen=True)
@@ -19,14 +19,9 @@ class KernelCounts:
     unfused: Counter[str] = field(default_factory=Counter)
 
     @classmethod
-    def total(cls, workers: Iterable[Mapping[str, Any]]) -> KernelCounts:
-        found = [worker["kernels"] for worker in workers]
-        return cls(
-            tasks=sum(figures["tasks"] for figures in found),
-            compiled=sum(figures["compiled"] for figures in found),
-            compile_seconds=sum(figures["compile_seconds"] for figures in found),
-            unfused=sum((Counter(figures["unfused"]) for figures in found), Counter()),
-        )
+    def total(cls, workers: Iterable[Status]) -> KernelCounts:
+        found = add_up(list(workers))["kernels"]
+        return cls(**found | {"unfused": Counter(found["unfused"])})
 
     def __sub__(self, earlier: KernelCounts) -> KernelCounts:
         return KernelCounts(
@@ -40,10 +35,8 @@ class KernelCounts:
         return bool(self.tasks or self.compiled or self.unfused)
 
     def __str__(self) -> str:
-        return (
-            f"{self.tasks:,} task{'s' * (self.tasks != 1)} ran a kernel, "
-            f"{self.compiled:,} compiled in {self.compile_seconds:.2f} s"
-        )
+        compiled = f"{self.compiled:,} compiled in {self.compile_seconds:.2f} s"
+        return f"{counted(self.tasks, 'task')} ran a kernel, {compiled}"
 
     def reasons(self) -> list[tuple[str, int]]:
         return ranked(self.unfused)

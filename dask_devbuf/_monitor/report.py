@@ -216,14 +216,10 @@ def _time_table(overview: Overview) -> ReportTable:
 
 def _kernel_tables(overview: Overview) -> Iterator[ReportTable]:
     """Yield the tables of kernels and of unfused steps, if any worker has counted either."""
-    if not (total := KernelCounts.total([overview.total])):
+    if not (total := KernelCounts.total(overview.statuses)):
         return
-    rows = []
-    for row in overview.rows:
-        own = KernelCounts.total([row.status])
-        rows.append(
-            (row.name, f"{own.tasks:,}", f"{own.compiled:,}", f"{own.compile_seconds:.2f} s")
-        )
+    formats = "{tasks:,}", "{compiled:,}", "{compile_seconds:.2f} s"
+    rows = [(r.name, *(f.format(**r.status["kernels"]) for f in formats)) for r in overview.rows]
     yield ReportTable(_KERNEL_HEADINGS, rows)
     if reasons := [(reason, f"{tasks:,}") for reason, tasks in total.reasons()]:
         hidden = len(reasons) - MOST_REASONS_SHOWN
