@@ -65,7 +65,7 @@ class Feature(Enum):
     CUDF = "cuDF's spilling", _SET_UP, "its `spill_on_demand` may raise", "CUPY"
     GRAPHS = ("device arrays in graphs", _META, "the scheduler may need a GPU",
         "distributed:Worker._instances")
-    METAS = "device metas", _META, "calls that Dask refuses for CuPy raise"
+    METAS = "device metas", _META, "metas are NumPy arrays"
     NUMPY = "conversion to NumPy", _META, "`np.asarray` raises, and masks go unchecked"
     LOCAL = "the local schedulers' host fallback", _META, "steps that the device refuses raise"
     XARRAY = "downloads for xarray", _META, "values and writes need `to_host`"

@@ -10,6 +10,7 @@ import numpy as np
 from distributed import Client
 
 from dask_devbuf._backends.discovery import can_run
+from dask_devbuf._compat.patches import Feature
 from dask_devbuf._device.context import DeviceContext
 from dask_devbuf._device.scheduler import current_device
 from dask_devbuf._device.thread import this_thread
@@ -30,7 +31,7 @@ def device_meta(ndim: int, dtype: np.dtype[Any]) -> Any:
         return values
     meta = current_device(backend).from_numpy(values)
     adapt_libraries(type(meta))
-    return meta
+    return meta if Feature.METAS.is_on() else values
 
 
 def chunk_backend() -> str:

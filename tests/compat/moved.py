@@ -76,6 +76,11 @@ def arithmetic():
     np.testing.assert_array_equal(values(result), (VALUES * 2 + VALUES.T).sum(0) + VALUES.max(0))
 
 
+def joined():
+    x = da.concatenate([dba.asarray(VALUES, chunks=4), VALUES])
+    np.testing.assert_array_equal(values(x + 1), np.concatenate([VALUES, VALUES]) + 1)
+
+
 def labelled():
     x = xr.DataArray(dba.asarray(VALUES, chunks=4), dims=["y", "x"]).mean("y")
     np.testing.assert_array_equal(values(x.data), VALUES.mean(0))
@@ -157,7 +162,7 @@ JOBS = {
     "WORKER": partial(on_a_cluster, arithmetic),
     "CUPY": on_a_gpu,
     "GRAPHS": partial(on_a_cluster, arithmetic),
-    "METAS": arithmetic,
+    "METAS": joined,
     "NUMPY": arithmetic,
     "LOCAL": arithmetic,
     "XARRAY": labelled,
