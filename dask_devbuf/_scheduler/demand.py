@@ -119,5 +119,5 @@ def _runs_a_long_task(worker: WorkerState) -> bool:
 def _storage(worker: WorkerState) -> float:
     """Return a worker's room for results. Dask counts device bytes too, so the pool is included."""
     figures = worker.metrics.get(HEARTBEAT, {})
-    pool = 0 if figures.get("backend") == "host" else figures.get("limit", 0)
+    pool = 0 if figures.get("backend") == "host" else figures.get("pool", {}).get("limit", 0)
     return STORAGE_SHARE * ((worker.memory_limit or math.inf) + float(pool))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any
@@ -130,7 +129,7 @@ class Agent:
         device.direct = self.route.direct
         put(undo, agents, worker.address, self)
         put(undo, worker.handlers, "devbuf_status", self.status)
-        put_metric(undo, worker, HEARTBEAT, self._heartbeat)
+        put_metric(undo, worker, HEARTBEAT, lambda _: self.status())
         for extend in extensions:
             extend(self)
         if not is_starting(worker):
@@ -172,21 +171,6 @@ class Agent:
         going = self.process.tier.trim(self.process.in_background)
         self.device.backend.trim_host()
         return max(0, measure() - going)
-
-    def _heartbeat(self, worker: Worker) -> dict[str, Any]:
-        """The report's figures, and some of them under the keys that planners read.
-
-        The dashboard of a scheduler on the first release needs all of those keys.
-        """
-        status = self.status()
-        return {
-            **status,
-            **{key: status["pool"][key] for key in ("limit", "in_use", "cached")},
-            **status["sent"],
-            "time": time.monotonic(),
-            "pinned": status["memory"]["zero_copy"],
-            "spilled": status["spill"]["to_host"],
-        }
 
     def status(self) -> dict[str, Any]:
         """This worker's part of the report, in plain types. It does not look inside any result."""

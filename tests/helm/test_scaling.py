@@ -176,7 +176,7 @@ def test_a_shuffle_keeps_its_pods_and_one_that_stops_all_the_same_says_so(client
 
 @pytest.mark.parametrize(("backend", "expected"), [("cuda", 2), ("host", 10)])
 def test_device_data_is_weighed_against_the_pool_too(backend, expected):
-    metrics = {"devbuf": {"backend": backend, "limit": 64}}
+    metrics = {"devbuf": {"backend": backend, "pool": {"limit": 64}}}
     idle = {"actors": (), "executing": {}, "processing": ()}
     worker = SimpleNamespace(has_what=[1], nbytes=24, memory_limit=16, metrics=metrics, **idle)
     assert demand._workers_kept([worker] * 4) == expected
