@@ -66,7 +66,7 @@ class Feature(Enum):
     GRAPHS = ("device arrays in graphs", _META, "the scheduler may need a GPU",
         "distributed:Worker._instances")
     METAS = "device metas", _META, "metas are NumPy arrays"
-    NUMPY = "conversion to NumPy", _META, "`np.asarray` raises, and masks go unchecked"
+    NUMPY = "conversion to NumPy", _META, "`np.asarray` raises"
     LOCAL = "the local schedulers' host fallback", _META, "steps that the device refuses raise"
     XARRAY = "downloads for xarray", _META, "values and writes need `to_host`"
     DASK_IMAGE = "dask-image's adapters", _META, "filters need device weights and CuPy everywhere"
@@ -83,7 +83,7 @@ class Feature(Enum):
     PRELOAD = "the worker preload", "the preload", "a client must register the plugin"
     POD_DISK = "the shuffles' disk limit", _POD, "shuffles do not count against `max-spill`"
     POD_RESTARTS = "replacing closed workers", _POD, "the whole container restarts"
-    UCX_LISTENERS = ("UCX's listener guard", _UCX, "UCX answers on every address, and may crash",
+    UCX_LISTENERS = ("UCX's listener guard", _UCX, "no new UCX listener can start",
         f"{_UCXX}:ucxx", "distributed:Scheduler._instances", "distributed:Nanny._instances",
         "distributed:Worker._instances")
     UCX_HANDSHAKES = ("UCX's handshake guard", _UCX, "UCX may crash when a peer leaves",
@@ -207,7 +207,7 @@ class Patch(Enum):
     STACK = Feature.METAS, "dask.array.core", "stack(seq*)", "Upload the host members."
     TO_NUMPY = (Feature.NUMPY, "dask.array.core:Array", "__array__",
         "Download the chunks for numpy.asarray, and so for xarray's values and plots.")
-    ASSIGN = (Feature.NUMPY, "dask.array.core:Array", "__setitem__",
+    ASSIGN = (Feature.METAS, "dask.array.core:Array", "__setitem__",
         "Refuse to assign masked values to a device array.")
     LOCAL_TASKS = (Feature.LOCAL, "dask.local", "execute_task(key, task_info, dumps, loads*)",
         "Run every task step by step. A Callback misses nested and concurrent computations.")

@@ -9,15 +9,18 @@ from __future__ import annotations
 
 import asyncio
 import functools
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from typing import Any
+from typing import Any, NoReturn
 
 from distributed import Nanny, Scheduler, Worker
 from distributed.comm import Comm
+from distributed.comm.registry import get_backend
 
 from dask_devbuf._compat import ucx_address
 from dask_devbuf._compat.patches import Feature, Patch
+from dask_devbuf._compat.ucxx import SCHEMES
 
 #: How long closing an endpoint may take, in nanoseconds. It is what UCXX allows itself.
 CLOSE_PERIOD = 10**10
@@ -30,7 +33,11 @@ _lingering: dict[int, Any] = {}
 
 def guard_connections() -> None:
     """Guard the UCX listeners that this process has, and those that it starts from now on."""
-    if not Feature.UCX_LISTENERS.is_on():
+    if problem := Feature.UCX_LISTENERS.problem():
+        # Unguarded, a listener would take anyone's tasks on every address.
+        for scheme in SCHEMES if "distributed_ucxx" in sys.modules else ():
+            with suppress(ValueError):  # This release does not register the scheme.
+                vars(get_backend(scheme))["get_listener"] = functools.partial(_refuse, problem)
         return
     _guard_listeners()
     module = Patch.UCX_SYNC.owner()
@@ -41,6 +48,10 @@ def guard_connections() -> None:
         for listener in server.listeners:
             if isinstance(listener, module.UCXXListener):
                 _hold_late(server, listener)
+
+
+def _refuse(problem: str, *args: Any, **kwargs: Any) -> NoReturn:
+    raise RuntimeError(f"dask-devbuf cannot listen over UCX, since {problem}. Use TCP or TLS.")
 
 
 @functools.cache

@@ -18,10 +18,10 @@ from dask.typing import Key
 from distributed import Worker, WorkerPlugin
 from distributed.core import Status
 
-from dask_devbuf._compat.distributed import hold_paused, is_closing, is_starting
+from dask_devbuf._compat.distributed import hold_paused, is_closing, is_starting, put_metric
 from dask_devbuf._compat.patches import Feature
 from dask_devbuf._options import Duration, Fuse, Options, Size, configured
-from dask_devbuf._worker.agent import Agent, agents, announce
+from dask_devbuf._worker.agent import HEARTBEAT, Agent, agents, announce
 
 #: How often a worker that is to lose the plugin asks whether the cluster's tasks have ended.
 DRAIN_SECONDS = 0.25
@@ -93,6 +93,9 @@ class DevbufPlugin(WorkerPlugin):
     async def setup(self, worker: Worker) -> None:
         if Feature.WORKER.is_on(worker):
             await _slots.setdefault(worker.id, _Slot(worker)).fill(self._options)
+        else:
+            # Otherwise the scheduler would take the worker for one that is still starting.
+            put_metric(ExitStack(), worker, HEARTBEAT, lambda _: {"off": True})
 
     async def teardown(self, worker: Worker) -> None:
         if slot := _slots.get(worker.id):

@@ -20,6 +20,7 @@ import dask
 import dask.array as da
 import numpy as np
 import pandas as pd
+import pytest
 import xarray as xr
 from distributed import Client, LocalCluster, Nanny, Scheduler, Worker
 
@@ -133,6 +134,13 @@ def over_ucx():
     assert status(client)["route"] == ("direct" if Feature.UCX_TRANSFERS.is_on() else "staged")
 
 
+def only_over_tcp():
+    with pytest.raises(RuntimeError, match="Scheduler failed to start") as caught:
+        on_a_cluster(arithmetic, protocol="ucx", host="127.0.0.1")
+    assert "cannot listen over UCX" in "".join(traceback.format_exception(caught.value))
+    on_a_cluster(arithmetic)
+
+
 def on_a_gpu():
     with dask.config.set({"devbuf.backend": "cuda"}):
         client = on_a_cluster(lambda: None)
@@ -178,7 +186,7 @@ JOBS = {
     "POD_DISK": in_a_pod,
     "POD_RESTARTS": in_a_pod,
     "UCX_TRANSFERS": over_ucx,
-    "UCX_LISTENERS": over_ucx,
+    "UCX_LISTENERS": only_over_tcp,
     "UCX_HANDSHAKES": over_ucx,
     "UCX_CLOSING": over_ucx,
     "SIMULATED_LINALG": arithmetic,

@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from contextlib import ExitStack
 from types import ModuleType
 
@@ -18,6 +19,7 @@ import dask_devbuf as db
 import dask_devbuf.array as dba
 from dask_devbuf._compat import cudf, patches, takeovers
 from dask_devbuf._compat.patches import Feature, Patch
+from dask_devbuf._monitor.heartbeats import read_heartbeats
 from tests.clusters import ON_LOOPBACK, forking_workers
 from tests.compat import moved, page
 from tests.probes import ask, cancel_everything, run, status
@@ -107,6 +109,10 @@ def client(stock):
     stock.run(moved.move_back)
 
 
+def lacking_the_plugin(dask_scheduler):
+    return read_heartbeats(dask_scheduler, time.time()).without_plugin
+
+
 def applied_on_worker(name, dask_worker):
     return [patch.name for patch in Feature[name].patches() if moved.is_applied(patch, dask_worker)]
 
@@ -124,6 +130,8 @@ def test_a_worker_with_a_feature_off_works_beside_one_with_it_on(client, name, b
     assert ask(client, applied_on_worker, name, on=0) == []
     assert ask(client, applied_on_worker, name, on=1) != []
     assert len(db.report(client).to_dict()) == (1 if name == "WORKER" else 2)
+    if name == "WORKER":
+        assert eventually(lambda: client.run_on_scheduler(lacking_the_plugin) == 1)
     if name == "TRANSFERS":
         assert status(client, 0)["route"] == "staged"
         assert "'direct transfers' is off" in status(client, 0)["route_reason"]

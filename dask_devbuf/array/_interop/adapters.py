@@ -58,9 +58,9 @@ def _patch() -> None:
         Patch.PARALLEL_SCAN.wrap_everywhere(lasting, _scan)
         Patch.CONCATENATE.wrap_everywhere(lasting, _join)
         Patch.STACK.wrap_everywhere(lasting, _join)
+        Patch.ASSIGN.wrap(lasting, _assign)
     if Feature.NUMPY.is_on():
         Patch.TO_NUMPY.wrap(lasting, _to_numpy)
-        Patch.ASSIGN.wrap(lasting, _assign)
     if Feature.LOCAL.is_on():
         Patch.LOCAL_TASKS.wrap(lasting, _execute_locally)
     adapt_frames()
