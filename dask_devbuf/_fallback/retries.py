@@ -111,6 +111,9 @@ class Fallback:
         """
         target, value, indices = call.args
         call = call._replace(args=[target, value, indices := operands.downloaded(indices)])
+        # A client with NumPy metas does not know that the chunk is on a device, so it allows this.
+        if isinstance(value, np.ma.MaskedArray):
+            return self._on_host(call, device, "a device cannot hold a mask")
         if np.ndim(value) and any(map(_has_repeats, indices, target.shape)):
             return self._on_host(call, device, "a device writes to a repeated index in any order")
         try:

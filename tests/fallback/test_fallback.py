@@ -148,6 +148,21 @@ def test_a_mask_is_not_dropped_in_an_assignment(backend):
         x[0] = np.ma.masked_less(VALUES[0], 2)
 
 
+@pytest.mark.parametrize(
+    "value", [np.ma.masked, np.ma.masked_less(VALUES[0], 2)], ids=["0-d", "row"]
+)
+def test_a_mask_is_kept_where_the_client_has_numpy_metas(fuser, value):
+    x = dba.asarray(VALUES, chunks=2)
+    x, expected = (
+        da.Array(x.dask, x.name, x.chunks, meta=VALUES[:0, :0]),
+        np.ma.array(VALUES.copy()),
+    )
+    x[0] = expected[0] = value
+    with fusing(fuser):
+        assert dba.to_host(x + 1).compute(scheduler="sync").tolist() == (expected + 1).tolist()
+    assert fuser.host_steps() == {"setitem": 2}
+
+
 def test_a_function_that_the_plugin_has_wrapped_falls_back_too(fuser, chunk):
     ndimage = pytest.importorskip("scipy.ndimage")
     run(fuser, abs, chunk)  # A worker puts its patches in place with a task.
