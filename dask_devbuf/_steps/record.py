@@ -15,15 +15,15 @@ class Kind(Enum):
     REDUCTION = auto()
     #: A later stage of a reduction. Dask's own code is traced on the partial results.
     MERGE = auto()
-    #: On plain arrays it writes nothing and allocates next to nothing, so it need not end a kernel.
+    #: On plain arrays the step only makes a view or a list, so it need not end a kernel.
     VIEW = auto()
-    #: It only moves data or calls BLAS, so the report does not count it as uncompiled.
+    #: The step only moves data or calls BLAS, so the report does not count it as uncompiled.
     MOVE = auto()
     #: A step of flox or SciPy. `_fusion.libraries` replaces and counts the functions that it calls.
     LIBRARY = auto()
     #: A step of this package, which launches and counts its own kernels.
     OWN = auto()
-    #: It runs as Dask made it, and the report counts it as uncompiled.
+    #: The step runs as Dask made it, and the report counts it as uncompiled.
     UNKNOWN = auto()
 
 
@@ -32,9 +32,9 @@ class Effect(Enum):
 
     #: Nothing: the step is pure.
     NONE = auto()
-    #: It reads through a store or a lock that it is given, which is safe to do twice.
+    #: The step reads through a store or a lock that it is given, which is safe to do twice.
     READS_STORE = auto()
-    #: It overwrites a region of a store with a chunk, so a second call changes nothing more.
+    #: The step overwrites a region of a store with a chunk, so a second call changes nothing more.
     WRITES_STORE = auto()
     UNKNOWN = auto()
 
@@ -70,19 +70,19 @@ class StepRecord:
     planner: str = ""
     #: The name in `_kernels.folds` of the fold that it computes, if there is just one.
     fold: str = ""
-    #: Its arguments may be lists, axes or functions, and not only arrays and numbers.
+    #: The step's arguments may be lists, axes or functions, and not only arrays and numbers.
     takes_objects: bool = False
-    #: Its operands are matched by index, as in a tensor product, and are not broadcast.
+    #: The step's operands are matched by index, as in a tensor product, and are not broadcast.
     contracts: bool = False
     #: The kinds of dtype on which the library is as quick as a kernel that fuses nothing.
     quick_dtypes: str = ""
     #: Without a kernel it calls BLAS, so the report charges it no lost time.
     calls_blas: bool = False
-    #: It is a Python operator, whose result NumPy can write over a temporary operand.
+    #: The step is a Python operator, whose result NumPy can write over a temporary operand.
     is_operator: bool = False
-    #: It permutes axes, which can also be done to a traced value.
+    #: The step permutes axes, which can also be done to a traced value.
     transposes: bool = False
-    #: It is Dask's assignment to a chunk, whose indices must be on the host.
+    #: The step is Dask's assignment to a chunk, whose indices must be on the host.
     assigns: bool = False
 
     @property

@@ -64,7 +64,7 @@ class RerunState:
 
     #: Returns why the task cannot run again, or None. It is slow, and for the task's own thread.
     find_obstacle: Callable[[], str | None] = lambda: None
-    #: That reason, once it is known.
+    #: Why the task cannot run again, once that is known.
     obstacle: str | None = "it is not a task"
     #: User code has run, so running again costs something.
     started: bool = False
