@@ -1,4 +1,5 @@
-// What the stand-in cannot do from Python: raise into Cython, and outlive a kernel's fault.
+// What the stand-in cannot do from Python: raise an error in Cython code, run a kernel's grid on
+// one CPU thread, and survive the kernel's fault.
 #include <pthread.h>
 #include <setjmp.h>
 #include <signal.h>
@@ -7,6 +8,9 @@
 #include <cstdint>
 #include <utility>
 
+#define GRID_LINKAGE
+#include "grid.h"
+
 struct PyObject;
 extern "C" {
 void PyErr_SetObject(PyObject*, PyObject*);
@@ -14,7 +18,7 @@ void Py_IncRef(PyObject*);
 void Py_DecRef(PyObject*);
 }
 
-// A callback of ctypes swallows its exception. So it leaves that here, for its relay to raise.
+// ctypes swallows a callback's exception, so the callback stores it here for `relay` to raise.
 static thread_local PyObject *error_type, *error;
 
 extern "C" void leave_error(PyObject* type, PyObject* value) {
@@ -59,14 +63,16 @@ static void on_fault(int number) {
     signal(number, SIG_DFL);
 }
 
-// Gives the signal that has stopped the kernel, or 0.
-extern "C" int run_guarded(void (*run)(void*, void*), void* bound, void* size) {
+// Runs a kernel on a grid. Returns the signal that stopped the kernel, or 0.
+extern "C" int run_guarded(void (*call)(void**), void** arguments, unsigned* size, int barriers) {
     struct sigaction ours = {}, theirs[std::size(FAULTS)];
     ours.sa_handler = on_fault;
     kernel_thread = pthread_self();
     for (size_t i = 0; i < std::size(FAULTS); i++) sigaction(FAULTS[i], &ours, &theirs[i]);
     int number = sigsetjmp(before_kernel, 1);
-    if (!number) run(bound, size);
+    // A fault leaves the coroutines in the middle of the kernel.
+    if (number) coroutines_started = 0;
+    else run_grid({call, arguments}, size, barriers);
     for (size_t i = 0; i < std::size(FAULTS); i++) sigaction(FAULTS[i], &theirs[i], nullptr);
     return number;
 }

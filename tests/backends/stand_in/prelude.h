@@ -1,6 +1,8 @@
-// What g++ needs in order to compile a CUDA kernel, and to run its grid on one CPU thread.
+// What g++ needs in order to compile a CUDA kernel.
+
+// Leave out C++17's special functions, which g++ would instantiate for every kernel.
+#define _GLIBCXX_BITS_SPECFUN_H
 #include <math.h>
-#include <ucontext.h>
 
 #include <cassert>
 #include <cmath>
@@ -26,8 +28,15 @@
 #define __ffs __builtin_ffs
 #define __float2ll_rn llrintf
 
-struct Dim { unsigned x, y, z; };
-static Dim gridDim, blockDim, blockIdx, threadIdx;
+// The stand-in compiles thousands of kernels, which share the one copy of grid.h in its bridge.
+#ifdef GRID_IS_IN_BRIDGE
+extern struct Dim { unsigned x, y, z; } gridDim, blockDim, blockIdx, threadIdx;
+void __syncwarp(unsigned mask = 0);
+void __syncthreads();
+#else
+#define GRID_LINKAGE static
+#include "grid.h"
+#endif
 
 template <class To, class From> To bits_as(From value) { return __builtin_bit_cast(To, value); }
 #define __int_as_float bits_as<float, int>
@@ -49,8 +58,8 @@ template <class A, class B> auto card_fmax(A a, B b) { return max(a, b); }
 #define fminf card_fmin
 #define fmaxf card_fmax
 
-static unsigned __umulhi(unsigned a, unsigned b) { return (uint64_t)a * b >> 32; }
-static uint64_t __umul64hi(uint64_t a, uint64_t b) { return (unsigned __int128)a * b >> 64; }
+inline unsigned __umulhi(unsigned a, unsigned b) { return (uint64_t)a * b >> 32; }
+inline uint64_t __umul64hi(uint64_t a, uint64_t b) { return (unsigned __int128)a * b >> 64; }
 template <class T, class U> T atomicAdd(T* at, U value) { return std::exchange(*at, *at + value); }
 
 // CuPy's float16 needs only these when there is no toolkit.
@@ -58,42 +67,6 @@ template <class T, class U> T atomicAdd(T* at, U value) { return std::exchange(*
 #define __half2float bits_as<_Float16, unsigned short>
 #define __half_as_ushort(value) __half_raw(value).x
 #define __ushort_as_half(bits) half(__half_raw{bits})
-
-// A kernel with copies of its arguments, since it runs after the launch has returned.
-struct Bound {
-    virtual void call() = 0;
-    virtual ~Bound() {}
-};
-
-template <class... A, size_t... I>
-Bound* bind_kernel(void (*kernel)(A...), void** arguments, std::index_sequence<I...>) {
-    auto closure = [kernel](A... copies) { return [=] { kernel(copies...); }; }(*(A*)arguments[I]...);
-    struct Call : Bound {
-        decltype(closure) held;
-        Call(decltype(closure) given) : held(given) {}
-        void call() override { held(); }
-    };
-    return new Call(closure);
-}
-
-template <class... A> Bound* bind_kernel(void (*kernel)(A...), void** arguments) {
-    return bind_kernel(kernel, arguments, std::index_sequence_for<A...>());
-}
-
-// The threads of a block that has barriers are coroutines, which take turns between them.
-// Each starts once, with ucontext. They switch with jumps, which need no system call.
-static void *scheduler[5], *coroutines[1024][5];
-static char stacks[1024][1 << 16];
-static enum { READY, AT_BARRIER, FINISHED } states[1024];
-static Bound* running;
-
-static __attribute__((noipa)) void jump(void** to) { __builtin_longjmp(to, 1); }
-static __attribute__((noipa)) void pass(void** from, void** to) {
-    if (!__builtin_setjmp(from)) jump(to);
-}
-
-static void __syncwarp(unsigned = 0) { pass(coroutines[threadIdx.x], scheduler); }
-static void __syncthreads() { states[threadIdx.x] = AT_BARRIER, __syncwarp(); }
 
 template <class T> T shuffle(T value, unsigned source) {
     static T offered[1024];
@@ -104,35 +77,16 @@ template <class T> T shuffle(T value, unsigned source) {
 #define __shfl_up_sync(mask, value, by, ...) \
     shuffle(value, threadIdx.x - (threadIdx.x % 32 < (by) ? 0 : (by)))
 
-static __attribute__((noipa)) void start_coroutine() {
-    static ucontext_t context;
-    getcontext(&context);
-    context.uc_stack = {stacks[threadIdx.x], 0, sizeof stacks[0]};
-    makecontext(&context, +[] { for (;; states[threadIdx.x] = FINISHED) __syncwarp(), running->call(); }, 0);
-    if (!__builtin_setjmp(scheduler)) setcontext(&context);
-}
-
-static void run_coroutines() {
-    static unsigned started;
-    for (; started < blockDim.x; started++) threadIdx.x = started, start_coroutine();
-    for (unsigned i = 0; i < blockDim.x; i++) states[i] = READY;
-    for (bool busy = true; std::exchange(busy, false);) {
-        for (threadIdx.x = 0; threadIdx.x < blockDim.x; threadIdx.x++)
-            if (states[threadIdx.x] == READY) busy = true, pass(scheduler, coroutines[threadIdx.x]);
-        if (busy) continue;
-        for (unsigned i = 0; i < blockDim.x; i++)
-            if (states[i] == AT_BARRIER) busy = true, states[i] = READY;
+// Calls a kernel of any signature with the addresses of its arguments, as the driver does.
+template <class Kernel> struct Signature;
+template <class... A> struct Signature<void(A...)> {
+    static constexpr size_t sizes[] = {sizeof(A)..., 0};
+    using Indices = std::index_sequence_for<A...>;
+    template <size_t... I>
+    static void call(void (*kernel)(A...), void** arguments, std::index_sequence<I...>) {
+        kernel(*(A*)arguments[I]...);
     }
-}
-
-static void run_grid(Bound* bound, const unsigned* size, bool barriers) {
-    running = bound;
-    gridDim = {size[0], size[1], size[2]};
-    blockDim = {size[3], size[4], size[5]};
-    assert(gridDim.y * gridDim.z * blockDim.y * blockDim.z == 1);
-    for (blockIdx.x = 0; blockIdx.x < gridDim.x; blockIdx.x++) {
-        if (barriers) run_coroutines();
-        else for (threadIdx.x = 0; threadIdx.x < blockDim.x; threadIdx.x++) bound->call();
-    }
-    delete bound;
-}
+};
+#define CALL_KERNEL(kernel, arguments) \
+    Signature<decltype(kernel)>::call(kernel, arguments, Signature<decltype(kernel)>::Indices())
+#define bind_kernel(kernel, arguments) Bound{[](void** given) { CALL_KERNEL(kernel, given); }, arguments}

@@ -5,7 +5,9 @@ import functools
 import inspect
 import re
 import signal
+from itertools import takewhile
 from pathlib import Path
+from typing import NamedTuple
 
 import stand_in_log as log
 import stand_in_runtime as runtime
@@ -41,9 +43,11 @@ struct half {
     operator __half_raw() const { return {bits_as<unsigned short>(value)}; }
 };
 """
-BINDER = """
-extern "C" Bound* bind_arguments(void** arguments) {{ return bind_kernel({name}, arguments); }}
-extern "C" void run_bound(Bound* bound, const unsigned* size) {{ run_grid(bound, size, {sync}); }}
+EXPORTS = """
+extern "C" {{
+const size_t* argument_sizes = Signature<decltype({name})>::sizes;
+void call_kernel(void** arguments) {{ CALL_KERNEL({name}, arguments); }}
+}}
 """
 
 ILLEGAL_ADDRESS, LAUNCH_FAILURE, INVALID_HANDLE = 700, 719, 400
@@ -51,10 +55,16 @@ ILLEGAL_ADDRESS, LAUNCH_FAILURE, INVALID_HANDLE = 700, 719, 400
 #: CuPy's module of the driver, which has the type of its errors.
 real = None
 FAKES = {}
-#: By handle: the compiled library, or in counting mode only the kernel's name.
+#: By handle: the compiled `Kernel`, or in counting mode only the kernel's name.
 modules = {}
 #: CuPy's ``compile_using_nvrtc``.
 real_nvrtc = None
+
+
+class Kernel(NamedTuple):
+    call: object
+    argument_sizes: list[int]
+    has_barriers: bool
 
 
 def fake(func):
@@ -71,28 +81,30 @@ def load(source, headers, options, flags):
     name = KERNEL_NAME.findall(BOUNDS.sub("", source))[-1]
     if log.COUNTING:
         return register(name)
-    header = build(PRELUDE.read_text() + headers, ".gch", *includes, "-x", "c++-header")
+    prelude = f"#define GRID_IS_IN_BRIDGE\n{PRELUDE.read_text()}{headers}"
+    header = build(prelude, ".gch", *includes, "-x", "c++-header")
     text = f'#include "{header.stem}"\n' + source.replace("#include <cupy/atomics.cuh>", "")
     text = DYNAMIC_SHARED_MEMORY.sub(r"static \1[48 * 1024]", text)
-    text += BINDER.format(name=name, sync=int("_sync" in source))
+    text += EXPORTS.format(name=name)
     if MERGES_PRODUCTS.match(name):
         flags = [*flags, "-O2", "-march=native", "-fno-tree-vectorize", "-ffp-contract=fast"]
     # Linking to the system's libraries would take nearly as long as compiling.
     path = build(text, ".so", *includes, *flags, "-shared", "-nostdlib", "-x", "c++")
-    load_system_libraries()
+    load_shared_libraries()
     library = ctypes.CDLL(str(path))
-    library.bind_arguments.restype = ctypes.c_void_p
-    return register(library)
+    sizes = ctypes.POINTER(ctypes.c_size_t).in_dll(library, "argument_sizes")
+    return register(Kernel(library.call_kernel, [*takewhile(bool, sizes)], "_sync" in source))
 
 
 @functools.cache
-def load_system_libraries():
+def load_shared_libraries():
+    bridge()
     for name in ("libm.so.6", "libgcc_s.so.1", "libstdc++.so.6"):
         ctypes.CDLL(name, ctypes.RTLD_GLOBAL)
 
 
 def register(module):
-    handle = next(runtime.handles)
+    handle = runtime.new_handle()
     modules[handle] = module
     return str(handle).encode()
 
@@ -116,6 +128,13 @@ def nvrtc(*args, **kwargs):
     headers = CUPY_HEADERS if "#include <cupy/" in source else ""
     checks = ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
     return load(source, headers, given.get("options", ()), checks), None
+
+
+def aligned_copy(address, nbytes):
+    """Copy *nbytes* to memory that is aligned for any argument of a kernel."""
+    copy = (ctypes.c_longdouble * -(-nbytes // ctypes.sizeof(ctypes.c_longdouble)))()
+    ctypes.memmove(copy, address, nbytes)
+    return copy
 
 
 def driver_error(status):
@@ -153,12 +172,15 @@ def launchKernel(function, gx, gy, gz, bx, by, bz, shared, stream, arguments, ex
     if log.COUNTING:
         log.note("launch", stream=stream, kernel=modules[function])
         return
-    library = modules[function]
-    bound = ctypes.c_void_p(library.bind_arguments(ctypes.c_void_p(arguments)))
+    call, sizes, has_barriers = modules[function]
+    # The kernel runs after the launch has returned, so it needs copies of its arguments.
+    given = (ctypes.c_void_p * len(sizes)).from_address(arguments)
+    copies = [aligned_copy(address, nbytes) for address, nbytes in zip(given, sizes, strict=True)]
     size = (ctypes.c_uint * 6)(gx, gy, gz, bx, by, bz)
 
     def run():
-        if number := bridge().run_guarded(library.run_bound, bound, size):
+        addresses = (ctypes.c_void_p * len(copies))(*map(ctypes.addressof, copies))
+        if number := bridge().run_guarded(call, addresses, size, has_barriers):
             is_address = number in (signal.SIGSEGV, signal.SIGBUS)
             runtime.sticky_error = ILLEGAL_ADDRESS if is_address else LAUNCH_FAILURE
 

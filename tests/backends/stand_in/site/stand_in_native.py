@@ -11,6 +11,8 @@ from pathlib import Path
 
 BRIDGE = Path(__file__).parent.parent / "bridge.cpp"
 FLAGS = ["-std=c++17", "-w", "-fPIC", "-fpermissive", "-ffp-contract=off", "-fno-gnu-unique"]
+# Each of these saves a little time on every kernel.
+FLAGS += ["-fno-exceptions", "-fno-asynchronous-unwind-tables", "-fno-use-linker-plugin"]
 C_TYPES = {
     "int": ctypes.c_int,
     "unsigned int": ctypes.c_uint,
@@ -49,8 +51,11 @@ def build(text, suffix, *options):
 
 @functools.cache
 def bridge():
-    path = str(build(BRIDGE.read_text(), ".so", "-shared", "-x", "c++"))
-    library = ctypes.PyDLL(path)
+    # The cache goes by the text alone, so a change to the header must show in the text.
+    text = BRIDGE.read_text().replace('#include "grid.h"', BRIDGE.with_name("grid.h").read_text())
+    path = str(build(text, ".so", "-O1", "-shared", "-x", "c++"))
+    # Kernels take `threadIdx`, `__syncthreads` and the like from this library.
+    library = ctypes.PyDLL(path, ctypes.RTLD_GLOBAL)
     library.leave_error.argtypes = [ctypes.py_object] * 2
     library.relay_to.restype = ctypes.c_void_p
     # A kernel runs without the GIL.

@@ -51,9 +51,13 @@ blocks = {}
 streams = {0: engine.default, 1: engine.default}
 flags = {}
 events = {}
-#: No two processes have the same.
-handles = itertools.count(os.getpid() << 32, 16)
 thread = threading.local()
+_handles = itertools.count(0, 16)
+
+
+def new_handle():
+    """A handle that no other process has, even one that was forked from this one."""
+    return os.getpid() << 32 | next(_handles)
 
 
 def fake(func):
@@ -263,7 +267,7 @@ def deviceSynchronize():
 
 @fake_in_context
 def streamCreateWithFlags(options):
-    handle = next(handles)
+    handle = new_handle()
     streams[handle] = engine.new_stream(blocking=not options & NON_BLOCKING)
     flags[handle] = options
     return handle
@@ -307,7 +311,7 @@ def streamWaitEvent(stream, event):
 
 @fake_in_context
 def eventCreateWithFlags(options):
-    handle = next(handles)
+    handle = new_handle()
     events[handle] = engine.new_stream().end()
     return handle
 
