@@ -12,6 +12,7 @@ from benchmarks import __main__ as command_line
 from benchmarks import cases, one_chunk, output, summary, timing, turns, unchanged
 from benchmarks.harness import ROOT, Case, Measurement, Settings, Side
 from benchmarks.programs import FOR_STOCK_CUDA, MORE_PROGRAMS
+from tests import forking
 from tests.clusters import cluster_client
 from tests.support import count_task
 
@@ -27,7 +28,7 @@ def test_a_small_run_compares_results_and_writes_json_and_a_plot(tmp_path):
     names = ["chain", "transpose", "allgather", "transfer", "pool-hit", program]
     options = ["--backend", "host", "--size", "90", "--repeats", "1", "--out", tmp_path]
     command = [sys.executable, "-m", "benchmarks", "movement", *names, *options]
-    subprocess.run(command, cwd=ROOT, check=True, timeout=200)
+    subprocess.run(command, cwd=ROOT, check=True, timeout=200, env=forking.environment())
     record = json.loads((tmp_path / "benchmarks.json").read_text())
     sides = {case["name"]: case["sides"] for case in record["cases"]}
     assert set(sides) == {"stencil", "rechunk", *names}

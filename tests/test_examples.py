@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from tests import forking
+from tests.backends import stand_in
 from tests.backends.helpers import skip_on_stand_in
 from tests.support import CUDA, DEVICES
 
@@ -30,6 +32,9 @@ EXAMPLES = {
 
 def run(script, arguments, backend, folder):
     environment = {**os.environ, "DASK_DEVBUF__BACKEND": backend}
+    if backend == "cuda" and stand_in.ACTIVE:
+        # The other backends show that each script works with spawned workers.
+        environment = forking.environment(environment)
     command = [sys.executable, script, *arguments]
     done = subprocess.run(
         command, cwd=folder, env=environment, capture_output=True, text=True, timeout=200

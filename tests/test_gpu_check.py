@@ -20,6 +20,7 @@ from benchmarks.gpu_check import jobs, measure, merge, suites, table
 from benchmarks.gpu_check.record import LOGS, RESULTS, Record
 from benchmarks.gpu_check.rows import PARTS, SETUPS, Setup
 from benchmarks.harness import ROOT, Settings
+from tests import forking
 from tests.backends import stand_in
 from tests.support import eventually, missing_for, need
 
@@ -60,7 +61,8 @@ def record(tmp_path):
 def test_both_sides_of_every_row_run_on_the_stand_in_and_show_no_figure(tmp_path):
     need("rapids", stand_in.problem())
     parts = "--only", "smoke", "--only", "benchmarks", "--seconds", 850
-    done = check(*parts, "--commit", "abc", "--out", tmp_path, env=stand_in.environment())
+    environment = forking.environment(stand_in.environment())
+    done = check(*parts, "--commit", "abc", "--out", tmp_path, env=environment)
     assert done.returncode == 0, done.stdout + done.stderr
     found = results_in(tmp_path)
     assert (found["rehearsal"], found["commit"]) == (True, "abc")

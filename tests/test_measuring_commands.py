@@ -8,13 +8,15 @@ import pytest
 
 from benchmarks import soak
 from benchmarks.harness import ROOT
+from tests import forking
 
 pytestmark = pytest.mark.slow
 
 
 def run(module, *arguments):
     command = [sys.executable, "-m", f"benchmarks.{module}", *arguments]
-    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=200)
+    options = {"cwd": ROOT, "env": forking.environment(), "timeout": 200}
+    return subprocess.run(command, capture_output=True, text=True, **options)
 
 
 def test_jobs_on_twenty_times_the_pools_are_right_and_a_result_is_spilled_once():

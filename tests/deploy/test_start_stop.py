@@ -30,8 +30,11 @@ logging.getLogger("distributed.worker").addFilter(
 
 if __name__ == "__main__":
     backend, protocol, rounds = sys.argv[1:]
+    options = {"protocol": protocol, "n_workers": 1, "pool_limit": "4 MiB"}
+    # A forked worker skips the interpreter's exit, where UCX and CUDA may hang or complain.
+    spawn = (backend, protocol) != ("simulated", "tcp")
     for turn in range(int(rounds)):
-        with cluster_client(backend, protocol=protocol, n_workers=1, pool_limit="4 MiB") as client:
+        with cluster_client(backend, spawn=spawn, **options) as client:
             # Still held, and partly spilled, when the cluster stops.
             results = [run(client, make, seed) for seed in range(6)]
             distributed.wait(results)

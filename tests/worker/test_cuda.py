@@ -51,7 +51,7 @@ class Marker(WorkerPlugin):
 @pytest.fixture(scope="module")
 def shared_card():
     options = {"CUDA_VISIBLE_DEVICES": first_card(), "env": {"GIVEN": "1"}, "plugins": [Marker()]}
-    with cluster_client("cuda", pool_limit="auto", **options) as client:
+    with cluster_client("cuda", pool_limit="auto", spawn=True, **options) as client:
         yield client, db.report(client).to_dict()
 
 
