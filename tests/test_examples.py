@@ -30,10 +30,9 @@ EXAMPLES = {
 }
 
 
-def run(script, arguments, backend, folder):
+def run(script, arguments, backend, folder, *, spawn=False):
     environment = {**os.environ, "DASK_DEVBUF__BACKEND": backend}
-    if backend == "cuda" and stand_in.ACTIVE:
-        # The other backends show that each script works with spawned workers.
+    if not spawn and (backend != "cuda" or stand_in.ACTIVE):
         environment = forking.environment(environment)
     command = [sys.executable, script, *arguments]
     done = subprocess.run(
@@ -67,4 +66,4 @@ def test_the_code_in_the_docs_runs(page, backend, tmp_path):
     assert blocks
     for number, block in enumerate(blocks):
         (script := tmp_path / f"block_{number}.py").write_text(block)
-        assert run(script, [], backend, tmp_path)
+        assert run(script, [], backend, tmp_path, spawn=page == "README.md")

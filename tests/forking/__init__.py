@@ -12,6 +12,7 @@ import threading
 from contextlib import contextmanager
 from multiprocessing import connection, forkserver
 from pathlib import Path
+from types import ModuleType
 
 import dask
 from distributed.utils import get_mp_context
@@ -64,6 +65,8 @@ def fork_workers_from_here():
         if not (pid := os.fork()):
             try:
                 os.close(alive)
+                # Have each worker import the script again, as a spawned one does.
+                sys.modules["__main__"] = ModuleType("__main__")
                 forkserver.main(listener.detach(), watched, preload=[])
             finally:
                 os._exit(0)
