@@ -35,6 +35,8 @@ SECTIONS = {
     "stores": calls.STORES,
 }
 CALLS = [Call(name, line) for name, text in SECTIONS.items() for line in text.strip().splitlines()]
+#: By client, `host_steps` after its last call, if that passed. This saves a report for each call.
+_last_counts = {}
 
 
 def evaluate(call, place):
@@ -85,7 +87,10 @@ def host_steps(client):
 
 
 def check(call, client):
-    """Raise unless the call is right on our arrays. Gives the steps that ran on the host."""
-    expected, before = with_numpy(call), host_steps(client)
+    """Raise unless the call is right on our arrays. Return the steps that ran on the host."""
+    expected, before = with_numpy(call), _last_counts.pop(client.id, None)
+    if before is None:
+        before = host_steps(client)
     assert_same(evaluate(call, dba.asarray), expected)
-    return sorted(host_steps(client) - before)
+    _last_counts[client.id] = after = host_steps(client)
+    return sorted(after - before)
