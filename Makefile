@@ -14,10 +14,14 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 WITH_GPU := $(if $(GPU_EXTRA),$(comma)$(GPU_EXTRA))
 # Without the plugin UCX listens on every interface, so give it only loopback where that is allowed.
 ISOLATED := scripts/loopback-only
-PYTEST := $(ISOLATED) $(BIN)/python -m pytest -n 2 --dist loadfile --timeout 240
+# A test on a cluster often waits, so it takes three processes to keep two cores busy.
+JOBS ?= 3
+PARALLEL := -m pytest -n $(JOBS) --dist loadfile --timeout 240
+PYTEST := $(ISOLATED) $(BIN)/python $(PARALLEL)
 STAND_IN := $(ISOLATED) $(BIN)/python -m tests.backends.stand_in
 
-.PHONY: demo test test-slow test-stand-in conformance calls lint gpu-test gpu-check bench soak
+.PHONY: demo test test-slow test-all test-stand-in conformance calls lint
+.PHONY: gpu-test gpu-check bench soak
 
 demo: $(VENV)/.demo
 	$(BIN)/dask devbuf demo --sample photo $(ARGS)
@@ -28,9 +32,12 @@ test: $(VENV)/.test
 test-slow: $(VENV)/.test
 	$(PYTEST) -m slow $(ARGS)
 
+test-all: $(VENV)/.test
+	$(PYTEST) $(ARGS)
+
 # Each kernel costs a run of g++, so the property tests draw few examples.
 test-stand-in: $(VENV)/.test
-	DEVBUF_EXAMPLES=0.05 $(STAND_IN) -m pytest -n 2 --dist loadfile --timeout 240 -m gpu $(ARGS)
+	DEVBUF_EXAMPLES=0.05 $(STAND_IN) $(PARALLEL) -m gpu $(ARGS)
 	$(STAND_IN) --counting --device-size=80GiB -m pytest -n 2 --timeout 240 \
 		tests/backends/test_calls_at_card_sizes.py
 

@@ -1,4 +1,5 @@
 import gc
+from collections import Counter
 
 import dask
 import pytest
@@ -29,18 +30,35 @@ def pytest_addoption(parser):
     parser.addoption("--share", choices=["pinned", "newest"], help="see tests/shares.py")
 
 
+def pytest_configure(config):
+    gc.set_threshold(20_000)
+    # Have pytest-xdist deal out the files in the order that `longest_first` gives them.
+    config.option.loadscopereorder = False
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    if dask_version := config.getoption("share"):
-        kept = share_of(items, dask_version)
+    if environment := config.getoption("share"):
+        kept = share_of(items, environment)
         config.hook.pytest_deselected(items=list(set(items) - set(kept)))
         items[:] = kept
+    yield
+    if hasattr(config, "workerinput"):
+        items[:] = longest_first(items)
+
+
+def longest_first(items):
+    """Order the files by a guess at their time, so that no process ends long after the others."""
+    weights = Counter()
+    for item in items:
+        weights[item.path] += 100 if item.get_closest_marker("slow") else 1
+    return sorted(items, key=lambda item: (-weights[item.path], item.path))
 
 
 def pytest_collection_finish():
-    """Spare every later garbage collection the libraries' million objects."""
+    """Keep the libraries' million objects out of every later garbage collection."""
     gc.collect()
     gc.freeze()
-    gc.set_threshold(20_000)
 
 
 def pytest_runtest_setup(item):
@@ -74,7 +92,7 @@ def shared(request):
 
 @pytest.fixture
 def client(shared):
-    """The shared client. Its workers must keep to their limits, and end up holding nothing."""
+    """The shared client. Its workers must stay within their limits, and end with no memory held."""
     yield shared
     assert within_limit(shared)
     drop_everything(shared)
