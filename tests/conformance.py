@@ -54,7 +54,7 @@ def _record(line):
 
 @functools.cache
 def _cuda_scheduler():
-    """Sets this process up as a worker with the plugin is, and as its client is."""
+    """Set this process up like both a worker with the plugin and that worker's client."""
     options = {"processes": False, "host": "127.0.0.1", "protocol": "tcp", "n_workers": 1}
     cluster = db.local_cluster(backend="cuda", dashboard_address="127.0.0.1:0", **options)
     atexit.register(cluster.close)

@@ -1,4 +1,4 @@
-"""A worker's preload that counts device memory beneath all pools, without their help."""
+"""A worker preload that counts device allocations below the pools, so as to check their limits."""
 
 import gc
 import threading
@@ -9,7 +9,7 @@ from dask_devbuf._device.device import Device
 from dask_devbuf._worker.agent import agents
 
 _lock = threading.Lock()
-#: Bytes by backend.
+#: The bytes that are allocated now, by backend.
 _held = Counter()
 _create_device = Device.__init__
 _excess = 0
@@ -45,5 +45,5 @@ def _create_metered_device(device, context, backend):
 
 def dask_setup(worker):
     Device.__init__ = _create_metered_device
-    # A reference cycle that holds device memory then fails its test every time, not by chance.
+    # With no collector, a reference cycle that holds device memory fails its test every time.
     gc.disable()

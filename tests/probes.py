@@ -1,4 +1,4 @@
-"""Submits work to a cluster, and looks into its workers."""
+"""Submits work to a cluster, and inspects its workers."""
 
 import resource
 from contextlib import contextmanager
@@ -35,7 +35,7 @@ def on_agent(client, func, *args, on=0):
 
 
 def on_device(client, on=0):
-    """The results that hold blocks of the pool."""
+    """The keys of one worker's results that hold blocks of its pool."""
     return on_agent(client, lambda agent: set(agent.store.spillable), on=on)
 
 
@@ -52,7 +52,7 @@ def someone_waits(client):
 
 
 def fill(client, count=16, mib=2, func=make):
-    """Results that are made one after another."""
+    """Compute *count* results of *mib* MiB, one after another, and return their futures."""
     futures = []
     for seed in range(count):
         futures.append(run(client, func, seed, mib))
@@ -76,12 +76,12 @@ def ask(client, func, *args, on=0):
 
 
 def in_use(client):
-    """What the workers' pools have out, of device and of pinned memory."""
+    """The bytes of device and pinned memory that are in use in all the workers' pools."""
 
     def measure():
         memory = current_device()
         if memory.backend.identity():
-            # After an upload outside a task, CuPy has yet to notice that it has ended.
+            # CuPy holds the pinned buffer of an upload outside a task until it next checks.
             memory.backend.trim_host()
         return memory.pool.stats().in_use + memory.staging.stats().in_use
 
@@ -89,7 +89,7 @@ def in_use(client):
 
 
 def cancel_everything(client):
-    # Client.cancel breaks the connection if a dependent task is one that no client wants.
+    # Client.cancel breaks the connection if no client wants one of the dependent tasks.
     for key in list(client.futures):
         client._release_key(key)
 
@@ -106,7 +106,7 @@ def within_limit(client):
 
 
 def sent(client):
-    """The bytes that the workers have sent, once no transfer is left to be counted."""
+    """Wait for the transfers under way to end, and return the bytes that the workers have sent."""
 
     def sending(dask_worker):
         return dask_worker.transfer_outgoing_count
@@ -121,7 +121,7 @@ def _limit_files(nbytes):
 
 @contextmanager
 def full_disk(client):
-    """Have the system refuse each worker's writes beyond the first half MiB of a file."""
+    """Simulate a full disk: the workers cannot write more than half a MiB to any file."""
     client.run(_limit_files, MiB // 2)
     try:
         yield

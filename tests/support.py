@@ -1,4 +1,4 @@
-"""What tests in several folders share."""
+"""Constants and small helpers that tests in several folders use."""
 
 import importlib.util
 import os
@@ -16,12 +16,13 @@ MiB = 2**20
 
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
 BACKENDS = ["host", "simulated", CUDA]
-#: The backends whose device memory is apart from the host's.
+#: The backends whose device memory is separate from host memory.
 DEVICES = ["simulated", CUDA]
 PROTOCOLS = ["tcp", pytest.param("ucx", marks=pytest.mark.ucx)]
 
 
 def missing_for(marker):
+    """Why a test with the marker "gpu" or "ucx" cannot run here, or None."""
     if marker == "gpu":
         return cuda_problem()
     return None if importlib.util.find_spec("distributed_ucxx") else "distributed-ucxx is missing"
@@ -40,7 +41,7 @@ def examples(usual):
 
 
 def values(x):
-    """A Dask array's values, in NumPy."""
+    """Compute a Dask array, and return it as a NumPy array."""
     return dba.to_host(x).compute()
 
 
@@ -49,7 +50,7 @@ def on_host(array):
 
 
 def total(client, *path):
-    """The sum over the workers of one figure of the report."""
+    """Sum one figure of the report over the workers. *path* is the figure's nested keys."""
     figures = db.report(client).to_dict().values()
     for key in path:
         figures = [figure[key] for figure in figures]
@@ -70,7 +71,7 @@ def count_task(dask_worker, reasons=(), compile_seconds=None):
 
 
 def eventually(condition, timeout=20):
-    """Whether *condition* comes true in time."""
+    """Poll *condition* until it is true or *timeout* seconds pass, and return its last value."""
     deadline = time.monotonic() + timeout
     while not (met := condition()) and time.monotonic() < deadline:
         time.sleep(0.05)

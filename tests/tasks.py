@@ -1,4 +1,4 @@
-"""What the tests have workers run."""
+"""Functions and types that the tests submit to workers."""
 
 import numpy as np
 from distributed.protocol.cuda import cuda_deserialize, cuda_serialize
@@ -22,7 +22,7 @@ def make(seed, mib=1):
 
 
 def is_native(array):
-    """Whether *array* is what this worker's backend computes with."""
+    """Whether *array* has the array type of this worker's backend."""
     return (backend_of(array) or "host") == db.get_device_scheduler().context.backend
 
 

@@ -9,7 +9,7 @@ _MODES = {"reflect": "symmetric", "periodic": "wrap", "nearest": "edge"}
 
 
 def _padded(array, shape, depths, sides):
-    """*array* with its boundary, and the index of its own cells in that."""
+    """Return *array* padded with its boundary, and the index of the original cells."""
     inner = []
     for axis, own in enumerate(array.shape):
         back = axis - array.ndim
@@ -29,7 +29,7 @@ def _padded(array, shape, depths, sides):
 
 
 def with_numpy(func, fields, depths, sides, steps):
-    """*sides* has, for each field by name, a pair of boundaries for each axis."""
+    """Run a stencil in NumPy. *sides* maps each field's name to two boundaries for each axis."""
     fields, shape = dict(fields), np.broadcast_shapes(*(x.shape for x in fields.values()))
     for _ in range(steps):
         padded = {name: _padded(x, shape, depths, sides[name]) for name, x in fields.items()}
@@ -39,7 +39,7 @@ def with_numpy(func, fields, depths, sides, steps):
 
 
 def untraced(func):
-    """The same function, but no stand-in gets through it."""
+    """Wrap *func* so that it cannot be traced, and therefore runs uncompiled."""
 
     def call(*args, **tiles):
         assert all(tile.strides is not None for tile in (*args, *tiles.values()))

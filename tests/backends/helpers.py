@@ -21,7 +21,7 @@ class Block:
 
 
 class Device:
-    """A bare backend, and short ways to get data in and out of it."""
+    """A backend with no pool, and helpers that copy data to it and from it."""
 
     def __init__(self, name):
         self.backend = create_backend(name, 0)

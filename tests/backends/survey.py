@@ -33,7 +33,7 @@ LEFT_OUT |= {"piecewise"}
 
 
 def callables():
-    """The source text of each, which ends where its arguments go."""
+    """The source text of a call of each function, ufunc and method, up to its arguments."""
     for prefix in ("np", "np.linalg", "np.fft", "np.lib.stride_tricks"):
         for name, func in sorted(vars(eval(prefix)).items()):
             is_dispatched = type(func) in (type(np.sum), np.ufunc)

@@ -1,8 +1,8 @@
 """A stand-in for CUDA itself, beneath the real CuPy, RMM and dask-cuda.
 
-Device memory is host memory, streams are the simulated backend's hostile engine, and kernels,
-CuPy's own included, are compiled with g++. It shows that our calls into those libraries are
-right. It shows nothing about a driver, a card or speed.
+Device memory is host memory, streams run their work late as the simulated backend's do, and g++
+compiles the kernels, CuPy's own included. The stand-in shows that our calls into those libraries
+are right. It shows nothing about a driver, a card or speed.
 
 It must be in place before CuPy is imported, so it works only in new processes:
 
@@ -26,7 +26,7 @@ COUNTING_VARIABLE = "DEVBUF_STAND_IN_COUNTING"
 #: The size of the device, in bytes.
 SIZE_VARIABLE = "DEVBUF_STAND_IN_BYTES"
 DEVICE_BYTES = 2**31
-#: What a call says that needs one of NVIDIA's compiled libraries, or Thrust's sorting.
+#: Matches the error of a call that needs one of NVIDIA's compiled libraries, or Thrust's sorting.
 _NEEDS_A_CARD = re.compile(
     r'(?<=Failure finding ")lib(cublas|cufft|curand|cusolver|cusparse|nvJitLink)'
     r"|\bCU(BLAS|FFT|RAND|SOLVER|SPARSE)_[A-Z_]+"
@@ -35,7 +35,7 @@ _NEEDS_A_CARD = re.compile(
 
 
 def lack_behind(error):
-    """What the stand-in lacks, if *error* or the output that it quotes comes of that."""
+    """The library or function that the stand-in lacks, if that caused *error*, or else None."""
     found = ACTIVE and _NEEDS_A_CARD.search(str(error))
     return found[0] if found else None
 

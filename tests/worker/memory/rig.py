@@ -61,7 +61,7 @@ class Waiter:
         self.is_served = False
         self.error = None
         self.wakes_at = rig.now
-        #: What other threads do between its attempt and its next look at the line.
+        #: Acts as another thread, between the waiter's attempt and its next check of the line.
         self.meanwhile = lambda: None
         self._size = size
         self._exit = ExitStack()
@@ -109,7 +109,7 @@ class Rig:
         self._names = (f"t{number}" for number in itertools.count())
 
     def new_task(self, name=None, **fields):
-        """One that has not started."""
+        """The holder of a task that has not started."""
         holder = Holder(name or next(self._names), is_task=True)
         for field, value in {"obstacle": None, **fields}.items():
             parts = holder, holder.admission, holder.memory, holder.rerun
@@ -142,7 +142,7 @@ class Rig:
             current_payer.reset(token)
 
     def take(self, holder, size):
-        """Allocate past the line. The holder None stands for what cannot be spilled."""
+        """Allocate without waiting in line. With no holder, the block cannot be spilled."""
         self.blocks[holder].append(self.allocate(holder, size))
         assert self.blocks[holder][-1] is not None
 
@@ -152,7 +152,7 @@ class Rig:
         return results
 
     def share(self, size, *holders):
-        """Give *holders* one input, which goes with the last of them."""
+        """Give *holders* one shared input, which is freed when the last of them ends."""
         block = self.allocate(None, size)
         for holder in holders:
             holder.memory.blocks.append({block.ptr: block.size})

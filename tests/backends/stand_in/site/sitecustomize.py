@@ -1,10 +1,10 @@
-"""Patches each GPU library as it is imported, so a process that imports none stays without."""
+"""Patches each GPU library as it is imported, so that the stand-in itself imports none."""
 
 import importlib
 import sys
 from importlib.machinery import PathFinder
 
-#: The function that each module is given, and the part of the stand-in that has it.
+#: By the module to patch: the part of the stand-in, and the function there that patches it.
 PATCHES = {
     "cuda.bindings.cydriver": ("patches", "patch_driver_bindings"),
     "cuda.core": ("patches", "patch_cuda_core"),

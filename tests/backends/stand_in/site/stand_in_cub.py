@@ -43,7 +43,7 @@ def patch_cub(module):
 
 
 def patch_accelerators(module):
-    """CUB's reductions within a block are made of its headers, which g++ cannot compile."""
+    """Turn off CUB's reductions within a block, whose headers g++ cannot compile."""
     module.set_reduction_accelerators([])
 
 

@@ -20,7 +20,7 @@ MERGES_PRODUCTS = re.compile(r"cupy_(remainder|is_close|(multiply|square|true_di
 KERNEL_NAME = re.compile(r"__global__\s+void\s+(\w+)")
 BOUNDS = re.compile(r"__launch_bounds__\([^)]*\)")
 DYNAMIC_SHARED_MEMORY = re.compile(r"extern __shared__ ([^;]*)\[\]")
-#: A card does not trap on the lowest integer over -1.
+#: CuPy's headers. Unlike a CPU, a card does not trap when it divides the lowest integer by -1.
 CUPY_HEADERS = """
 #include <cupy/complex.cuh>
 #include <cupy/carray.cuh>
@@ -73,7 +73,7 @@ def fake(func):
 
 
 def load(source, headers, options, flags):
-    """Compile *source*, and give what ``Module.load`` takes."""
+    """Compile *source*, and return the handle that ``Module.load`` takes in place of an image."""
     import cupy
 
     # CuPy's own headers, without the toolkit's, which need nvcc's.
@@ -122,7 +122,7 @@ def load_module(source, options=(), use_bundled_headers=False, **settings):
 
 
 def nvrtc(*args, **kwargs):
-    """A misaligned load is a fault, as on a card."""
+    """Compile in NVRTC's place, such that a misaligned load is a fault, as on a card."""
     given = inspect.signature(real_nvrtc).bind(*args, **kwargs).arguments
     source = given["source"]
     headers = CUPY_HEADERS if "#include <cupy/" in source else ""
@@ -138,7 +138,7 @@ def aligned_copy(address, nbytes):
 
 
 def driver_error(status):
-    """CuPy's own constructor asks the driver for the text."""
+    """Make a CUDADriverError without its constructor, which asks the driver for the text."""
     error = real.CUDADriverError.__new__(real.CUDADriverError)
     error.args, error.status = runtime.real.CUDARuntimeError(status).args, status
     return error

@@ -33,7 +33,7 @@ keep_for_ever = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("Py_IncRef", ctypes.p
 
 
 def build(text, suffix, *options):
-    """The file that g++ makes of *text*. All processes share one cache."""
+    """Compile *text* with g++, and return the output's path. All processes share one cache."""
     folder = Path(os.environ["DEVBUF_STAND_IN"])
     folder.mkdir(exist_ok=True)
     source = folder / (hashlib.sha256(repr((text, options)).encode()).hexdigest()[:24] + ".h")
@@ -64,7 +64,7 @@ def bridge():
 
 
 def replace(module, fakes):
-    """Cython modules call each other through the pointers in ``__pyx_capi__``."""
+    """Put *fakes* into a Cython module's ``__pyx_capi__``, through which other modules call it."""
     for name, fake in fakes.items():
         capsule = module.__pyx_capi__[name]
         result, _, rest = ctypes.string_at(capsule_name(capsule)).decode().partition("(")
@@ -92,7 +92,7 @@ def _leaving_errors(fake):
 
 
 def _checked(fake, types):
-    """For callers in Python, who must give what the real function's C types accept."""
+    """Wrap *fake* for callers in Python, refusing what the real function's C types would refuse."""
 
     def call(*args):
         for kind, value in zip(types, args, strict=True):

@@ -1,4 +1,4 @@
-"""RMM's buffer and resources. Its C++ side has a CUDA runtime that cannot be replaced."""
+"""Replaces RMM's buffer and resources, since the CUDA runtime inside RMM cannot be replaced."""
 
 import numpy as np
 import stand_in_runtime as runtime
@@ -49,7 +49,7 @@ def patch_setup(module):
 
 
 def patch_buffer(module):
-    """Its copies are on the default stream, and are waited for."""
+    """Replace DeviceBuffer with one that copies on the default stream, and waits for each copy."""
 
     def copy_ptr_to_host(ptr, host, stream=None):
         host = np.frombuffer(host, "u1")

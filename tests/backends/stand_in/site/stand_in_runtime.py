@@ -29,7 +29,7 @@ ATTRIBUTES = {1: 1024, 10: 32, 36: 2_619_000, 37: 5120, 75: 9}
 
 
 def _load_engine():
-    """By its path: importing the package would change the order of imports under test."""
+    """Load the engine by path. Importing the package would change the order of imports."""
     package = Path(importlib.util.find_spec("dask_devbuf").origin).parent
     spec = importlib.util.spec_from_file_location(
         "stand_in_engine", package / "_backends/simulated/engine.py"
@@ -71,7 +71,7 @@ def check():
 
 
 def fake_in_context(func):
-    """For a call that fails after a fault, or that waits for the work which has one."""
+    """Register a fake that raises after a kernel's fault, also one that happens during the call."""
 
     @functools.wraps(func)
     def call(*args):
@@ -158,7 +158,7 @@ def finish(stream):
 
 
 def copy(target, target_pitch, source, source_pitch, width, height, stream, synchronous=False):
-    """Pageable memory is read or written before the call returns; any other, late."""
+    """Copy late, on the stream. Pageable memory is read or written before the call returns."""
     source_kind, target_kind = kind_at(source), kind_at(target)
     log.note(
         "copy",
