@@ -24,7 +24,7 @@ import gc
 import inspect
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import suppress
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -35,6 +35,8 @@ _LIBRARIES = ("numpy", "scipy", "cupy", "cupyx")
 MOST_ITEMS = 64
 #: SciPy's distributions hold no user's code, but have methods that belong to no module.
 _SEALED = ("scipy.stats._continuous_distns", "scipy.stats._discrete_distns")
+#: The descriptors of slots and of a named tuple's fields. Reading one runs no user's code.
+_FIELDS = (MemberDescriptorType, type(dis.Positions.lineno))
 
 
 class Walk:
@@ -89,11 +91,11 @@ def captured(func: Any) -> list[Any]:
     return [*values, *(func.__defaults__ or ()), *(func.__kwdefaults__ or {}).values()]
 
 
-def named_globals(func: FunctionType, *, with_builtins: bool = False) -> list[Any]:
-    """The values of the globals that *func* reads, in the order of their names."""
+def named_globals(func: FunctionType) -> list[Any]:
+    """The values of the globals and the built-in names that *func* reads."""
     loads = "LOAD_GLOBAL", "LOAD_NAME"
     names = sorted({each.argval for each in instructions(func.__code__) if each.opname in loads})
-    own, others = func.__globals__, vars(builtins) if with_builtins else {}
+    own, others = func.__globals__, vars(builtins)
     return [own[n] if n in own else others[n] for n in names if n in own or n in others]
 
 
@@ -140,7 +142,9 @@ def reference_graph(
 
 def _named_parts(value: Any, names: frozenset[str]) -> list[Any]:
     if isinstance(value, FunctionType):
-        return captured(value) + named_globals(value)
+        # Attributes' names count too, since ``model.rng`` may be this module's own ``rng``.
+        scope = value.__globals__
+        return captured(value) + [scope[name] for name in sorted(names & scope.keys())]
     if isinstance(value, functools.partial):
         return [value.func, *value.args, *value.keywords.values()]
     if isinstance(value, MethodType) and isinstance(value.__func__, FunctionType):
@@ -157,8 +161,11 @@ def _named_parts(value: Any, names: frozenset[str]) -> list[Any]:
 def _attributes(value: Any, names: frozenset[str]) -> Iterator[Any]:
     """The attributes of *value* that have these *names*, found without running any property."""
     for name in sorted(names):
-        found = inspect.getattr_static(value, name, None)
+        found: Any = inspect.getattr_static(value, name, None)
         if isinstance(found, FunctionType) and hasattr(type(value), name):
             yield MethodType(found, value)
+        elif type(found) in _FIELDS and not isinstance(value, type | ModuleType):
+            with suppress(AttributeError, TypeError):  # The slot is empty, or another class's.
+                yield found.__get__(value)
         elif found is not None:
             yield found

@@ -1,9 +1,15 @@
 """The one walk over what a function can reach."""
 
+import dataclasses
 import functools
+from collections import namedtuple
 from types import SimpleNamespace
 
+import numpy as np
+import pytest
+
 from dask_devbuf._closures import Walk, captured, held_by, named_globals, references
+from dask_devbuf._kernels.stencil.uses_random import may_draw
 
 SCALE = 2.5
 real = "not the attribute"
@@ -43,8 +49,7 @@ def test_only_the_globals_that_are_read_are_named():
     def func(x):
         return abs(x), lambda: x.real * SCALE
 
-    assert named_globals(func) == [SCALE]
-    assert named_globals(func, with_builtins=True) == [SCALE, abs]
+    assert named_globals(func) == [SCALE, abs]
 
 
 def test_references_follow_the_named_attributes_and_held_by_follows_all():
@@ -58,3 +63,29 @@ def test_references_follow_the_named_attributes_and_held_by_follows_all():
         held.add(id(value))
         walk.follow(held_by(value))
     assert {id(used), id(unused)} <= held
+
+
+rng = np.random.default_rng(0)
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    source: object
+    unset: object = dataclasses.field(init=False)
+
+
+def through_an_import():
+    from tests import test_closures
+
+    return test_closures.rng.uniform()
+
+
+@pytest.mark.parametrize("kind", [Slotted, namedtuple("Named", "source"), SimpleNamespace])
+def test_a_generator_is_found_in_any_kind_of_field(kind):
+    model = kind(source=np.random.default_rng(1))
+    assert may_draw(lambda: model.source.uniform() + model.unset)
+    assert not may_draw(lambda: model.unset)
+
+
+def test_a_generator_is_found_through_an_import_in_the_function():
+    assert may_draw(through_an_import)

@@ -74,7 +74,7 @@ def could_be_compiled(func: Any, args: Iterable[Any]) -> bool:
         if code.is_opaque or code.attributes.difference(_NAMES, _LIBRARIES, own):
             return False
         computes |= code.has_arithmetic or not code.attributes.isdisjoint(_COMPUTING)
-        walk.follow(captured(function) + named_globals(function, with_builtins=True))
+        walk.follow(captured(function) + named_globals(function))
         walk.follow(own[name] for name in code.attributes if name in own)
     return computes
 

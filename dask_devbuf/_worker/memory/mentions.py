@@ -25,7 +25,7 @@ def words_in(func: FunctionType) -> set[object]:
 
 def values_named_by(func: FunctionType, held: list[Any]) -> list[Any]:
     """The globals that *func* reads, and what it takes from a global, imported or *held* module."""
-    found, names = named_globals(func, with_builtins=True), names_in(func.__code__)
+    found, names = named_globals(func), names_in(func.__code__)
     for op in instructions(func.__code__):
         if op.opname == "IMPORT_NAME":
             found += [sys.modules.get(op.argval), sys.modules.get(op.argval.partition(".")[0])]
