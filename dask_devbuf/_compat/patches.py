@@ -130,7 +130,7 @@ class Feature(Enum):
                 return f"{library} is not installed", False
             with suppress(ImportError, AttributeError, KeyError):
                 owner = _resolve(path, root)
-                if _takes(_read(owner, attribute) if attribute else owner, parameters):
+                if _takes(_read(owner, attribute) if attribute else owner, parameters, library):
                     continue
                 name += f"({parameters})"
             return f"'{self.words}' is off: {_with_version(library)} has no {name}", True
@@ -306,6 +306,9 @@ class Patch(Enum):
         The function's own code is exchanged, so the order of imports does not matter.
         """
         func = self.get()
+        # Modules that imported the function earlier bypass a wrapper that another tool has set.
+        while _is_foreign(func, self.path.partition(".")[0]) and hasattr(func, "__wrapped__"):
+            func = func.__wrapped__
         if type(func) is not FunctionType or func.__closure__:
             # Only the code of a plain function can be exchanged.
             self.wrap(undo, wrapper)
@@ -403,12 +406,20 @@ def _with_version(library: str) -> str:
     return f"{library} {version}"
 
 
-def _takes(func: Any, pattern: str) -> bool:
-    """Whether the parameters of *func* match *pattern*. Another plugin's wrapper matches any."""
+def _is_foreign(func: Any, library: str) -> bool:
+    """Whether *func* is a subclass's override or another tool's wrapper, and not *library*'s."""
+    module = getattr(func, "__globals__", {}).get("__name__", library)
+    return bool(module.partition(".")[0] != library)
+
+
+def _takes(func: Any, pattern: str, library: str) -> bool:
+    """Whether the parameters of *func* match *pattern*, or it is foreign and passes them on."""
     if not pattern:
         return True
     try:
         signature = inspect.signature(func)
     except (TypeError, ValueError):
         return False
-    return str(signature).startswith("(*") or fnmatchcase(", ".join(signature.parameters), pattern)
+    kinds = {each.kind.name for each in signature.parameters.values()}
+    passes_on = "VAR_KEYWORD" in kinds and _is_foreign(func, library)
+    return passes_on or fnmatchcase(", ".join(signature.parameters), pattern)

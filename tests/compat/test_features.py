@@ -1,5 +1,7 @@
 """A feature whose target has moved turns itself off with one message, and jobs stay right."""
 
+import asyncio
+import functools
 import importlib.util
 import json
 import os
@@ -200,6 +202,34 @@ def test_a_module_an_owner_and_a_signature_are_checked(
 def test_another_plugins_wrapper_is_not_taken_for_a_new_signature(unchecked, monkeypatch):
     monkeypatch.setattr("distributed.shuffle._core._mean_shard_size", lambda *args, **kwargs: 0)
     assert Feature.P2P.is_on()
+
+
+def test_a_subclass_that_passes_arguments_on_keeps_the_plugin(unchecked):
+    class Logged(distributed.Worker):
+        async def execute(self, key, **kwargs):
+            return await super().execute(key, **kwargs)
+
+        async def get_data(self, comm, *args, **kwargs):
+            return await super().get_data(comm, *args, **kwargs)
+
+    options = {"n_workers": 1, "processes": False, "protocol": "tcp", **ON_LOOPBACK}
+    with LocalCluster(worker_class=Logged, **options) as cluster, Client(cluster) as client:
+        client.register_plugin(db.DevbufPlugin(backend="host", pool_limit="8 MiB"))
+        assert len(db.report(client).to_dict()) == 1
+
+
+def test_a_function_is_patched_beneath_another_tools_wrapper(monkeypatch):
+    original = Patch.MESSAGES.get()
+    wrapper = functools.wraps(original)(lambda *args, **kwargs: original(*args, **kwargs))
+    monkeypatch.setattr("distributed.comm.utils.from_frames", wrapper)
+
+    async def answer(stock, frames):
+        return frames
+
+    with ExitStack() as undo:
+        Patch.MESSAGES.wrap_everywhere(undo, answer)
+        for func in (distributed.comm.tcp.from_frames, wrapper):
+            assert asyncio.run(func("patched")) == "patched"
 
 
 def test_a_feature_goes_off_with_one_that_it_needs_and_adds_no_message(
