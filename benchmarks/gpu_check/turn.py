@@ -16,6 +16,7 @@ from typing import Any
 
 from distributed import Client, LocalCluster
 
+from benchmarks import arrays
 from benchmarks.clusters import common_options, dask_cuda_cluster
 from benchmarks.gpu_check.rows import CASES, Setup
 from benchmarks.gpu_check.trials import tight_limit
@@ -24,6 +25,8 @@ from benchmarks.timing import Bench
 
 #: Of the card, what the workers' pools take together. The rest is for the allocators' row.
 POOL_SHARE = 0.7
+#: A stencil's steps in a rehearsal. Further ones would only repeat the same calls.
+REHEARSAL_STEPS = 3
 #: Is set in a process that has the stand-in for CUDA beneath it.
 STAND_IN = "DEVBUF_STAND_IN"
 LIBRARIES = ("dask", "cudf", "cupy", "rmm", "ucxx", "distributed-ucxx", "numba", "numpy", "xarray")
@@ -60,6 +63,8 @@ def _report(line: object, path: str) -> None:
 def measure(output: str, setup: Any, settings: Any, sides: list[Any], rehearsal: bool) -> None:
     """Report why there is no cluster, or None; then each side. A failure may linger, so stop."""
     setup, settings = Setup(*setup), Settings(**settings)
+    if rehearsal:
+        arrays.STEPS = REHEARSAL_STEPS
     known = {(case.name, s.label): s for case in CASES for s in case.sides}
     try:
         client = Client(_cluster(setup, settings, rehearsal))

@@ -4,6 +4,7 @@ A spawned worker spends one to three seconds on imports, and a forked one about 
 Tests of start-up itself must spawn their workers, as users do.
 """
 
+import gc
 import multiprocessing
 import os
 import socket
@@ -57,6 +58,8 @@ def fork_workers_from_here():
     if server._forkserver_pid:
         return
     sys.stdout.flush()
+    # Keep the libraries' objects out of later collections, which benchmarks run for every side.
+    gc.freeze()
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(address := connection.arbitrary_address("AF_UNIX"))
         listener.listen()

@@ -1,9 +1,13 @@
 """Has a script fork its workers. `tests.forking.environment` puts this folder on the path."""
 
+import gc
 import sys
 from importlib.machinery import PathFinder
 from importlib.util import module_from_spec
 from pathlib import Path
+
+# At the default threshold, collections take a third of the time of the imports.
+gc.set_threshold(50_000)
 
 # Python imports only the first module of this name, and the stand-in has one too.
 others = [entry for entry in sys.path if Path(entry) != Path(__file__).parent]
