@@ -10,6 +10,7 @@ import tests.strict_kernels  # noqa: F401
 from dask_devbuf._backends.simulated.engine import engine
 from tests.backends import stand_in
 from tests.clusters import cluster_client
+from tests.hangs import waiting_coroutines
 from tests.probes import drop_everything, within_limit
 from tests.shares import share_of
 from tests.support import BACKENDS, missing_for, need
@@ -75,6 +76,14 @@ def pytest_runtest_call():
         if lack := stand_in.lack_behind(error):
             pytest.skip(f"the stand-in cannot serve this: {lack}")
         raise
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(call):
+    report = yield
+    if call.excinfo and "from pytest-timeout" in str(call.excinfo.value):
+        report.sections.append(("Waiting coroutines", waiting_coroutines()))
+    return report
 
 
 def pytest_generate_tests(metafunc):
