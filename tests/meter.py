@@ -47,3 +47,5 @@ def dask_setup(worker):
     Device.__init__ = _create_metered_device
     # With no collector, a reference cycle that holds device memory fails its test every time.
     gc.disable()
+    # CuPy runs a full collection as each thread with an FFT plan cache ends. Keep those short.
+    gc.freeze()

@@ -13,7 +13,6 @@ GPU library. Every test runs in at least one, and the first rule that fits a tes
 
 #: These test no private name of Dask's, and nothing else that depends on its version.
 PINNED_ONLY = (
-    "tests/array/test_plann",
     "tests/array/test_stencil_",
     "tests/backends/",
     "tests/cli/test_doctor_machine.py",

@@ -72,7 +72,7 @@ def count_task(dask_worker, reasons=(), compile_seconds=None):
 
 def eventually(condition, timeout=20):
     """Poll *condition* until it is true or *timeout* seconds pass, and return its last value."""
-    deadline = time.monotonic() + timeout
+    deadline, pause = time.monotonic() + timeout, 0.005
     while not (met := condition()) and time.monotonic() < deadline:
-        time.sleep(0.05)
+        time.sleep(pause := min(2 * pause, 0.05))
     return met

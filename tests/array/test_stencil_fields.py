@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 import dask_devbuf.array as dba
 from dask_devbuf._device.scheduler import current_device
-from dask_devbuf.array._stencil import rounds, tiles, tilings
+from dask_devbuf.array._stencil import outcomes, rounds, tiles, tilings
+from dask_devbuf.array._stencil.probe import Probe
 from tests.array.stencils import computed, untraced, with_numpy
 from tests.array.strategies import chunkings, shapes
 from tests.support import examples, values
@@ -56,6 +57,10 @@ def boundaries(draw, names):
 def test_values_are_those_of_stepping_the_whole_arrays(
     local, monkeypatch, way, draws, shape, steps
 ):
+    if local == "simulated":
+        # The probe's thousands of small steps are five times as slow on simulated arrays, and are
+        # not the subject here. test_stencil_checks.py runs them on the device.
+        monkeypatch.setattr(outcomes, "Probe", lambda scheme, upload: Probe(scheme, np.copy))
     check_leapfrog(monkeypatch, way, draws.draw, shape, steps)
 
 
