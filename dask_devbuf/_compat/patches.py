@@ -168,8 +168,8 @@ class Patch(Enum):
         "merge_and_deserialize(header, frames*)", "Put off a part that needs device memory.")
     PICKLED_PARTS = (Feature.WORKER, "distributed.protocol.pickle", "loads",
         "Put off a pickled part that needs device memory.")
-    FETCH = (Feature.TRANSFERS, "distributed.worker",
-        "get_data_from_worker(rpc, keys, worker, who*)", "Name a route, and set memory aside.")
+    FETCH = (Feature.WORKER, "distributed.worker", "get_data_from_worker(rpc, keys, worker, who*)",
+        "Name a route, and keep on the host what has no room. Else two full pools can deadlock.")
     TCP_FRAMES = (Feature.TRANSFERS, "distributed.comm.tcp", "host_array(n)",
         "Receive frames straight into pooled memory.")
     UCX_HOST_FRAMES = Feature.UCX_TRANSFERS, _UCXX, "host_array(n)", "Receive into pinned memory."

@@ -82,8 +82,8 @@ def _patch_dask(undo: ExitStack) -> None:
     Patch.MESSAGES.wrap_everywhere(undo, partial(messages.read_message, _reader))
     Patch.SERIALIZED_PARTS.wrap(undo, messages.load_part)
     Patch.PICKLED_PARTS.wrap(undo, messages.load_part)
+    Patch.FETCH.wrap(undo, _fetch)
     if Feature.TRANSFERS.is_on():
-        Patch.FETCH.wrap(undo, _fetch)
         Patch.TCP_FRAMES.wrap(undo, partial(landing.allocate_frame, True))
     if Feature.P2P.is_on():
         Patch.P2P_SHARD_SIZE.wrap(undo, mean_shard_size)

@@ -235,7 +235,7 @@ def test_a_function_is_patched_beneath_another_tools_wrapper(monkeypatch):
 def test_a_feature_goes_off_with_one_that_it_needs_and_adds_no_message(
     unchecked, monkeypatch, caplog
 ):
-    monkeypatch.setattr(Patch.FETCH, "attribute", "fetch_moved")
+    monkeypatch.setattr(Patch.TCP_FRAMES, "attribute", "host_array_moved")
     assert Feature.UCX_TRANSFERS.problem() == Feature.TRANSFERS.problem() is not None
     assert_one_message(caplog.messages, Feature.TRANSFERS)
 
