@@ -15,23 +15,26 @@ Each `Patch` belongs to a `Feature`, which must be on before any of its patches 
 from __future__ import annotations
 
 import functools
-import importlib.metadata
-import inspect
 import logging
 import operator
-import pkgutil
-import sys
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from enum import Enum
-from fnmatch import fnmatchcase
 from types import FunctionType
 from typing import Any
 
+from dask_devbuf._compat import wrapping
+from dask_devbuf._compat.targets import (
+    is_installed,
+    is_override,
+    read,
+    resolve,
+    takes,
+    with_version,
+)
+
 logger = logging.getLogger(__name__)
 
-_ABSENT = object()
-_TARGET = "_devbuf_target"
 _UCXX = "distributed_ucxx.ucxx"
 #: The features that start at this moment all depend on the first, and only they are undone.
 _SET_UP = "the plugin's set-up on a worker"
@@ -126,14 +129,14 @@ class Feature(Enum):
         for path, attribute, parameters in targets:
             name = f"{path}.{attribute}".replace(":", ".").rstrip(".")
             library = "distributed" if name[0].isupper() else name.partition(".")[0]
-            if not _is_installed(library):
+            if not is_installed(library):
                 return f"{library} is not installed", False
             with suppress(ImportError, AttributeError, KeyError):
-                owner = _resolve(path, root)
-                if _takes(_read(owner, attribute) if attribute else owner, parameters, library):
+                owner = resolve(path, root)
+                if takes(read(owner, attribute) if attribute else owner, parameters, library):
                     continue
                 name += f"({parameters})"
-            return f"'{self.words}' is off: {_with_version(library)} has no {name}", True
+            return f"'{self.words}' is off: {with_version(library)} has no {name}", True
         return None, False
 
 
@@ -264,17 +267,17 @@ class Patch(Enum):
 
     def owner(self, root: Any = None) -> Any:
         """*root* is the worker, nanny or cluster at which the owner's path starts, if it does."""
-        return _resolve(self.path, root)
+        return resolve(self.path, root)
 
     def get(self, root: Any = None) -> Any:
-        return _read(self.owner(root), self.attribute)
+        return read(self.owner(root), self.attribute)
 
     def set(self, value: object, root: Any = None) -> None:
         setattr(self.owner(root), self.attribute, value)
 
     def replace(self, undo: ExitStack, value: object, root: Any = None) -> None:
         """Set the attribute until *undo* closes."""
-        put(undo, _entries_of(self.owner(root)), self.attribute, value)
+        wrapping.put(undo, wrapping.entries_of(self.owner(root)), self.attribute, value)
 
     def wrap(
         self,
@@ -291,12 +294,7 @@ class Patch(Enum):
         """
         original = self.get(root)
         target = [functools.partial(wrapper, original)]
-
-        @functools.wraps(original)
-        def call(*args: Any, **kwargs: Any) -> Any:
-            return target[0](*args, **kwargs)
-
-        self.replace(undo, call, root)
+        self.replace(undo, wrapping.forwarder(original, target), root)
         # If another plugin has wrapped ours since, ours stays in place and passes calls on.
         undo.callback(defer, target.__setitem__, 0, original)
 
@@ -307,119 +305,10 @@ class Patch(Enum):
         """
         func = self.get()
         # Modules that imported the function earlier bypass a wrapper that another tool has set.
-        while _is_foreign(func, self.path.partition(".")[0]) and hasattr(func, "__wrapped__"):
+        while is_override(func, self.path.partition(".")[0]) and hasattr(func, "__wrapped__"):
             func = func.__wrapped__
         if type(func) is not FunctionType or func.__closure__:
             # Only the code of a plain function can be exchanged.
             self.wrap(undo, wrapper)
-            return
-        code, keywords = func.__code__, func.__kwdefaults__
-        original = FunctionType(code, func.__globals__, None, func.__defaults__)
-        functools.update_wrapper(original, func)
-        original.__dict__, original.__kwdefaults__ = dict(vars(func)), keywords
-        put(undo, vars(func), "__wrapped__", original)
-        # In this order, a call on another thread always finds the defaults that its code needs.
-        undo.callback(setattr, func, "__kwdefaults__", keywords)
-        func.__kwdefaults__ = {**(keywords or {}), _TARGET: functools.partial(wrapper, original)}
-        undo.callback(setattr, func, "__code__", code)
-        func.__code__ = (_awaited if inspect.iscoroutinefunction(func) else _redirected).__code__
-
-
-def _redirected(*args: Any, _devbuf_target: Any, **kwargs: Any) -> Any:
-    return _devbuf_target(*args, **kwargs)
-
-
-async def _awaited(*args: Any, _devbuf_target: Any, **kwargs: Any) -> Any:
-    return await _devbuf_target(*args, **kwargs)
-
-
-_THIS_FILE = _redirected.__code__.co_filename
-
-
-def unpatched(part: Any) -> Any:
-    """The library's own function, if *part* is one that has been wrapped here."""
-    while type(part) is FunctionType and part.__code__.co_filename == _THIS_FILE:
-        if "__wrapped__" not in vars(part):
-            break
-        part = vars(part)["__wrapped__"]
-    return part
-
-
-def put(undo: ExitStack, mapping: dict[Any, Any], key: object, value: object) -> None:
-    """Set an entry until *undo* closes. If someone else has replaced it by then, theirs stays."""
-    before = mapping.get(key, _ABSENT)
-
-    def restore() -> None:
-        if mapping.get(key, _ABSENT) is not value:
-            return
-        if before is _ABSENT:
-            del mapping[key]
         else:
-            mapping[key] = before
-
-    mapping[key] = value
-    undo.callback(restore)
-
-
-class _ClassEntries:
-    """The attributes of a class as a mapping, since the class's ``__dict__`` is read-only."""
-
-    def __init__(self, owner: type) -> None:
-        self.get = vars(owner).get
-        self._owner = owner
-
-    def __setitem__(self, name: str, value: object) -> None:
-        setattr(self._owner, name, value)
-
-    def __delitem__(self, name: str) -> None:
-        delattr(self._owner, name)
-
-
-def _entries_of(owner: Any) -> Any:
-    if isinstance(owner, type):
-        return _ClassEntries(owner)
-    return owner if isinstance(owner, dict) else vars(owner)
-
-
-def _read(owner: Any, name: str) -> Any:
-    return owner[name] if isinstance(owner, dict) else getattr(owner, name)
-
-
-def _resolve(path: str, root: Any) -> Any:
-    if path[0].isupper():
-        return functools.reduce(_read, path.split(".")[1:], root)
-    return pkgutil.resolve_name(path if ":" in path else f"{path}:")
-
-
-def _is_installed(library: str) -> bool:
-    """A user's own module that has taken the name does not count, since it is no package."""
-    try:
-        return hasattr(importlib.import_module(library), "__path__")
-    except (ImportError, AttributeError):
-        return False
-
-
-def _with_version(library: str) -> str:
-    version = getattr(sys.modules[library], "__version__", "(version unknown)")
-    with suppress(ImportError):
-        version = importlib.metadata.version(library)
-    return f"{library} {version}"
-
-
-def _is_foreign(func: Any, library: str) -> bool:
-    """Whether *func* is a subclass's override or another tool's wrapper, and not *library*'s."""
-    module = getattr(func, "__globals__", {}).get("__name__", library)
-    return bool(module.partition(".")[0] != library)
-
-
-def _takes(func: Any, pattern: str, library: str) -> bool:
-    """Whether the parameters of *func* match *pattern*, or it is foreign and passes them on."""
-    if not pattern:
-        return True
-    try:
-        signature = inspect.signature(func)
-    except (TypeError, ValueError):
-        return False
-    kinds = {each.kind.name for each in signature.parameters.values()}
-    passes_on = "VAR_KEYWORD" in kinds and _is_foreign(func, library)
-    return passes_on or fnmatchcase(", ".join(signature.parameters), pattern)
+            wrapping.exchange_code(undo, func, wrapper)

@@ -14,7 +14,7 @@ import numpy as np
 
 from dask_devbuf._backends.discovery import backend_of
 from dask_devbuf._closures import Walk, held_by
-from dask_devbuf._compat.patches import unpatched
+from dask_devbuf._compat.wrapping import unpatched
 from dask_devbuf._fallback import effects
 from dask_devbuf._fallback.origins import library_module
 

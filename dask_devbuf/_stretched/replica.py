@@ -21,7 +21,7 @@ from dask_devbuf._backends.hostmem import BYTE, address
 from dask_devbuf._backends.protocol import Array
 from dask_devbuf._comm.parcel import Parcel
 from dask_devbuf._comm.serializers import serialized
-from dask_devbuf._compat.patches import put
+from dask_devbuf._compat.wrapping import put
 from dask_devbuf._device import ordering
 from dask_devbuf._device.buffer import DeviceBuffer
 from dask_devbuf._device.layout import Layout, flat_bytes

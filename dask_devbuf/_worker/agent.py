@@ -15,7 +15,8 @@ from dask_devbuf._accounting import MemAlloc
 from dask_devbuf._backends import malloc
 from dask_devbuf._compat import ucxx
 from dask_devbuf._compat.distributed import is_starting, put_metric
-from dask_devbuf._compat.patches import Feature, Patch, put
+from dask_devbuf._compat.patches import Feature, Patch
+from dask_devbuf._compat.wrapping import put
 from dask_devbuf._device.context import DeviceContext
 from dask_devbuf._device.device import Device
 from dask_devbuf._device.limits import choose_limits

@@ -15,9 +15,10 @@ from dask_devbuf._backends import cuda_rules, cuda_types
 from dask_devbuf._comm.serializers import register_cupy
 from dask_devbuf._compat.cudf import patch_cudf
 from dask_devbuf._compat.distributed import mean_shard_size, open_workers
-from dask_devbuf._compat.patches import Feature, Patch, put
+from dask_devbuf._compat.patches import Feature, Patch
 from dask_devbuf._compat.simulated import patch_scipy_linalg
 from dask_devbuf._compat.ucx_guards import guard_connections
+from dask_devbuf._compat.wrapping import put
 from dask_devbuf._device.queue import wait_for_all
 from dask_devbuf._device.scheduler import current_device
 from dask_devbuf._device.thread import Effort, this_thread

@@ -28,6 +28,8 @@ import dask_devbuf as db
 import dask_devbuf.array as dba
 from dask_devbuf._compat import patches
 from dask_devbuf._compat.patches import Feature, Patch
+from dask_devbuf._compat.targets import read
+from dask_devbuf._compat.wrapping import unpatched
 from dask_devbuf._deploy import pod
 from tests.clusters import IN_PROCESS, NO_DASHBOARD
 from tests.probes import run, status
@@ -62,8 +64,8 @@ def move_back():
 
 
 def is_applied(patch, root=None):
-    found = patches._read(patch.owner(root), patch.attribute.removesuffix("_moved"))
-    return patches.unpatched(found) is not found
+    found = read(patch.owner(root), patch.attribute.removesuffix("_moved"))
+    return unpatched(found) is not found
 
 
 def holds(array, seed):

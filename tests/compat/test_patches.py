@@ -24,7 +24,8 @@ from distributed.spill import SpillBuffer
 
 from dask_devbuf._compat import distributed as internals
 from dask_devbuf._compat import ucxx as ucxx_internals
-from dask_devbuf._compat.patches import Patch, unpatched
+from dask_devbuf._compat.patches import Patch
+from dask_devbuf._compat.wrapping import unpatched
 
 LOCAL = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
 

@@ -16,7 +16,7 @@ from dask.task_spec import Task
 from dask.typing import Key
 
 from dask_devbuf._closures import Walk, captured, held_by, is_function
-from dask_devbuf._compat.patches import unpatched
+from dask_devbuf._compat.wrapping import unpatched
 from dask_devbuf._fallback import effects
 from dask_devbuf._fallback.authors import is_data
 from dask_devbuf._fallback.origins import library_module
@@ -116,7 +116,9 @@ class _Search:
         self._words |= mentions.words_in(func)
         held = captured(func)
         named = mentions.values_named_by(func, held)
-        self._walk.follow([*held, *(each for each in named if not _is_foreign(each, func))])
+        self._walk.follow(
+            [*held, *(each for each in named if not _is_in_another_package(each, func))]
+        )
         return None
 
 
@@ -129,7 +131,7 @@ def _package_of(part: Any) -> str:
     return str(owner.__module__).partition(".")[0]
 
 
-def _is_foreign(part: Any, caller: FunctionType) -> bool:
+def _is_in_another_package(part: Any, caller: FunctionType) -> bool:
     """Whether *part* is code of another installed package, whose locks and caches are internal."""
     package = _package_of(part)
     if not isinstance(part, type | FunctionType) or package == _package_of(caller):

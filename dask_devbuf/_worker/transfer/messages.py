@@ -23,7 +23,8 @@ from distributed.utils import ensure_memoryview
 
 from dask_devbuf._comm.parcel import Parcel
 from dask_devbuf._comm.skeleton import Call, is_host_frame
-from dask_devbuf._compat.patches import Patch, unpatched
+from dask_devbuf._compat.patches import Patch
+from dask_devbuf._compat.wrapping import unpatched
 from dask_devbuf._device.device import Device
 from dask_devbuf._device.thread import DeviceNeeded, Effort, this_thread
 
