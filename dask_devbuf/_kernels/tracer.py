@@ -65,10 +65,17 @@ class Trace:
         self.library = library
         #: Kept because a user's function might catch the exception and hide it.
         self.refusal: str | None = None
+        #: The function, method or attribute that had no traced form, if that was the refusal.
+        self.missing: str | None = None
 
     def refuse(self, reason: str) -> NoReturn:
         self.refusal = self.refusal or reason
         raise CannotFuse(reason)
+
+    def refuse_missing(self, kind: str, name: str) -> NoReturn:
+        if not self.refusal:
+            self.missing = name.rpartition(".")[2]
+        self.refuse(f"{kind} {name}")
 
     def require(self, dtype: DType) -> None:
         if dtype not in DTYPES:
@@ -146,11 +153,11 @@ class StandIn(NDArrayOperatorsMixin):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
-        self.trace.refuse(f"attribute {name}")
+        self.trace.refuse_missing("attribute", name)
 
     def call(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if (func := self._function(name)) is None:
-            self.trace.refuse(f"function {name}")
+            self.trace.refuse_missing("function", name)
         try:
             return func(self.trace, *args, **kwargs)
         except CannotFuse:
@@ -168,9 +175,9 @@ class StandIn(NDArrayOperatorsMixin):
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
         name = ufunc.__name__
         if getattr(np, name, None) is not ufunc or ufunc.nout != 1 or ufunc.signature:
-            self.trace.refuse(f"function {name}")
+            self.trace.refuse_missing("function", name)
         if method != "__call__":
-            self.trace.refuse(f"function {name}.{method}")
+            self.trace.refuse_missing("function", f"{name}.{method}")
         return self.call("ufunc", (ufunc, *args), kwargs)
 
     def __cupy_override_elementwise_kernel__(self, kernel: Any, *args: Any, **kwargs: Any) -> Any:

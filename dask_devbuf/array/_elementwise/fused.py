@@ -81,26 +81,30 @@ class FusedPass:
         out = device.empty(kept + self.partials.extra_shape, self.total)
         if not math.prod(shape):
             return to_device(np.full(out.shape, self.partials.identity), device)
+        runner = Runner(device.backend.kernels, device.empty)
+        trace = Trace(runner.target, NUMPY)
         try:
-            self._compiled(Runner(device.backend.kernels, device.empty), inputs, out)
+            self._compiled(runner, trace, inputs, out)
         except CannotFuse as refusal:
             reason = str(refusal)
         else:
             return out
         with tally.unfused(f"elementwise: {reason}"):
-            out = self._uncompiled(device, inputs, out, reason)
+            out = self._uncompiled(device, inputs, out, reason, trace.missing)
         if device.warns_of_unfused:
             _warn_once(funcname(self.func), reason)
         return out
 
-    def _uncompiled(self, device: Device, inputs: list[Array], out: Array, reason: str) -> Array:
+    def _uncompiled(
+        self, device: Device, inputs: list[Array], out: Array, reason: str, missing: str | None
+    ) -> Array:
         if all(has_kernels(x.dtype) for x in (*inputs, out)) or not backend_of(out):
-            self._tiled(device.backend.tile_size, inputs, out, reason)
+            self._tiled(device.backend.tile_size, inputs, out, missing)
             return out
         # A device holds dates and strings, but cannot compute with them.
         with host_step(f"elementwise.{funcname(self.func)}", f"there is no kernel for: {reason}"):
             values = np.empty(out.shape, out.dtype)
-            self._tiled(HostBackend.tile_size, list(map(on_host, inputs)), values, reason)
+            self._tiled(HostBackend.tile_size, list(map(on_host, inputs)), values, missing)
             return to_device(values, device)
 
     def _call(self, *arrays: Any) -> Any:
@@ -127,8 +131,8 @@ class FusedPass:
         element = trace.element(result, self.dtype)
         return Value(trace, element, self.dtype, c_layout(inputs[0].shape))
 
-    def _compiled(self, runner: Runner, inputs: list[Array], out: Array) -> None:
-        value = self._traced(Trace(runner.target, NUMPY), inputs)
+    def _compiled(self, runner: Runner, trace: Trace, inputs: list[Array], out: Array) -> None:
+        value = self._traced(trace, inputs)
         if self.fold is None:
             runner.evaluate([value.astype(self.total)], [out])
             return
@@ -137,8 +141,8 @@ class FusedPass:
         folds = partials.folds(value.element)
         runner.reduce(folds, inputs[0].shape, self.axes, partials.outputs(out))
 
-    def _tiled(self, size: int, inputs: list[Array], out: Array, reason: str) -> None:
-        require_elementwise(self.func, self._call, inputs, reason)
+    def _tiled(self, size: int, inputs: list[Array], out: Array, missing: str | None) -> None:
+        require_elementwise(self.func, self._call, inputs, missing)
         shape = inputs[0].shape
         tile = _choose_tile([*inputs, *([] if self.fold else [out])], size)
         for box in split(tuple((0, length) for length in shape), tile):

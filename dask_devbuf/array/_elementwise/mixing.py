@@ -42,16 +42,15 @@ Columns = list[NDArray[Any]]
 
 
 def require_elementwise(
-    func: Any, call: Callable[..., Any], inputs: Sequence[Array], refusal: str
+    func: Any, call: Callable[..., Any], inputs: Sequence[Array], missing: str | None
 ) -> None:
     """Raise if *func* mixes elements.
 
-    *call* passes tiles to *func*, and *refusal* says why *func* could not be traced. The *inputs*
+    *call* passes tiles to *func*, and *missing* is the `Trace.missing` of tracing it. The *inputs*
     have one shape, and are not empty.
     """
-    name = refusal.replace(".", " ").rpartition(" ")[2]
-    if name in _MIXING and refusal.startswith(("function", "attribute")):
-        raise _refusal(f"func calls {name} on its argument")
+    if missing in _MIXING:
+        raise _refusal(f"func calls {missing} on its argument")
     if inputs[0].ndim and _depends_on_others(call, inputs, _may_get_outliers(func)):
         raise _refusal("func gives an element another value when the elements around it differ")
 
