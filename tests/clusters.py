@@ -21,8 +21,6 @@ IN_PROCESS = {"processes": False, "host": "127.0.0.1", "protocol": "tcp"}
 #: moment. That keeps the block which was just spilled alive, so one result too many is spilled.
 NO_PROFILER = {"distributed.worker.profile.enabled": False}
 
-#: At the default of 20 ms, the check for a stalled event loop is a third of an idle cluster's work.
-_FEW_TICKS = {"distributed.admin.tick.interval": "250ms"}
 _MARKERS = {"cuda": "gpu", "ucx": "ucx"}
 
 
@@ -79,7 +77,7 @@ def cluster_client(backend, *, config=None, spawn=False, **options):
     with (
         dask.config.set({METHOD: "spawn"}) if spawn else forking_workers(),
         # Arrays that a test makes for itself are on the workers' backend.
-        dask.config.set({"devbuf.backend": backend, **_FEW_TICKS, **(config or {})}),
+        dask.config.set({"devbuf.backend": backend, **(config or {})}),
         db.local_cluster(backend=backend, **defaults | options) as cluster,
         Client(cluster) as client,
     ):

@@ -1,4 +1,5 @@
 import gc
+import os
 from collections import Counter
 
 import dask
@@ -26,6 +27,10 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+#: Dask's profiler holds on to stack frames, which bears on when memory is freed. It also takes up
+#: to a tenth of a cluster's time, so it runs only in these folders, where that is the subject.
+PROFILED = ("tests/compat/", "tests/deploy/", "tests/stretched/", "tests/worker/")
+
 
 def pytest_addoption(parser):
     parser.addoption("--share", choices=["pinned", "newest"], help="see tests/shares.py")
@@ -33,6 +38,10 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     gc.set_threshold(20_000)
+    # At the default of 20 ms, the check for a stalled loop is a third of an idle cluster's work.
+    configure_dask("distributed.admin.tick.interval", "250ms")
+    # OpenBLAS's threads spin as each process starts, and no test has large matrices.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Have pytest-xdist deal out the files in the order that `longest_first` gives them.
     config.option.loadscopereorder = False
 
@@ -62,7 +71,14 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+def configure_dask(key, value):
+    """Set *key* in this process, and in the processes that it starts."""
+    dask.config.set({key: value})
+    os.environ[f"DASK_{key.upper().replace('.', '__')}"] = str(value)
+
+
 def pytest_runtest_setup(item):
+    configure_dask("distributed.worker.profile.enabled", item.nodeid.startswith(PROFILED))
     for marker in ("gpu", "ucx"):
         if item.get_closest_marker(marker):
             need(marker, missing_for(marker))

@@ -3,12 +3,13 @@
 "pinned" has the RAPIDS packages and the Dask that they pin. "newest" has the newest Dask and no
 GPU library. Every test runs in at least one, and the first rule that fits a test decides:
 
-1. A test that needs a GPU or UCX, or is in `PINNED_ONLY`, runs in "pinned".
+1. A test that needs a GPU or UCX, or is in `PINNED_ONLY`, runs in "pinned". The CUDA variants run
+   there on the stand-in.
 2. A test in `NEWEST_ONLY` runs in "newest".
-3. Many tests run on both the host and the simulated backend. The host's variant runs in "newest".
-   The simulated one runs in "pinned", because that is the Dask which the users of a GPU have.
-   The simulated variants in `PATCHES_FOR_DEVICES` run in both.
-4. Any other test runs in both.
+3. Of a host and a simulated variant, the host's runs in "newest". The simulated one runs in
+   "pinned", because that is the Dask which the users of a GPU have.
+4. Of a simulated and a CUDA variant, the simulated one runs in "newest".
+5. Any other test runs in both.
 """
 
 #: These test no private name of Dask's, and nothing else that depends on its version.
@@ -34,37 +35,42 @@ PINNED_ONLY = (
 #: One Dask is enough for these too. They start many processes, and a process starts in half the
 #: time where it has no GPU library to import.
 NEWEST_ONLY = (
-    "tests/cli/test_demo_photo.py",
+    "tests/array/test_dask_rechunk.py",
+    "tests/cli/test_deadlines.py",
+    "tests/cli/test_demo",
+    "tests/deploy/test_start_stop.py",
     "tests/monitor/test_dashboard.py",
+    "tests/monitor/test_silence.py",
     "tests/monitor/test_verdict.py",
     "tests/test_counts.py",
     "tests/test_examples.py",
     "tests/test_gpu_check.py",
     "tests/test_measuring_commands.py",
+    # The CUDA variants test the same patches on the pinned Dask.
+    "tests/workflows/test_calls.py",
 )
-#: These test patches of Dask that only arrays on a device need.
-PATCHES_FOR_DEVICES = ("tests/workflows/test_calls.py",)
 
 
 def share_of(items, environment):
     """The tests among *items* that run in the "pinned" or in the "newest" *environment*."""
-    simulated = {_on_host(item.nodeid) for item in items if _on_host(item.nodeid) != item.nodeid}
-    host_variants = simulated & {item.nodeid for item in items}
+    names = {item.nodeid for item in items}
 
     def environments(item):
         name = item.nodeid
         if name.startswith(PINNED_ONLY) or any(map(item.get_closest_marker, ("gpu", "ucx"))):
             return {"pinned"}
-        if name.startswith(NEWEST_ONLY) or name in host_variants:
+        if name.startswith(NEWEST_ONLY) or _variant(name, "host", "simulated") in names:
             return {"newest"}
-        if _on_host(name) in host_variants and not name.startswith(PATCHES_FOR_DEVICES):
+        if _variant(name, "simulated", "host") in names:
             return {"pinned"}
+        if _variant(name, "simulated", "cuda") in names:
+            return {"newest"}
         return {"pinned", "newest"}
 
     return [item for item in items if environment in environments(item)]
 
 
-def _on_host(name):
-    """The name of a test, with the host backend in place of the simulated one."""
+def _variant(name, backend, other):
+    """The name of a test with the *other* backend in place of *backend*; None if it has none."""
     test, bracket, parameters = name.partition("[")
-    return test + bracket + parameters.replace("simulated", "host")
+    return test + bracket + parameters.replace(backend, other) if backend in parameters else None

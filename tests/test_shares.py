@@ -6,5 +6,5 @@ ROOT = Path(__file__).parent.parent
 
 
 def test_every_path_that_the_shares_name_exists():
-    paths = (*shares.PINNED_ONLY, *shares.NEWEST_ONLY, *shares.PATCHES_FOR_DEVICES)
+    paths = (*shares.PINNED_ONLY, *shares.NEWEST_ONLY)
     assert [path for path in paths if not any(ROOT.glob(f"{path}*"))] == []

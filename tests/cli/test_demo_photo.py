@@ -1,6 +1,7 @@
 import re
 import sys
 from contextlib import nullcontext
+from functools import partial
 
 import numpy as np
 import pytest
@@ -8,11 +9,19 @@ import pytest
 import dask_devbuf as db
 from dask_devbuf._cli import demo, demo_photo, demo_tone
 from dask_devbuf._monitor.kernel_counts import KernelCounts
+from tests.backends import stand_in
 from tests.cli.test_demo import error_line, state
 from tests.clusters import forking_workers
 from tests.support import CUDA, MiB, eventually
 
 pytestmark = pytest.mark.slow
+
+SMALLER_KERNELS = """
+def dask_setup(worker):
+    from dask_devbuf._backends.cuda_kernels import CudaTarget
+    from dask_devbuf._kernels.host.target import HostTarget
+    CudaTarget.smallest_gain = HostTarget.smallest_gain
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -49,7 +58,12 @@ def test_photograph_runs_as_kernels_and_is_timed_beside_fuse_false(run, backend,
         return found
 
     monkeypatch.setattr(demo.Runner, "time", counted)
-    with forking_workers() if backend == "host" else nullcontext():
+    if backend == "cuda" and stand_in.ACTIVE:
+        # The stand-in's kernels are slow, so it compiles chunks of the host's size instead.
+        monkeypatch.setattr(demo_photo, "CUDA_CHUNK", 1)
+        cluster = partial(db.local_cluster, preload=[SMALLER_KERNELS])
+        monkeypatch.setattr(demo, "local_cluster", cluster)
+    with forking_workers() if backend == "host" or stand_in.ACTIVE else nullcontext():
         printed = lines(run("demo", "--sample", "photo", "--backend", backend))
     assert "NASA" in printed["Photograph"]
     assert printed["Result"].startswith("matches NumPy")

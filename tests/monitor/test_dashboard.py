@@ -14,7 +14,7 @@ from distributed import Event, wait
 import dask_devbuf as db
 import dask_devbuf.array as dba
 from dask_devbuf._monitor.report import Report
-from tests.clusters import NO_PROFILER, cluster_client, forking_workers
+from tests.clusters import cluster_client, forking_workers
 from tests.monitor.browser import chromium
 from tests.monitor.recorded import beat, heard, slowed, worker
 from tests.probes import address, ask, drop_everything, run, status
@@ -35,7 +35,7 @@ def browser(tmp_path_factory):
 @pytest.fixture(scope="module")
 def cluster():
     options = {"n_workers": 1, "threads_per_worker": 2, "scheduler_kwargs": {}}
-    with cluster_client("simulated", config=NO_PROFILER, **options) as client:
+    with cluster_client("simulated", **options) as client:
         add_worker(client, HOSTILE)
         yield client
 

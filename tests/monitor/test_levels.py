@@ -2,11 +2,11 @@
 
 import dask_devbuf as db
 from dask_devbuf._comm.parcel import Parcel
-from tests.clusters import NO_PROFILER, on_clusters
+from tests.clusters import on_clusters
 from tests.probes import all_match, ask, fill, on_agent, status
 from tests.support import MiB, eventually
 
-pytestmark = on_clusters("simulated", n_workers=1, memory_limit="2 GiB", config=NO_PROFILER)
+pytestmark = on_clusters("simulated", n_workers=1, memory_limit="2 GiB")
 
 
 def counted_afresh(agent):
