@@ -89,6 +89,7 @@ STEPS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", STEPS.values(), ids=STEPS)
 @pytest.mark.parametrize("method", ["p2p", "tasks"])
 def test_columns_go_back_to_their_own_rows(client, tmp_path, method, step):

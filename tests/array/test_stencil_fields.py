@@ -51,6 +51,7 @@ def boundaries(draw, names):
     return pairs | dict.fromkeys(wrapping, ("periodic", "periodic"))
 
 
+@pytest.mark.slow
 @both_ways
 @settings(max_examples=examples(12))
 @given(st.data(), shapes(1, 9, min_dims=1, max_dims=2), st.integers(1, 5))

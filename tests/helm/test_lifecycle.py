@@ -12,7 +12,10 @@ from dask_devbuf._cli import lifecycle
 from dask_devbuf._scheduler import handover
 from tests.helm.programs import free_ports, wait_until
 
-pytestmark = pytest.mark.filterwarnings("ignore:dask-devbuf. .* will stop before")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:dask-devbuf. .* will stop before"),
+]
 
 LOCAL = {"protocol": "tcp", "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
 

@@ -30,6 +30,8 @@ from tests.helm.programs import ROOT
 from tests.helm.test_api_server import EVERYTHING, USUAL
 from tests.helm.test_templates import PROJECT, admitted
 
+pytestmark = pytest.mark.slow
+
 DOCKERFILE = (ROOT / "helm" / "Dockerfile").read_text()
 
 
@@ -251,7 +253,6 @@ def nvmlDeviceGetMemoryInfo(handle): raise NVMLError("Insufficient Permissions")
 """
 
 
-@pytest.mark.slow
 def test_under_mig_dasks_monitor_leaves_nvml_alone(tmp_path):
     def monitor_fails(worker):
         own = {name: value for name, value in variables(worker).items() if "NVML" in name}

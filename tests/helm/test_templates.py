@@ -14,6 +14,8 @@ from tests.helm import programs
 from tests.helm.chart import CHART, VALUES_FILES, container, pod_spec, render, template, variables
 from tests.helm.programs import ROOT
 
+pytestmark = pytest.mark.slow
+
 SCHEMA = json.loads((CHART / "values.schema.json").read_text())
 DEFAULTS = yaml.safe_load((CHART / "values.yaml").read_text())
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
