@@ -76,10 +76,13 @@ def test_tasks_that_do_not_fit_side_by_side_wait_for_memory(client):
 
 @pytest.mark.parametrize("backend", ["host", "simulated"])
 def test_persisting_more_than_the_pools_hold_is_spilling(client, backend):
-    start(client, backend, "64 MiB")
+    start(client, backend, "128 MiB")
 
     def job():
-        wait([run(client, db.DeviceBuffer, 8 * MiB) for _ in range(48)])
+        wait(buffers := [run(client, db.DeviceBuffer, 24 * MiB, on=i % 2) for i in range(20)])
+        # Spilling in the background may keep up with those tasks, but a reader must wait.
+        for _ in range(3):
+            wait([run(client, getattr, x, "nbytes", on=i % 2) for i, x in enumerate(buffers)])
 
     verdict = earned(client, job)
     assert verdict.cause == "spilling"
