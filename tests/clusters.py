@@ -17,9 +17,6 @@ from tests.support import missing_for, need
 NO_DASHBOARD = {"dashboard_address": "127.0.0.1:0", "scheduler_kwargs": {"dashboard": False}}
 ON_LOOPBACK = {**NO_DASHBOARD, "host": "127.0.0.1"}
 IN_PROCESS = {"processes": False, "host": "127.0.0.1", "protocol": "tcp"}
-#: For tests that count spills. Dask's profiler can hold one of the spiller's stack frames for a
-#: moment. That keeps the block which was just spilled alive, so one result too many is spilled.
-NO_PROFILER = {"distributed.worker.profile.enabled": False}
 
 _MARKERS = {"cuda": "gpu", "ucx": "ucx"}
 

@@ -30,6 +30,9 @@ settings.load_profile("seeded")
 #: Dask's profiler holds on to stack frames, which bears on when memory is freed. It also takes up
 #: to a tenth of a cluster's time, so it runs only in these folders, where that is the subject.
 PROFILED = ("tests/compat/", "tests/deploy/", "tests/stretched/", "tests/worker/")
+#: These count spills exactly. If the profiler holds one of the spiller's frames, the block that
+#: was just spilled stays alive, and one result too many is spilled.
+NOT_PROFILED = ("tests/worker/memory/test_host_spilling.py",)
 
 
 def pytest_addoption(parser):
@@ -78,7 +81,8 @@ def configure_dask(key, value):
 
 
 def pytest_runtest_setup(item):
-    configure_dask("distributed.worker.profile.enabled", item.nodeid.startswith(PROFILED))
+    profiled = item.nodeid.startswith(PROFILED) and not item.nodeid.startswith(NOT_PROFILED)
+    configure_dask("distributed.worker.profile.enabled", profiled)
     for marker in ("gpu", "ucx"):
         if item.get_closest_marker(marker):
             need(marker, missing_for(marker))

@@ -7,7 +7,7 @@ import pytest
 from distributed import Event, wait
 
 import dask_devbuf as db
-from tests.clusters import NO_PROFILER, on_clusters, skip_unless_available
+from tests.clusters import on_clusters, skip_unless_available
 from tests.probes import (
     all_match,
     ask,
@@ -23,9 +23,7 @@ from tests.tasks import make, matches, pattern
 
 LIMIT = 16 * MiB
 
-pytestmark = on_clusters(
-    "host", n_workers=1, memory_limit="2 GiB", pool_limit=LIMIT, config=NO_PROFILER
-)
+pytestmark = on_clusters("host", n_workers=1, memory_limit="2 GiB", pool_limit=LIMIT)
 
 
 @pytest.fixture(autouse=True)
