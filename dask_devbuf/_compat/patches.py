@@ -14,7 +14,6 @@ Each `Patch` belongs to a `Feature`, which must be on before any of its patches 
 
 from __future__ import annotations
 
-import functools
 import logging
 import operator
 from collections.abc import Callable
@@ -292,11 +291,7 @@ class Patch(Enum):
         A caller that looked the name up earlier still reaches *wrapper* after that, until
         *defer* runs the callback that it is given.
         """
-        original = self.get(root)
-        target = [functools.partial(wrapper, original)]
-        self.replace(undo, wrapping.forwarder(original, target), root)
-        # If another plugin has wrapped ours since, ours stays in place and passes calls on.
-        undo.callback(defer, target.__setitem__, 0, original)
+        self.replace(undo, wrapping.forwarder(undo, self.get(root), wrapper, defer), root)
 
     def wrap_everywhere(self, undo: ExitStack, wrapper: Callable[..., Any]) -> None:
         """Like `wrap`, but it also reaches the modules that import the function by name.

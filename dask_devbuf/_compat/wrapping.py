@@ -12,13 +12,25 @@ from typing import Any
 _ABSENT = object()
 
 
-def forwarder(original: Any, target: list[Any]) -> Callable[..., Any]:
-    """A function that looks like *original*, and calls whatever ``target[0]`` is at the time."""
+def forwarder(
+    undo: ExitStack, original: Any, wrapper: Callable[..., Any], defer: Callable[..., object]
+) -> Callable[..., Any]:
+    """A function that looks like *original*, and calls ``wrapper(original, ...)``.
+
+    Another plugin may wrap it in turn, so it can outlive *undo*. It then calls *original* alone,
+    from the moment when *defer* runs the callback that it is given.
+    """
+    target = functools.partial(wrapper, original)
 
     @functools.wraps(original)
     def call(*args: Any, **kwargs: Any) -> Any:
-        return target[0](*args, **kwargs)
+        return target(*args, **kwargs)
 
+    def bypass() -> None:
+        nonlocal target
+        target = original
+
+    undo.callback(defer, bypass)
     return call
 
 
