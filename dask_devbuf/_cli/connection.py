@@ -16,7 +16,7 @@ from distributed.versions import VersionMismatchWarning
 
 from dask_devbuf._cli.terminal import cause, failure
 from dask_devbuf._cli.watch import WatchedClient
-from dask_devbuf._compat.ucxx import SCHEMES
+from dask_devbuf._compat.ucxx import is_ucx
 from dask_devbuf._monitor.report import report
 from dask_devbuf._options import configured
 from dask_devbuf._worker.plugin import DevbufPlugin, options_of
@@ -63,7 +63,7 @@ def connect(address: str) -> WatchedClient:
     if not address.strip():
         # Client would start a cluster of its own.
         raise ValueError("the address is empty")
-    seconds = UCX_CONNECT_SECONDS if address.partition("://")[0] in SCHEMES else CONNECT_SECONDS
+    seconds = UCX_CONNECT_SECONDS if is_ucx(address) else CONNECT_SECONDS
     outcome: Future[WatchedClient] = Future()
 
     def attempt() -> None:

@@ -21,7 +21,7 @@ from dask_devbuf._cli.connection import connect
 from dask_devbuf._cli.doctor_bandwidth import check_bandwidth
 from dask_devbuf._cli.finding import Finding, error, ok, warning
 from dask_devbuf._cli.terminal import cause
-from dask_devbuf._compat.ucxx import SCHEMES
+from dask_devbuf._compat.ucxx import is_ucx
 from dask_devbuf._monitor.figures import is_status
 from dask_devbuf._monitor.overview import Overview
 from dask_devbuf._monitor.silence import REMEDY, Answer, ask_workers
@@ -123,7 +123,7 @@ async def _facts(dask_worker: Worker) -> Facts:
     status = agent.status() if agent else None
     registered = any(isinstance(plugin, DevbufPlugin) for plugin in dask_worker.plugins.values())
     identity = agent.device.backend.identity() if agent else None
-    uses_ucx = dask_worker.address.partition("://")[0] in SCHEMES
+    uses_ucx = is_ucx(dask_worker.address)
 
     def look() -> Facts:
         found = [
