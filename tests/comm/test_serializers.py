@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
 
 import dask_devbuf as db
-from dask_devbuf._comm.parcel import Parcel, revive
+from dask_devbuf._comm.parcel import MOST_SMALL_FRAMES, Parcel, revive
+from dask_devbuf._comm.skeleton import SMALL_BYTES
 from dask_devbuf._device.scheduler import current_device, device_of
 from tests.support import DEVICES, on_host
 
@@ -153,3 +154,14 @@ def test_pickles_of_format_1_still_load(backend):
 def test_a_later_format_asks_for_an_upgrade():
     with pytest.raises(ValueError, match="format 2: upgrade"):
         revive((2, "anything"), [])
+
+
+def test_large_arrays_keep_their_own_frames_among_many_small_ones(backend):
+    device = current_device()
+    values = [np.arange(3) + i for i in range(MOST_SMALL_FRAMES + 1)]
+    values[5:5] = [np.arange(SMALL_BYTES), DATA]
+    values.append(-np.arange(SMALL_BYTES))
+    parcel = Parcel.pack(list(map(device.upload, values)), device)
+    assert len(parcel.frames) == 3
+    for found, expected in zip(parcel.to_host(device).unpack(device), values, strict=True):
+        np.testing.assert_array_equal(on_host(found), expected, strict=True)
