@@ -28,6 +28,11 @@ def assert_same(array, expected):
     np.testing.assert_array_equal(on_host(array), expected, strict=True)
 
 
+def assert_has_both_pieces(pack):
+    assert_same(assemble(((0, 1), (0, 2)), GRID.dtype, (), pack), GRID[:1, :2])
+    assert_same(assemble(((1, 3), (2, 5)), GRID.dtype, (), pack), GRID[1:3, 2:5])
+
+
 def run_python(*arguments, env=None):
     command = [sys.executable, *map(str, arguments)]
     done = subprocess.run(command, cwd=FOLDER.parents[1], env=env, capture_output=True, text=True)
@@ -44,12 +49,13 @@ def test_buffers_load_on_any_backend(backend, protocol):
     for route in ("direct", "staged"):
         assert route in repr(stored[route])
         assert_same(stored[route].into_device_buffer().to_host(), GRID[1])
-        first, second = (
-            assemble(box, GRID.dtype, (), stored[f"{route} pack"])
-            for box in (((0, 1), (0, 2)), ((1, 3), (2, 5)))
-        )
-        assert_same(first, GRID[:1, :2])
-        assert_same(second, GRID[1:3, 2:5])
+        assert_has_both_pieces(stored[f"{route} pack"])
+
+
+def test_a_pack_in_host_memory_loads_on_any_backend(backend):
+    pack = load("pack-on-the-host")
+    assert "staged" in repr(pack[0])
+    assert_has_both_pieces(pack)
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -4,6 +4,7 @@ import pickle
 import sys
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import dask
 import numpy as np
@@ -13,7 +14,7 @@ from dask_devbuf.array import _pieces
 
 GRID = np.arange(24.0).reshape(4, 6)
 RECORDS = np.array([(1, 2.5), (3, 4.5)], [("a", "i2"), ("b", "f8")])
-WHOLE = ((0, 4), (0, 6))
+CUTS = [(((0, 4), (0, 6)), [((0, 1), (0, 2)), ((1, 3), (2, 5))])]
 
 
 def store(name, value, protocol=4):
@@ -31,9 +32,17 @@ def buffers():
     for route in ("direct", "staged"):
         with dask.config.set({"devbuf.route": route}):
             found[route] = db.CommunicationBuffer.adopt(db.DeviceBuffer.from_host(GRID[1]))
-            cuts = [(WHOLE, [((0, 1), (0, 2)), ((1, 3), (2, 5))])]
-            found[f"{route} pack"] = _pieces.pack("another worker", cuts, GRID)
+            found[f"{route} pack"] = _pieces.pack("another worker", CUTS, GRID)
     return found
+
+
+def pack_on_the_host():
+    """Outside a worker, a pack stays on the device even on the staged route."""
+    with (
+        dask.config.set({"devbuf.route": "staged"}),
+        mock.patch.object(_pieces, "_is_here", return_value=False),
+    ):
+        return _pieces.pack("another worker", CUTS, GRID)
 
 
 def arrays():
@@ -65,4 +74,5 @@ if __name__ == "__main__":
     with dask.config.set({"devbuf.backend": "simulated"}):
         for protocol in (2, 3, 4, 5):
             store(f"buffers-{protocol}", buffers(), protocol)
+        store("pack-on-the-host", pack_on_the_host())
         store("values", values())
