@@ -41,9 +41,6 @@ STOCK = {
 }
 
 
-#: CuPy does these with NVIDIA's binary libraries, or with kernels that g++ cannot build.
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("name", STOCK)
 def test_stock_operations_work_and_stay_on_the_device(client, name):
